@@ -67,7 +67,9 @@ class SshTransport:
 
     async def shell(self) -> Pipes:
         try:
-            process = await self._connections[-1].create_process("exec sh", encoding=None, request_pty=False)
+            process: asyncssh.SSHClientProcess[bytes] = await self._connections[-1].create_process(
+                "exec sh", encoding=None, request_pty=False
+            )
         except (asyncssh.Error, OSError) as error:
             raise Unreachable(f"link: cannot start a command: {error}") from None
         return Pipes(
