@@ -1,0 +1,131 @@
+"""Programs written against a release keep working, and what it stored still opens. record.py keeps each."""
+
+import contextlib
+import json
+import os
+import shutil
+import sqlite3
+from pathlib import Path
+
+import pytest
+from tvm.s_tir import meta_schedule as ms
+
+import farm
+from tests.released import surface
+from tests.released.record import farm_keys
+from tests.support.lab import cli
+
+RELEASES = sorted(file.parent for file in surface.HERE.glob("*/surface.json"))
+
+
+@pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
+def release(request):
+    return request.param
+
+
+@pytest.fixture
+def promised(release):
+    return json.loads((release / "surface.json").read_text())
+
+
+@pytest.fixture
+def lab(release, tmp_path):
+    """A user's files, with FARM_HOME as the release left it."""
+    folder, home = surface.copy_lab(tmp_path / "lab"), Path(os.environ["FARM_HOME"])
+    shutil.copytree(release / "tuning", home / "tuning")
+    with contextlib.closing(sqlite3.connect(home / "results.db")) as db:
+        db.execute("PRAGMA journal_mode = WAL")
+        db.executescript((release / "store.sql").read_text().replace(surface.PLACEHOLDER, str(folder)))
+    return folder
+
+
+def assert_still_callable(old, new, where):
+    positional = [each["name"] for each in old if each["kind"] == "POSITIONAL_OR_KEYWORD"]
+    assert [each["name"] for each in new if each["kind"] == "POSITIONAL_OR_KEYWORD"][
+        : len(positional)
+    ] == positional, where
+    assert {each["name"] for each in old} <= {each["name"] for each in new}, where
+    required_before, required_now = (
+        {each["name"] for each in side if each["required"]} for side in (old, new)
+    )
+    assert required_now <= required_before, where
+
+
+def assert_holds(old, new, where):
+    """Keys may be added to a document, and nothing else may change."""
+    if isinstance(old, dict):
+        for key, value in old.items():
+            assert key in new, f"{where}.{key}"
+            assert_holds(value, new[key], f"{where}.{key}")
+    elif isinstance(old, list):
+        assert len(new) == len(old), where
+        for index, pair in enumerate(zip(old, new, strict=True)):
+            assert_holds(*pair, f"{where}[{index}]")
+    else:
+        assert new == (pytest.approx(old) if isinstance(old, float) else old), where
+
+
+def test_python_names_keep_their_members_and_parameters(promised):
+    for path, old in promised["python"].items():
+        new = surface.describe(path)
+        assert old.get("values", {}).items() <= new.get("values", {}).items(), path
+        assert_still_callable(old.get("parameters", []), new.get("parameters", []), path)
+        for name, parameters in old.get("members", {}).items():
+            assert name in new["members"], f"{path}.{name}"
+            assert_still_callable(parameters or [], new["members"][name] or [], f"{path}.{name}")
+
+
+def test_commands_keep_their_flags_and_pages_their_routes(promised):
+    commands = surface.commands()
+    for name, old in promised["commands"].items():
+        flags = [{flag for each in side for flag in each["names"]} for side in (old, commands[name])]
+        assert flags[0] <= flags[1], name
+        assert all(each in old for each in commands[name] if each["required"]), name
+    assert set(promised["routes"]) <= set(surface.routes())
+
+
+def test_stored_results_give_the_same_documents_and_metrics(promised, lab):
+    assert_holds(promised["documents"], surface.documents(), "documents")
+    samples = surface.metric_samples()
+    for name, labels, value in promised["metrics"]:
+        selected = [now for known, its, now in samples if known == name and labels.items() <= its.items()]
+        assert selected == [pytest.approx(value)], (name, labels)
+    cli("report", "first", "-o", lab / "report.csv")
+    columns = (lab / "report.csv").read_text().splitlines()[0].split(",")
+    assert columns[: len(promised["csv_columns"])] == promised["csv_columns"]
+
+
+def test_other_documents_and_the_schemas_keep_their_keys(promised, lab):
+    for name, keys in surface.live_keys(lab).items():
+        assert set(promised["keys"][name]) <= set(keys), name
+
+
+def test_tuning_records_are_found_and_replayed(promised, lab):
+    for workload in farm.load_workloads([lab / "tuned.yaml"]).workloads:
+        explained = farm.explain(workload, promised["tuned_target"], "tuned")
+        assert explained.kernels[-1].rule == "tuning record"
+    (folder,) = Path(os.environ["FARM_HOME"], "tuning").iterdir()
+    assert len(ms.database.JSONDatabase(work_dir=str(folder), allow_missing=False)) >= 3
+
+
+def test_a_stored_plan_is_resumed_and_its_series_go_on(promised, lab, shared_ray):
+    with farm.connect(lab / "inventory.yaml") as fleet, farm.Store() as store:
+        before = store.run("cut").results
+        assert any(result.status == "cancelled" for result in before)
+        after = fleet.resume("cut").results
+        assert [r.status for r in after] == ["ok"] * 5 + ["wrong_result"]
+        assert all(old == after[old.job] for old in before if old.status != "cancelled")
+        for old, new in zip(store.run("first").results[:4], after, strict=False):
+            assert new.workload_digest == old.workload_digest
+            (series,) = store.history(new.workload, "here", "default")
+            assert [point.label for point in series.points] == ["first", "second", "cut"]
+
+
+@pytest.mark.slow
+def test_the_commands_that_start_a_farm_keep_their_keys(promised, lab):
+    for name, keys in farm_keys(lab).items():
+        # Which kernels get a comparison, and which trials fail, is left to chance.
+        stable = {
+            key for key in promised["keys"][name] if "comparison." not in key and "failures." not in key
+        }
+        assert stable <= set(keys), name
