@@ -18,10 +18,10 @@ from pathlib import Path
 
 import onnx
 
-from farm.compiler.build import build
 from farm.compiler.targets import resolve
 from farm.core.artifact import BuildRequest
 from farm.core.workload import NETWORKS, Definition, Matmul, Network, OnnxModel, Schedule, Workload
+from farm.engines.tvm import build
 from farm.workloads import networks
 
 TARGETS = {"resnet101": {"total": 25.0, "fold": 3.0}}

@@ -23,10 +23,10 @@ import threadpoolctl
 import tvm
 from tvm import relax
 
-from farm.compiler.build import build
 from farm.compiler.targets import resolve
 from farm.core.artifact import EXPECTED, LIBRARY, BuildRequest
 from farm.core.workload import Conv2d, Definition, Matmul, Network, OnnxModel, Schedule, Workload
+from farm.engines.tvm import build
 from farm.workloads import networks, onnx_file, onnx_inputs, onnx_runtime, operators, tensors
 
 Call = Callable[[], object]

@@ -9,6 +9,18 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from farm.api.discovery import current_inventory as current_inventory
+    from farm.api.discovery import find_served as find_served
+    from farm.api.explain import explain as explain
+    from farm.api.fleet import Fleet as Fleet
+    from farm.api.fleet import connect as connect
+    from farm.api.probing import Probe as Probe
+    from farm.api.probing import approve_host_keys as approve_host_keys
+    from farm.api.probing import probe as probe
+    from farm.api.probing import probe_capture as probe_capture
+    from farm.api.service import Service as Service
+    from farm.api.service import Standing as Standing
+    from farm.cluster.node import run_node as run_node
     from farm.compiler.exporter import exporter as exporter
     from farm.config import load_inventory as load_inventory
     from farm.config import load_workloads as load_workloads
@@ -21,24 +33,12 @@ if TYPE_CHECKING:
     from farm.core.result import Result as Result
     from farm.core.result import Run as Run
     from farm.devices.host_keys import HostKey as HostKey
-    from farm.fleet.client import Fleet as Fleet
-    from farm.fleet.client import connect as connect
-    from farm.fleet.direct import Probe as Probe
-    from farm.fleet.direct import approve_host_keys as approve_host_keys
-    from farm.fleet.direct import explain as explain
-    from farm.fleet.direct import probe as probe
-    from farm.fleet.direct import probe_capture as probe_capture
-    from farm.fleet.inspection import Checkup as Checkup
-    from farm.fleet.inspection import Profile as Profile
-    from farm.fleet.marks import cancel as cancel
-    from farm.fleet.marks import drain as drain
-    from farm.fleet.marks import drained as drained
-    from farm.fleet.marks import undrain as undrain
-    from farm.fleet.node import run_node as run_node
-    from farm.fleet.served import current_inventory as current_inventory
-    from farm.fleet.served import find_served as find_served
-    from farm.fleet.service import Service as Service
-    from farm.fleet.service import Standing as Standing
+    from farm.jobs.control_files import cancel as cancel
+    from farm.jobs.control_files import drain as drain
+    from farm.jobs.control_files import drained as drained
+    from farm.jobs.control_files import undrain as undrain
+    from farm.jobs.inspection import Checkup as Checkup
+    from farm.jobs.inspection import Profile as Profile
     from farm.results import Store as Store
     from farm.results import compare as compare
     from farm.tuning.api import tune as tune
@@ -53,13 +53,14 @@ _MODULES = {
     "core.job": "RunOptions Sampling",
     "core.result": "Interrupted Result Run",
     "devices.host_keys": "HostKey",
-    "fleet.client": "Fleet connect",
-    "fleet.direct": "Probe approve_host_keys explain probe probe_capture",
-    "fleet.inspection": "Checkup Profile",
-    "fleet.marks": "cancel drain drained undrain",
-    "fleet.node": "run_node",
-    "fleet.served": "current_inventory find_served",
-    "fleet.service": "Service Standing",
+    "api.explain": "explain",
+    "api.fleet": "Fleet connect",
+    "api.probing": "Probe approve_host_keys probe probe_capture",
+    "jobs.inspection": "Checkup Profile",
+    "jobs.control_files": "cancel drain drained undrain",
+    "cluster.node": "run_node",
+    "api.discovery": "current_inventory find_served",
+    "api.service": "Service Standing",
     "results": "Store compare",
     "tuning.api": "tune",
     "tuning.outcome": "Tuning TuningFailed TuningInterrupted",

@@ -26,9 +26,9 @@ def module_home(tmp_path_factory):
 @pytest.fixture(scope="session")
 def shared_ray():
     """While this is up, `farm.connect` in the tests' process uses it instead of starting another."""
-    from farm.fleet import cluster
+    from farm.cluster import start
 
-    with cluster.connected() as started:
+    with start.connected() as started:
         yield started
 
 

@@ -15,7 +15,7 @@ from farm.cli.progress import Display, interactive, note
 from farm.cli.tables import print_json, print_line, print_table
 from farm.core.job import RunOptions
 from farm.results import wording
-from farm.tuning.outcome import Comparison, Tuning, TuningFailed, TuningInterrupted, TuningProgress
+from farm.tuning.outcome import RecordComparison, Tuning, TuningFailed, TuningInterrupted, TuningProgress
 
 LINE_SECONDS = 5.0
 
@@ -92,7 +92,7 @@ class _Reporter:
             note(line)
 
 
-def _ratio(comparison: Comparison | None) -> str | None:
+def _ratio(comparison: RecordComparison | None) -> str | None:
     if comparison is None:
         return None
     ends = " ({:.2f} to {:.2f})".format(*comparison.interval) if comparison.interval else ""

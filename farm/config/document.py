@@ -22,7 +22,7 @@ _ESCAPED_SURROGATES = re.compile(r"(?<!\\)\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]
 _LOADER = yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader
 
 
-class Table(dict[str, Any]):
+class LocatedMapping(dict[str, Any]):
     """A mapping, with the line of each key."""
 
     __slots__ = ("lines", "templates")
@@ -36,9 +36,9 @@ class Table(dict[str, Any]):
         self[key] = value
         self.lines[key] = line
 
-    def replacing(self, values: dict[str, Any]) -> Table:
+    def replacing(self, values: dict[str, Any]) -> LocatedMapping:
         """Other values on the same lines."""
-        table = Table()
+        table = LocatedMapping()
         table.update(values)
         table.lines = self.lines
         return table
@@ -56,7 +56,7 @@ class Items(list[Any]):
 def line_of(value: Any, path: Iterable[str | int], line: int) -> int:
     """The line of the deepest part of `path` that `value`, itself on `line`, has."""
     for step in path:
-        if isinstance(value, Table) and isinstance(step, str) and step in value:
+        if isinstance(value, LocatedMapping) and isinstance(step, str) and step in value:
             line, value = value.lines.get(step, line), value[step]
         elif isinstance(value, Items) and isinstance(step, int) and step < len(value):
             line, value = value.lines[step], value[step]
@@ -104,7 +104,7 @@ class _Builder:
                     root = value
                 elif value is not None:
                     self._problems.add(_line(event), 'a second document starts here; remove this "---"')
-        if isinstance(root, Table):
+        if isinstance(root, LocatedMapping):
             root.templates = self._templates
         return root
 
@@ -158,8 +158,8 @@ class _Builder:
             items.lines.append(_line(event))
         return items
 
-    def _table(self, depth: int) -> Table:
-        table = Table()
+    def _table(self, depth: int) -> LocatedMapping:
+        table = LocatedMapping()
         merged: list[tuple[Any, int]] = []
         while not isinstance(event := next(self._events), yaml.MappingEndEvent):
             line = _line(event)
@@ -182,8 +182,8 @@ class _Builder:
             self._merge(table, other, line)
         return table
 
-    def _merge(self, table: Table, other: Any, line: int) -> None:
-        if not isinstance(other, Table):
+    def _merge(self, table: LocatedMapping, other: Any, line: int) -> None:
+        if not isinstance(other, LocatedMapping):
             self._problems.add(line, '"<<" merges mappings, as in "<<: *board"')
             return
         for key, value in other.items():

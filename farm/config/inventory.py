@@ -43,7 +43,7 @@ def parse_inventory(text: str, path: Path) -> Inventory:
     problems = Problems(path)
     root = document.parse(text, problems)
     if isinstance(root, document.Items):
-        listed, root = root, document.Table()
+        listed, root = root, document.LocatedMapping()
         root.put("devices", listed, 1)
     if isinstance(root, dict) and "workloads" in root and "devices" not in root:
         raise problems.fatal(1, 'this is a suite, not an inventory; pass it to "farm run" without -i')

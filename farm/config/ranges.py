@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from farm.config import limits
-from farm.config.document import Items, Table
+from farm.config.document import Items, LocatedMapping
 from farm.config.validation import Entry
 
 _RANGE = re.compile(r"\[([0-9]{1,18}):([0-9]{1,18})\]")
@@ -50,7 +50,7 @@ def _fill(value: Any, step: int, length: int) -> Any:
 
     if isinstance(value, str):
         return _RANGE.sub(number, value)
-    if isinstance(value, Table):
+    if isinstance(value, LocatedMapping):
         return value.replacing({key: _fill(item, step, length) for key, item in value.items()})
     if isinstance(value, Items):
         # Without quotes, YAML reads `index: [0:3]` as a list of one word.

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from farm.config import document, limits, sweeps
-from farm.config.document import Table
+from farm.config.document import LocatedMapping
 from farm.config.problems import Problems
 from farm.config.text import missing_file, read_text
 from farm.config.validation import (
@@ -185,7 +185,7 @@ def _spelled_out(entry: Entry) -> Entry:
     """With the key that says what it is, where only its name or a single word does."""
     if isinstance(entry.value, list):
         raise ValueError(f"expected a mapping of keys to values, not {describe(entry.value)}")
-    table = entry.value if isinstance(entry.value, Table) else Table()
+    table = entry.value if isinstance(entry.value, LocatedMapping) else LocatedMapping()
     if any(table.get(key) is not None for key in MODELS):
         return entry
     word = entry.value.strip() if isinstance(entry.value, str) else entry.name
@@ -206,7 +206,7 @@ def _spelled_out(entry: Entry) -> Entry:
     return Entry(name, table.replacing({**table, key: word}), entry.line)
 
 
-def _model(table: Table) -> type[WorkloadModel]:
+def _model(table: LocatedMapping) -> type[WorkloadModel]:
     kinds = [key for key in MODELS if table.get(key) is not None]
     if len(kinds) != 1:
         raise ValueError(f"needs exactly one of the keys {', '.join(MODELS)}")

@@ -9,7 +9,7 @@ from pathlib import PurePath
 from typing import Any
 
 from farm.config import limits
-from farm.config.document import Table
+from farm.config.document import LocatedMapping
 from farm.config.validation import Entry
 from farm.config.workload_models import PAIRS
 
@@ -20,7 +20,7 @@ _FILES = ("onnx", "inputs", "library")
 
 def expand(entry: Entry) -> Iterator[Entry]:
     """Each combination, named after the values that vary: `mm-m512`, `conv-winograd`."""
-    table: Table = entry.value
+    table: LocatedMapping = entry.value
     swept = {key: value for key, value in table.items() if _is_sweep(key, value)}
     if math.prod(map(len, swept.values())) > limits.WORKLOADS:
         raise ValueError(f"the sweep passes the limit of {limits.WORKLOADS:,} workloads")

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar, get_args
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 
 from farm.config import limits
-from farm.config.document import Items, Table, line_of
+from farm.config.document import Items, LocatedMapping, line_of
 from farm.config.problems import Problems
 from farm.core.errors import suggestion
 
@@ -111,11 +111,11 @@ def describe(value: Any) -> str:
     return f'"{text[:60]}…"' if len(text) > 60 else f'"{text}"'
 
 
-def sections(root: Any, known: Sequence[str], problems: Problems) -> Table:
+def sections(root: Any, known: Sequence[str], problems: Problems) -> LocatedMapping:
     """The top level of a file, whose first known key is the one that it must have."""
     if root is None:
-        return Table()
-    if not isinstance(root, Table):
+        return LocatedMapping()
+    if not isinstance(root, LocatedMapping):
         raise problems.fatal(1, f'expected a "{known[0]}:" section, not {describe(root)}')
     for key, line in root.lines.items():
         # These hold anchors, or tell an editor which schema to use.
@@ -124,26 +124,26 @@ def sections(root: Any, known: Sequence[str], problems: Problems) -> Table:
         hint = suggestion(key, known)
         if not hint.endswith("?") and key in root.templates:
             continue
-        if not hint.endswith("?") and isinstance(root[key], Table):
+        if not hint.endswith("?") and isinstance(root[key], LocatedMapping):
             hint = f'indent it under "{known[0]}:", or call it "x-{key}" to have it ignored'
         problems.add(line, f'unknown section "{key}"; {hint}')
     return root
 
 
-def entries(root: Table, section: str, problems: Problems) -> Iterator[Entry]:
+def entries(root: LocatedMapping, section: str, problems: Problems) -> Iterator[Entry]:
     """The entries of a mapping by name, or of a list in which each has a `name`, or is one."""
     value = root.get(section)
-    if isinstance(value, Table):
+    if isinstance(value, LocatedMapping):
         for name, item in value.items():
             yield Entry(name, item, value.lines[name])
     elif isinstance(value, Items):
         for item, line in zip(value, value.lines, strict=True):
             if isinstance(item, str):
                 yield Entry(item.strip(), None, line)
-            elif isinstance(item, Table) and isinstance(item.get("name"), str):
+            elif isinstance(item, LocatedMapping) and isinstance(item.get("name"), str):
                 rest = item.replacing({key: each for key, each in item.items() if key != "name"})
                 yield Entry(item["name"].strip(), rest, line)
-            elif isinstance(item, Table) and len(item) == 1 and _is_entry(item):
+            elif isinstance(item, LocatedMapping) and len(item) == 1 and _is_entry(item):
                 yield from (Entry(name, keys, line) for name, keys in item.items())
             elif item is not None:
                 problems.add(line, f'each item of "{section}" needs a name, as in "- name: first"')
@@ -151,10 +151,11 @@ def entries(root: Table, section: str, problems: Problems) -> Iterator[Entry]:
         problems.add(root.lines[section], f'"{section}" must be a mapping or a list, not {describe(value)}')
 
 
-def _is_entry(item: Table) -> bool:
+def _is_entry(item: LocatedMapping) -> bool:
     """Whether a list's item is `- NAME: {…}`, and not a nameless `- ssh: {…}`."""
     return all(
-        isinstance(keys, Table) and name not in ("ssh", "rpc", "tracker") for name, keys in item.items()
+        isinstance(keys, LocatedMapping) and name not in ("ssh", "rpc", "tracker")
+        for name, keys in item.items()
     )
 
 

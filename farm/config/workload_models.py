@@ -45,11 +45,11 @@ def _file(value: Any, info: ValidationInfo) -> Path:
     raise ValueError(f"{path}: {problem}")
 
 
-def _function(value: Any, info: ValidationInfo) -> core.Callable:
+def _function(value: Any, info: ValidationInfo) -> core.UserFunction:
     file, colon, function = value.rpartition(":") if isinstance(value, str) else ("", "", "")
     if not (colon and function.strip().isidentifier()):
         raise ValueError(f'expected "file.py:function", not {describe(value)}')
-    return core.Callable(_file(file, info), function.strip())
+    return core.UserFunction(_file(file, info), function.strip())
 
 
 def _numbers(value: Any) -> Any:

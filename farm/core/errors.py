@@ -67,6 +67,10 @@ class Unreachable(JobError):
     status = Status.UNREACHABLE
 
 
+class WorkerLost(Exception):
+    """A process of the farm died, or its node is gone. It is restarted, so the call can be made again."""
+
+
 def suggestion(typed: str, known: Iterable[str], most: int = 12) -> str:
     """The end of an "unknown X" message: the nearest known word, or else the choices."""
     choices = list(known)

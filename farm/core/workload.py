@@ -67,18 +67,22 @@ class OnnxModel:
 
 
 @dataclass(frozen=True)
-class Callable:
+class UserFunction:
     """A function in a user's Python file."""
 
     file: Path
     function: str
 
 
+Callable = UserFunction
+"""Its released name."""
+
+
 @dataclass(frozen=True)
 class PythonKernel:
-    python: Callable
+    python: UserFunction
     """Returns a PrimFunc or an IRModule."""
-    reference: Callable | None = None
+    reference: UserFunction | None = None
     """Takes the inputs as NumPy arrays and returns the output, or a tuple of them."""
 
 
@@ -93,7 +97,7 @@ class Library:
     library: Path
     function: str
     args: tuple[Tensor, ...] = ()
-    reference: Callable | None = None
+    reference: UserFunction | None = None
     """Takes the leading arguments and returns what the function must write to the others."""
 
 

@@ -26,7 +26,7 @@ class Policy:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Recovery:
     quarantined: bool
     power_cycle: bool
     retry_seconds: float
@@ -52,7 +52,7 @@ class Health:
     def served(self) -> None:
         self._strikes.clear()
 
-    def failed(self, now: float, was_up: bool, reason: str) -> Verdict:
+    def failed(self, now: float, was_up: bool, reason: str) -> Recovery:
         policy = self.policy
         if was_up:
             self._strikes = [*(t for t in self._strikes if now - t < policy.strike_memory_seconds), now]
@@ -72,7 +72,7 @@ class Health:
             policy.first_retry_seconds * 2 ** min(self._failures, 16), policy.longest_retry_seconds
         )
         self._failures += 1
-        return Verdict(quarantined, power_cycle, policy.quarantine_seconds if quarantined else back_off)
+        return Recovery(quarantined, power_cycle, policy.quarantine_seconds if quarantined else back_off)
 
 
 async def power_cycle(command: str) -> str:

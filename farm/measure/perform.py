@@ -9,10 +9,10 @@ from farm.core.errors import WrongResult
 from farm.measure import session
 from farm.measure.profile import profile
 from farm.measure.sample import Poll, sample
-from farm.measure.tasks import Measured, Place, Profiling, SessionFailed, Timing
+from farm.measure.tasks import Measured, Place, ProfilingTask, SessionFailed, TimingTask
 
 
-def perform(place: Place, artifact: Artifact, task: Timing | Profiling, poll: Poll) -> Measured:
+def perform(place: Place, artifact: Artifact, task: TimingTask | ProfilingTask, poll: Poll) -> Measured:
     failure: Exception
     try:
         return _perform(place, artifact, task, poll)
@@ -25,10 +25,10 @@ def perform(place: Place, artifact: Artifact, task: Timing | Profiling, poll: Po
     raise failure
 
 
-def _perform(place: Place, artifact: Artifact, task: Timing | Profiling, poll: Poll) -> Measured:
-    library = task.library if isinstance(task, Timing) else LIBRARY
+def _perform(place: Place, artifact: Artifact, task: TimingTask | ProfilingTask, poll: Poll) -> Measured:
+    library = task.library if isinstance(task, TimingTask) else LIBRARY
     with session.loaded(place, artifact, library) as program:
-        return sample(program, task, poll) if isinstance(task, Timing) else profile(program)
+        return sample(program, task, poll) if isinstance(task, TimingTask) else profile(program)
 
 
 def _cause(error: Exception) -> str:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from farm.core.result import Process
 from farm.core.telemetry import Telemetry, energy_between
 from farm.measure.session import Loaded
-from farm.measure.tasks import Measured, Timing
+from farm.measure.tasks import Measured, TimingTask
 
 SAMPLING_SECONDS = 0.2
 """A process's timings agree better with each other than with the next process's, so it stays short."""
@@ -33,7 +33,7 @@ def batches(call_seconds: float, seconds: float = SAMPLING_SECONDS, cold: bool =
     return calls, max(1, min(samples, MAX_COLD_SAMPLES if cold else MAX_SAMPLES))
 
 
-def sample(program: Loaded, task: Timing, poll: Poll) -> Measured:
+def sample(program: Loaded, task: TimingTask, poll: Poll) -> Measured:
     estimate = task.call_seconds
     if estimate is not None and estimate >= SLOW_SECONDS:
         # An earlier process verified it. The timer's own warm-up saves a third slow call here, and
@@ -65,7 +65,7 @@ def _measured(program: Loaded, process: Process, error: float | None) -> Measure
     return Measured(statistics.median(process.samples_seconds), process, error, program.bytes_uploaded)
 
 
-def _observed(program: Loaded, calls: int, samples: int, task: Timing, poll: Poll) -> Process:
+def _observed(program: Loaded, calls: int, samples: int, task: TimingTask, poll: Poll) -> Process:
     """Telemetry is read just before and after the samples, never during them."""
     before, used_before = poll(), program.cpu_seconds()
     seconds = program.time(calls, samples, task.cold_cache_bytes)

@@ -24,7 +24,7 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Timing:
+class TimingTask:
     """Verify an artifact, then time it."""
 
     call_seconds: float | None = None
@@ -38,7 +38,7 @@ class Timing:
 
 
 @dataclass(frozen=True)
-class Profiling:
+class ProfilingTask:
     """Verify an artifact, then time it whole and each kernel alone."""
 
 

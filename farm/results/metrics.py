@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Literal
 
 from farm.core.errors import Status
 from farm.core.status import WAIT_BUCKETS, DeviceStatus, FarmStatus
+from farm.results.counters import BUILD_BUCKETS, Counters, Latest
 from farm.results.documents import storable
 from farm.results.store import Store
-from farm.results.tallies import BUILD_BUCKETS, Latest, Tallies
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
@@ -42,15 +42,15 @@ def metrics_text(store: Store, status: FarmStatus | None = None) -> bytes:
     """With a status, only its devices appear. Without, the stored results of every device do."""
     from prometheus_client import generate_latest
 
-    tallies = store.tallies()
+    counters = store.counters()
     if status is None:
-        devices = sorted({device for device, _ in tallies.jobs})
+        devices = sorted({device for device, _ in counters.jobs})
     else:
         devices = [storable(device.name) for device in status.devices]
     present = set(devices)
     families = [
-        *_benchmarks([series for series in tallies.series if series.device in present]),
-        *_totals(tallies, devices),
+        *_benchmarks([series for series in counters.series if series.device in present]),
+        *_totals(counters, devices),
     ]
     if status is not None:
         families += [*_devices(status.devices), *_telemetry(status.devices), *_farm(status)]
@@ -92,21 +92,21 @@ def _benchmarks(latest: Sequence[Latest]) -> Iterator[Metric]:
     )
 
 
-def _totals(tallies: Tallies, devices: Sequence[str]) -> Iterator[Metric]:
+def _totals(counters: Counters, devices: Sequence[str]) -> Iterator[Metric]:
     # With zeroes, or increase() would miss the first failure of each kind.
     keys = itertools.product(devices, [status.value for status in Status])
     yield _family(
         "farm_jobs",
         "Jobs that have ended, by how.",
         (
-            ({"device": device, "status": status}, tallies.jobs.get((device, status), 0))
+            ({"device": device, "status": status}, counters.jobs.get((device, status), 0))
             for device, status in keys
         ),
         "counter",
     )
-    builds = {bound: tallies.builds.get(bound, 0) for bound in BUILD_BUCKETS}
+    builds = {bound: counters.builds.get(bound, 0) for bound in BUILD_BUCKETS}
     yield _histogram(
-        "farm_build_seconds", "Builds that were not found in the cache.", builds, tallies.build_seconds
+        "farm_build_seconds", "Builds that were not found in the cache.", builds, counters.build_seconds
     )
 
 

@@ -20,8 +20,9 @@ from farm.core import folders
 from farm.core.errors import FarmError, InputError, Status, suggestion
 from farm.core.job import Plan
 from farm.core.result import Result, Run, RunState
-from farm.results import schema, tallies
+from farm.results import counters, schema
 from farm.results.conditions import conditions, marks
+from farm.results.counters import Counters
 from farm.results.documents import Unreadable, decode, encode, storable
 from farm.results.figures import timing
 from farm.results.series import Point, Series
@@ -91,7 +92,7 @@ class Store:
         row = (
             run_id,
             result.job,
-            *tallies.series_key(result),
+            *counters.series_key(result),
             result.status,
             finished_at,
             timed and timed.median_seconds,
@@ -109,7 +110,7 @@ class Store:
                 row,
             ).rowcount
             if added:
-                tallies.count(db, result, finished_at)
+                counters.count(db, result, finished_at)
 
     def set_state(self, run_id: str, state: RunState) -> None:
         with self._transaction(write=True):
@@ -184,9 +185,12 @@ class Store:
             found = [Series(key[0], key[1], key[2], self._points(key, limit, until)) for key in keys]
         return [series for series in found if series.points]
 
-    def tallies(self) -> tallies.Tallies:
+    def counters(self) -> Counters:
         with self._transaction() as db:
-            return tallies.read(db)
+            return counters.read(db)
+
+    tallies = counters
+    """Its released name."""
 
     def _points(self, key: tuple[str, str, str], limit: int, until: float) -> tuple[Point, ...]:
         rows = self._db.execute(

@@ -10,19 +10,19 @@ from dataclasses import replace
 from importlib import util
 from typing import TYPE_CHECKING
 
+from farm.api.fleet import Fleet, Names, Workloads, load_suite
+from farm.api.following import check_input
 from farm.compiler import records
 from farm.core.device import Device
 from farm.core.errors import FarmError, InputError, JobError
 from farm.core.job import RunOptions
 from farm.core.platform import Facts
-from farm.fleet.client import Fleet, Names, Workloads, load_suite
-from farm.fleet.crew import Crew
-from farm.fleet.runs import check_input
+from farm.jobs.workers import Workers
 from farm.tuning.outcome import Tuning, TuningFailed, TuningInterrupted, TuningProgress
 from farm.tuning.pool import Pool
 
 if TYPE_CHECKING:
-    from farm.tuning.session import Session
+    from farm.tuning.session import TuningSession
 
 PROGRESS_SECONDS = 0.2
 STOP_SECONDS = 5.0
@@ -47,12 +47,12 @@ def tune(
     require_extra()
     if trials < 0 or (budget is not None and not budget > 0) or (batches and min(batches) < 1):
         raise InputError("trials cannot be negative, and budget and batches must be positive")
-    from farm.tuning.session import Effort, Session
+    from farm.tuning.session import Effort, TuningSession
 
     suite = load_suite(workload)
-    crew, loop, chosen = fleet.workers(devices)
-    loop.wait(check_input(crew, suite.workloads, chosen))
-    targets, absent = loop.wait(_by_target(crew, chosen))
+    workers, loop, chosen = fleet.workers(devices)
+    loop.wait(check_input(workers, suite.workloads, chosen))
+    targets, absent = loop.wait(_by_target(workers, chosen))
     left_out = tuple(f"{name} was left out: {why}" for name, why in absent.items())
     if not targets:
         raise TuningFailed(
@@ -63,8 +63,8 @@ def tune(
         for group in targets:
             emulated = any(device.emulator for device in chosen if device.name in group)
             warnings = left_out + (("these times are an emulator's, not a device's",) if emulated else ())
-            pool = Pool(crew, loop, group, options or RunOptions())
-            session = Session(pool, each, Effort(trials, budget, batches))
+            pool = Pool(workers, loop, group, options or RunOptions())
+            session = TuningSession(pool, each, Effort(trials, budget, batches))
             try:
                 found = session.outcome(_follow(session, pool, on_progress))
             except KeyboardInterrupt:
@@ -80,11 +80,15 @@ def require_extra() -> None:
         raise InputError(f"tuning needs {' and '.join(missing)}; run `pip install '.[tune]'`")
 
 
-async def _by_target(crew: Crew, devices: Sequence[Device]) -> tuple[list[dict[str, Facts]], dict[str, str]]:
+async def _by_target(
+    workers: Workers, devices: Sequence[Device]
+) -> tuple[list[dict[str, Facts]], dict[str, str]]:
     """The devices of each target, and why any other is left out."""
     targets: dict[str, dict[str, Facts]] = {}
     absent = {}
-    answers = await asyncio.gather(*(crew.ready(device.name) for device in devices), return_exceptions=True)
+    answers = await asyncio.gather(
+        *(workers.ready(device.name) for device in devices), return_exceptions=True
+    )
     real_first = sorted(zip(devices, answers, strict=True), key=lambda pair: bool(pair[0].emulator))
     real = {device.name for device in devices if not device.emulator}
     for device, answer in real_first:
@@ -101,7 +105,9 @@ async def _by_target(crew: Crew, devices: Sequence[Device]) -> tuple[list[dict[s
     return list(targets.values()), absent
 
 
-def _follow(session: Session, pool: Pool, on_progress: Callable[[TuningProgress], None] | None) -> str | None:
+def _follow(
+    session: TuningSession, pool: Pool, on_progress: Callable[[TuningProgress], None] | None
+) -> str | None:
     """The session's error. It gets a thread, so that Ctrl-C lands neither in TVM nor in a write."""
     ended: futures.Future[None] = futures.Future()
 

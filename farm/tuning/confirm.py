@@ -9,9 +9,9 @@ from collections.abc import Sequence
 
 from farm.core.artifact import LIBRARY, Artifact
 from farm.measure.sample import batches
-from farm.measure.tasks import Timing
+from farm.measure.tasks import TimingTask
 from farm.results import ratios
-from farm.tuning.outcome import Comparison
+from farm.tuning.outcome import RecordComparison
 from farm.tuning.pool import Pool
 
 PAIRS = 10
@@ -21,12 +21,12 @@ _HOPELESS_PAIRS = 3
 _PROCESS_SECONDS = 0.05
 
 
-def summarise(steps_by_device: Sequence[Sequence[float]]) -> Comparison:
+def summarise(steps_by_device: Sequence[Sequence[float]]) -> RecordComparison:
     """From each pair's log ratio. A record must win on every device, so the worst one speaks for all."""
-    return max((Comparison(*ratios.paired(steps, _MISS)) for steps in steps_by_device), key=_upper_end)
+    return max((RecordComparison(*ratios.paired(steps, _MISS)) for steps in steps_by_device), key=_upper_end)
 
 
-def is_faster(comparison: Comparison) -> bool:
+def is_faster(comparison: RecordComparison) -> bool:
     return _upper_end(comparison) < 1 - LEAST_GAIN
 
 
@@ -37,11 +37,14 @@ def is_hopeless(steps: Sequence[float]) -> bool:
 
 async def compare(
     pool: Pool, default: Artifact, tuned: Artifact, call_seconds: float, library: str = LIBRARY
-) -> Comparison:
+) -> RecordComparison:
     """In pairs of fresh processes, each of which verifies its outputs."""
     pool.require_devices()
     counts = batches(call_seconds, _PROCESS_SECONDS)
-    sides = [(-1, default, Timing(batches=counts)), (1, tuned, Timing(batches=counts, library=library))]
+    sides = [
+        (-1, default, TimingTask(batches=counts)),
+        (1, tuned, TimingTask(batches=counts, library=library)),
+    ]
 
     async def on(device: str) -> list[float]:
         steps: list[float] = []
@@ -63,5 +66,5 @@ async def compare(
             timing.cancel()
 
 
-def _upper_end(comparison: Comparison) -> float:
+def _upper_end(comparison: RecordComparison) -> float:
     return comparison.interval[1] if comparison.interval else math.inf

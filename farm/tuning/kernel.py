@@ -18,12 +18,12 @@ from farm.compiler.records import Choice
 from farm.compiler.stages import sentence
 from farm.core.artifact import LIBRARY, Artifact
 from farm.core.errors import JobError, Status, Unreachable
-from farm.fleet.crew import refuse_oversized
-from farm.fleet.turn import shared_turn
-from farm.measure.tasks import Timing
+from farm.core.locks import compiling
+from farm.jobs.workers import refuse_oversized
+from farm.measure.tasks import TimingTask
 from farm.tuning import confirm, trials, worker
 from farm.tuning.limits import Pace
-from farm.tuning.outcome import Comparison, KernelTuning
+from farm.tuning.outcome import KernelTuning, RecordComparison
 from farm.tuning.pool import Pool
 from farm.tuning.search import Search
 
@@ -45,11 +45,11 @@ class Baseline:
 
 
 class TunedKernel:
-    def __init__(self, pool: Pool, source: worker.Source, search: Search, scratch: Path) -> None:
+    def __init__(self, pool: Pool, source: worker.KernelSource, search: Search, scratch: Path) -> None:
         self.source = source
         self.search = search
         self.choice = Choice(source.default_digest, reason=records.NOT_TUNED)
-        self.comparison: Comparison | None = None
+        self.comparison: RecordComparison | None = None
         self.exhausted = False
         self.obstacle: str | None = None
         """Why it cannot be tuned."""
@@ -87,7 +87,7 @@ class TunedKernel:
     async def time_default(self, default: Artifact, batches: tuple[int, int] | None) -> None:
         try:
             refuse_oversized(default, self._pool.facts)
-            turn = await self._pool.turn_anywhere(default, Timing(batches=_FIRST_BATCHES))
+            turn = await self._pool.turn_anywhere(default, TimingTask(batches=_FIRST_BATCHES))
         except Unreachable:
             raise
         except JobError as error:
@@ -145,7 +145,7 @@ class TunedKernel:
             else Choice(self.choice.default, None, NOTHING_FASTER)
         )
 
-    def _compare(self, baseline: Baseline, traces: Sequence[object]) -> list[tuple[Comparison, object]]:
+    def _compare(self, baseline: Baseline, traces: Sequence[object]) -> list[tuple[RecordComparison, object]]:
         pool, default = self._pool, baseline.artifact
         func = tvm.ir.load_json(self.source.unscheduled)
         # Built from the trace's JSON, as `tuned` will build it.
@@ -168,7 +168,7 @@ class TunedKernel:
 
     def _propose(self, count: int, model: ms.CostModel) -> list[ms.MeasureCandidate]:
         # Searching takes every core, so it waits for timings on this machine as a build does.
-        with shared_turn(self._pool.pause):
+        with compiling(self._pool.pause):
             try:
                 candidates = self.search.propose(count, model, self._pool.pause)
             except Exception as error:  # TVM's rules raise all sorts on a kernel that they cannot handle.

@@ -11,7 +11,7 @@ from farm.core.errors import FarmError
 
 
 @dataclass(frozen=True)
-class Comparison:
+class RecordComparison:
     """Time with records ÷ time with the default rule, interleaved, on the device where that is highest."""
 
     ratio: float
@@ -30,7 +30,7 @@ class KernelTuning:
     uses_record: bool
     reason: str
     """Why `tuned` builds the default rule for it."""
-    comparison: Comparison | None = None
+    comparison: RecordComparison | None = None
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Tuning:
     """The first message of each status."""
     kernels: tuple[KernelTuning, ...] = ()
     """The costliest first."""
-    comparison: Comparison | None = None
+    comparison: RecordComparison | None = None
     """Of the whole workload, where any record beat the default rule."""
     seconds: float = 0.0
     warnings: tuple[str, ...] = ()

@@ -14,12 +14,11 @@ from typing import Any, TypeVar
 from farm.core.artifact import Artifact
 from farm.core.errors import FarmError, Unreachable
 from farm.core.job import RunOptions
+from farm.core.loop import Loop
 from farm.core.platform import Facts
-from farm.fleet.build_worker import Work
-from farm.fleet.crew import Crew, Turn
-from farm.fleet.loop import Loop
-from farm.fleet.runs import user_name
-from farm.measure.tasks import Timing
+from farm.engines.fork_worker import Work
+from farm.jobs.workers import LeaseOutcome, Workers, user_name
+from farm.measure.tasks import TimingTask
 
 T = TypeVar("T")
 
@@ -29,8 +28,10 @@ class NoDevicesLeft(FarmError):
 
 
 class Pool:
-    def __init__(self, crew: Crew, loop: Loop, devices: Mapping[str, Facts], options: RunOptions) -> None:
-        self.crew = crew
+    def __init__(
+        self, workers: Workers, loop: Loop, devices: Mapping[str, Facts], options: RunOptions
+    ) -> None:
+        self.workers = workers
         self.options = options
         self.facts = next(iter(devices.values()))
         self.platform = self.facts.platform
@@ -74,17 +75,19 @@ class Pool:
     async def work(self, function: Callable[..., T], *arguments: Any, seconds: float | None = None) -> T:
         """Call a module's function in a Builder."""
         module, limit = function.__module__, seconds or self.options.build_timeout_seconds
-        done: T = await self.crew.work(
+        done: T = await self.workers.work(
             Work(f"{module}:{function.__name__}", arguments, limit, True, (module,))
         )
         return done
 
-    async def turn(self, device: str, artifact: Artifact, task: Timing, seconds: float | None = None) -> Turn:
+    async def turn(
+        self, device: str, artifact: Artifact, task: TimingTask, seconds: float | None = None
+    ) -> LeaseOutcome:
         options = replace(self.options, timeout_seconds=seconds or self.options.timeout_seconds)
         # Hashing a bundle anew for each of its trials would cost more than they do, and outputs are verified.
-        return await self.crew.take_turn(device, artifact, task, f"{user_name()}, tuning", options, False)
+        return await self.workers.measure(device, artifact, task, f"{user_name()}, tuning", options, False)
 
-    async def turn_anywhere(self, artifact: Artifact, task: Timing) -> Turn:
+    async def turn_anywhere(self, artifact: Artifact, task: TimingTask) -> LeaseOutcome:
         """On another device, should one be lost meanwhile."""
         for _ in range(len(self.devices)):
             with contextlib.suppress(Unreachable):
@@ -114,7 +117,7 @@ class Pool:
 
     async def _recover(self, name: str) -> None:
         try:
-            if (await self.crew.ready(name, self.options.reconnect_seconds)).platform != self.platform:
+            if (await self.workers.ready(name, self.options.reconnect_seconds)).platform != self.platform:
                 raise Unreachable("probe: it came back as another device")
             self._idle.put_nowait(name)
         except FarmError as error:

@@ -22,7 +22,7 @@ from farm.core.errors import FarmError, JobError, Status, Unreachable
 from farm.core.workload import Schedule, Workload
 from farm.tuning import confirm, database, search, worker
 from farm.tuning.kernel import UNCONFIRMED, TunedKernel
-from farm.tuning.outcome import Comparison, Tuning, TuningProgress
+from farm.tuning.outcome import RecordComparison, Tuning, TuningProgress
 from farm.tuning.pool import Pool
 
 ROUND = 16
@@ -37,7 +37,7 @@ class Effort:
     batches: tuple[int, int] | None = None
 
 
-class Session:
+class TuningSession:
     """`run` blocks. `progress` and `outcome` may be called from another thread meanwhile."""
 
     def __init__(self, pool: Pool, workload: Workload, effort: Effort) -> None:
@@ -54,7 +54,7 @@ class Session:
         self._endings: Counter[Status] = Counter()
         self._first_failures: dict[str, str] = {}
         self._earlier = 0
-        self._whole: Comparison | None = None
+        self._whole: RecordComparison | None = None
         self._started = time.monotonic()
         self._searching_since: float | None = None
 
@@ -198,7 +198,7 @@ class Session:
         return None if self._whole.ratio < 1 else "its record did not speed up the whole workload"
 
     def _build(self, request: BuildRequest) -> Artifact:
-        return self._pool.wait(self._pool.crew.build(request, self._pool.options.build_timeout_seconds))
+        return self._pool.wait(self._pool.workers.build(request, self._pool.options.build_timeout_seconds))
 
     def _write_choices(self) -> None:
         self._write(folders.records(), {kernel.source.digest: kernel.choice for kernel in self._kernels})

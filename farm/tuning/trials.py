@@ -23,7 +23,7 @@ from tvm.s_tir import meta_schedule as ms
 from farm.core.artifact import EXPECTED, LIBRARY, Artifact
 from farm.core.bundle import Bundle
 from farm.core.errors import JobError, Status, TimedOut
-from farm.measure.tasks import Timing
+from farm.measure.tasks import TimingTask
 from farm.tuning import worker
 from farm.tuning.limits import Pace
 from farm.tuning.pool import NoDevicesLeft, Pool
@@ -105,7 +105,7 @@ class FleetRunner(ms.runner.PyRunner):
             raise built.failures[library]
         async with self._pool.free_device() as device:
             self._pool.trials_by_device[device] += 1
-            task, limit = Timing(batches=self._pace.batches, library=library), self._pace.limit_seconds
+            task, limit = TimingTask(batches=self._pace.batches, library=library), self._pace.limit_seconds
             try:
                 process = (await self._pool.turn(device, built.artifact, task, limit)).measured.process
             except TimedOut:

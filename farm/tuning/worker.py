@@ -13,7 +13,7 @@ import numpy as np
 import tvm
 from tvm import IRModule, tirx
 
-from farm.compiler import build, codegen, inspection, records, scheduling, targets, tensor_cache
+from farm.compiler import codegen, inspection, pipeline, records, scheduling, targets, tensor_cache
 from farm.compiler.cpu import schedule as cpu
 from farm.compiler.frontend import unscheduled
 from farm.compiler.program import MAIN, Program
@@ -30,7 +30,7 @@ _MOST_UNSCHEDULED_FLOPS = 1e9
 
 
 @dataclass(frozen=True)
-class Source:
+class KernelSource:
     """A kernel before and after the default rule."""
 
     name: str
@@ -41,22 +41,22 @@ class Source:
     default_digest: str
 
 
-def sources(workload: Workload, platform: Platform) -> list[Source]:
+def sources(workload: Workload, platform: Platform) -> list[KernelSource]:
     """Of the distinct kernels."""
     request = BuildRequest(workload, Schedule.DEFAULT, platform)
-    found: dict[str, Source] = {}
-    for name, (func, calls) in build.fused_kernels(workload, platform).items():
+    found: dict[str, KernelSource] = {}
+    for name, (func, calls) in pipeline.fused_kernels(workload, platform).items():
         digest = records.digest(func)
         if twin := found.get(digest):
             found[digest] = replace(twin, calls=twin.calls + calls)
             continue
         default = scheduling.schedule_kernel(func, request)[0]
         before, after = tvm.ir.save_json(func), tvm.ir.save_json(default)
-        found[digest] = Source(name, calls, digest, before, after, records.digest(default))
+        found[digest] = KernelSource(name, calls, digest, before, after, records.digest(default))
     return list(found.values())
 
 
-def prepare(source: Source, platform: Platform, folder: Path) -> Artifact:
+def prepare(source: KernelSource, platform: Platform, folder: Path) -> Artifact:
     """The kernel alone under the default rule, with the inputs and outputs that check each trial."""
     func = tvm.ir.load_json(source.unscheduled)
     if inspection.is_scheduled(func):

@@ -15,7 +15,7 @@ from pathlib import Path
 from farm.core.bundle import file_sha256
 from farm.core.errors import InputError
 from farm.core.parsing import despite_other_threads
-from farm.core.workload import Callable, OnnxModel, Workload
+from farm.core.workload import OnnxModel, UserFunction, Workload
 
 # How protobuf encodes an ONNX tensor's {key: "location", value: NAME}, up to NAME's length. Searching
 # for it spares importing onnx and parsing the weights.
@@ -34,7 +34,7 @@ def digest(workload: Workload) -> str:
 def _describe(value: object) -> object:
     if isinstance(value, Path):
         return _content(value, _stamp(value))
-    if isinstance(value, Callable):
+    if isinstance(value, UserFunction):
         return [value.function, [_describe(file) for file in _with_imports(value.file)]]
     if dataclasses.is_dataclass(value):
         fields = {field.name: _describe(getattr(value, field.name)) for field in dataclasses.fields(value)}

@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 
 from farm.core.errors import BuildFailed, InputError, suggestion
-from farm.core.workload import Callable, Tensor
+from farm.core.workload import Tensor, UserFunction
 from farm.workloads.tensors import Array
 
 
-def check(target: Callable) -> None:
+def check(target: UserFunction) -> None:
     """Without running the file."""
     try:
         source = target.file.read_bytes()
@@ -34,7 +34,7 @@ def check(target: Callable) -> None:
 
 
 @contextlib.contextmanager
-def loaded(target: Callable) -> Iterator[Any]:
+def loaded(target: UserFunction) -> Iterator[Any]:
     """The function, with what it raises turned into a sentence that gives the user's line."""
     # TVMScript reads a function's source back through its module.
     module = sys.modules["farm_user_code"] = types.ModuleType("farm_user_code")
@@ -52,7 +52,7 @@ def loaded(target: Callable) -> Iterator[Any]:
         sys.path.remove(str(target.file.parent))
 
 
-def argument_count(target: Callable) -> int | None:
+def argument_count(target: UserFunction) -> int | None:
     """How many arguments the function requires; None if it takes any number."""
     with loaded(target) as function:
         parameters = inspect.signature(function).parameters.values()
@@ -62,7 +62,7 @@ def argument_count(target: Callable) -> int | None:
     return sum(parameter.default is parameter.empty for parameter in positional)
 
 
-def expected(target: Callable, inputs: Sequence[Array], outputs: Sequence[Tensor]) -> list[Array]:
+def expected(target: UserFunction, inputs: Sequence[Array], outputs: Sequence[Tensor]) -> list[Array]:
     """Call a NumPy reference."""
     with loaded(target) as function:
         returned = function(*[array.copy() for array in inputs])

@@ -4,10 +4,10 @@ import numpy as np
 import tvm
 from tvm import relax
 
-from farm.compiler.build import build
 from farm.compiler.targets import resolve
 from farm.core.artifact import EXPECTED, LIBRARY, TENSOR_INDEX, BuildRequest
 from farm.core.workload import Schedule, Workload
+from farm.engines.tvm import build
 
 
 def request(definition, schedule="default", target="llvm"):

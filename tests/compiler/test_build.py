@@ -3,12 +3,13 @@ from dataclasses import replace
 import pytest
 import tvm
 
-from farm.compiler.build import build, fused_kernels
 from farm.compiler.explain import explain
+from farm.compiler.pipeline import fused_kernels
 from farm.compiler.targets import resolve
 from farm.core.artifact import EXPECTED, LIBRARY
 from farm.core.errors import OutOfMemory, Unsupported
-from farm.core.workload import Callable, Conv2d, Matmul, PythonKernel, Tensor
+from farm.core.workload import Conv2d, Matmul, PythonKernel, Tensor, UserFunction
+from farm.engines.tvm import build
 from farm.workloads import library, tensors
 from tests.compiler.running import request
 
@@ -95,6 +96,6 @@ def build():
 """
     )
     wanted = replace(
-        request(PythonKernel(Callable(tmp_path / "gram.py", "build"))), platform=resolve("opencl", None)
+        request(PythonKernel(UserFunction(tmp_path / "gram.py", "build"))), platform=resolve("opencl", None)
     )
     assert explain(wanted).kernels[-1].args[-1] == Tensor((8, 8))

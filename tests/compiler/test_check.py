@@ -4,7 +4,16 @@ import pytest
 
 from farm.compiler.check import check_workload
 from farm.core.errors import InputError
-from farm.core.workload import Callable, Conv2d, Library, Matmul, Network, OnnxModel, PythonKernel, Workload
+from farm.core.workload import (
+    Conv2d,
+    Library,
+    Matmul,
+    Network,
+    OnnxModel,
+    PythonKernel,
+    UserFunction,
+    Workload,
+)
 from tests.compiler import onnx_models
 
 TEXT = (
@@ -96,12 +105,12 @@ def test_given_inputs(model, tmp_path):
 
 def test_python_is_checked_without_running_it(tmp_path):
     file = tmp_path / "kernels.py"
-    refused(PythonKernel(Callable(file, "build")), "cannot read")
+    refused(PythonKernel(UserFunction(file, "build")), "cannot read")
     file.write_text("def build(:")
-    refused(PythonKernel(Callable(file, "build")), "not valid Python")
+    refused(PythonKernel(UserFunction(file, "build")), "not valid Python")
     file.write_text("raise SystemExit\ndef build(): pass")
-    check_workload(Workload("w", PythonKernel(Callable(file, "build"))))
-    refused(PythonKernel(Callable(file, "build"), Callable(file, "biuld")), 'did you mean "build"')
+    check_workload(Workload("w", PythonKernel(UserFunction(file, "build"))))
+    refused(PythonKernel(UserFunction(file, "build"), UserFunction(file, "biuld")), 'did you mean "build"')
 
 
 def test_a_library_must_be_elf(tmp_path):

@@ -130,6 +130,6 @@ def test_thirty_devices_behind_one_jump_host_and_two_ports_of_one_address(sshd, 
             Device(f"d{n}", replace(second.address, jump=(sshd.address,)), exclusive=False) for n in range(30)
         ]
         with Bench(*devices, Device("first", sshd.address)) as bench:
-            assert all(bench.wait_for(name, "idle", 120).up for name in bench.group.keepers)
+            assert all(bench.wait_for(name, "idle", 120).up for name in bench.group.monitors)
         assert (second.home / ".cache/tvm-farm/device/runtimes").is_dir()
         assert (sshd.home / ".cache/tvm-farm/device/runtimes").is_dir()

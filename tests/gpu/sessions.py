@@ -13,12 +13,12 @@ import numpy as np
 import tvm
 from tvm import relax, rpc
 
-from farm.compiler.build import build
 from farm.compiler.gpu.export import export_library
 from farm.compiler.targets import resolve
 from farm.core.artifact import EXPECTED, LIBRARY, TENSOR_INDEX, BuildRequest
 from farm.core.device import Backend
-from farm.core.workload import Callable, PythonKernel, Schedule, Workload
+from farm.core.workload import PythonKernel, Schedule, UserFunction, Workload
+from farm.engines.tvm import build
 from farm.measure.verify import verify
 from farm.toolchain import plugins, wheels
 from tests.support.programs import lacking, need
@@ -131,4 +131,4 @@ def describe(backend, variables):
 
 def from_python(name):
     """A workload of one of the functions in kernels.py."""
-    return PythonKernel(Callable(Path(__file__).with_name("kernels.py"), name))
+    return PythonKernel(UserFunction(Path(__file__).with_name("kernels.py"), name))

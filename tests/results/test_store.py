@@ -39,7 +39,7 @@ def python(code, **options):
 
 
 def test_every_kind_of_workload_comes_back_as_it_was_planned(store):
-    function = kinds.Callable(Path("/lab/kernels.py"), "build")
+    function = kinds.UserFunction(Path("/lab/kernels.py"), "build")
     definitions = [
         kinds.Matmul(),
         kinds.Matmul("dense", 1, 2, 3),

@@ -5,9 +5,9 @@ import contextlib
 import socket
 import struct
 
+from farm.core.loop import Loop
 from farm.devices.health import Policy
-from farm.fleet.device_group import DeviceGroup
-from farm.fleet.loop import Loop
+from farm.hosting.device_group import DeviceGroup
 from farm.leasing import client, rpc
 from farm.leasing.tracker import Tracker
 from tests.support.lab import until
@@ -36,7 +36,7 @@ class Bench:
         return self.loop.wait(on_the_loop())
 
     def status(self, name):
-        return self.do(lambda: self.group.keepers[name].status())
+        return self.do(lambda: self.group.monitors[name].status())
 
     def wait_for(self, name, state, seconds=60):
         try:

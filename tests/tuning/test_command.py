@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from farm.cli import tune
-from farm.tuning.outcome import Comparison, KernelTuning, Tuning
+from farm.tuning.outcome import KernelTuning, RecordComparison, Tuning
 from tests.support.lab import SMALL_MATMUL, cli, cli_json, command, write
 
 
@@ -17,7 +17,7 @@ def test_bad_usage_ends_before_the_farm_starts():
 
 
 def test_the_summary_names_choices_and_failures(capsys):
-    won = KernelTuning("conv", 2, 2e-3, 1e-3, 14, True, "", Comparison(0.5, (0.45, 0.55)))
+    won = KernelTuning("conv", 2, 2e-3, 1e-3, 14, True, "", RecordComparison(0.5, (0.45, 0.55)))
     lost = KernelTuning("pool", 1, 1e-5, 2e-5, 2, False, "tuning found nothing faster")
     failures = {"failures": {"timeout": 3}, "first_failures": {"timeout": "it hung"}}
     tune._print_tuning(Tuning("net", ("pi",), trials=16, kernels=(won, lost), seconds=9.0, **failures))

@@ -7,12 +7,13 @@ import pytest
 import tvm
 from tvm.s_tir import meta_schedule as ms
 
-from farm.compiler import cache, records
-from farm.compiler.build import build
+from farm.compiler import records
 from farm.compiler.records import Choice
 from farm.core.errors import BuildFailed, FarmError, Unsupported
 from farm.core.platform import Facts, Gpu
 from farm.core.workload import Matmul
+from farm.engines import cache
+from farm.engines.tvm import build
 from farm.tuning import database, search, worker
 from tests.compiler import running
 from tests.tuning import kernels

@@ -14,7 +14,7 @@ from farm.core.job import RunOptions
 from farm.core.workload import Schedule
 from farm.tuning import api, confirm, trials, worker
 from farm.tuning.limits import Pace
-from farm.tuning.outcome import Comparison
+from farm.tuning.outcome import RecordComparison
 from farm.tuning.pool import Pool
 from tests.gpu.sessions import need_pocl
 from tests.support.lab import QUICK, SMALL_MATMUL, emulated_arm, write
@@ -72,7 +72,7 @@ def verdicts(monkeypatch):
     def summarise(steps_by_device):
         assert all(len(steps) == 2 for steps in steps_by_device)
         ratio = ratios.pop(0)
-        return Comparison(ratio, (ratio - 0.05, ratio + 0.05))
+        return RecordComparison(ratio, (ratio - 0.05, ratio + 0.05))
 
     monkeypatch.setattr(confirm, "summarise", summarise)
     monkeypatch.setattr(confirm, "PAIRS", 2)
@@ -134,8 +134,8 @@ def test_an_interrupted_search_keeps_its_trials_and_the_next_goes_on(fleet, suit
 
 
 def test_each_bad_candidate_costs_one_trial(fleet, suite, tmp_path):
-    crew, loop, _ = fleet.workers("here")
-    pool = Pool(crew, loop, {"here": loop.wait(crew.ready("here"))}, RunOptions())
+    workers, loop, _ = fleet.workers("here")
+    pool = Pool(workers, loop, {"here": loop.wait(workers.ready("here"))}, RunOptions())
     (workload,) = farm.load_workloads([suite("root")]).workloads
     (source,) = worker.sources(workload, pool.platform)
     default = pool.wait(pool.work(worker.prepare, source, pool.platform, tmp_path / "default"))

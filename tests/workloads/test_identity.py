@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 from farm.core.errors import InputError
-from farm.core.workload import Callable, OnnxModel, PythonKernel, Workload
+from farm.core.workload import OnnxModel, PythonKernel, UserFunction, Workload
 from farm.workloads.identity import digest
 from tests.compiler import onnx_models
 
@@ -38,7 +38,7 @@ def test_modules_beside_a_python_file_count(tmp_path):
     (tmp_path / "kernels.py").write_text("import numpy, shapes")
     (tmp_path / "shapes.py").write_text("import kernels\nfrom sizes import N")
     (tmp_path / "sizes.py").write_text("N = 1")
-    workload = Workload("k", PythonKernel(Callable(tmp_path / "kernels.py", "build")))
+    workload = Workload("k", PythonKernel(UserFunction(tmp_path / "kernels.py", "build")))
     before = digest(workload)
     (tmp_path / "sizes.py").write_text("N = 2")
     assert digest(workload) != before
@@ -52,7 +52,7 @@ def test_a_missing_file_is_the_users_to_fix(tmp_path):
 def test_another_parse_in_the_middle_of_ours_does_no_harm(tmp_path):
     """A collection is where another thread gets its chance, so a callback can stand in for that thread."""
     (script := tmp_path / "kernels.py").write_text("x = [1, 2, 3]\n" * 2000)
-    workload = Workload("k", PythonKernel(Callable(script, "build")))
+    workload = Workload("k", PythonKernel(UserFunction(script, "build")))
     before, interruptions = digest(workload), []
 
     def parse_once(*_):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from enum import IntEnum
 
-from farm.devices.cpu.cpuinfo import Core, Model, attributes, number, shared_words
+from farm.devices.cpu.cpuinfo import Core, CpuModel, attributes, number, shared_words
 
 
 class Tier(IntEnum):
@@ -104,24 +104,24 @@ def tier(core: Core) -> Tier:
     return PARTS.get(part(core), ("", Tier.BIG))[1]
 
 
-def model_64(cores: Sequence[Core]) -> Model:
+def model_64(cores: Sequence[Core]) -> CpuModel:
     """For running on all of `cores`, tuned for the first."""
     mcpu = PARTS.get(part(cores[0]), ("", None))[0]
     # Linux on AArch64 requires these, whatever a damaged or 32-bit view of cpuinfo says.
     mattr = attributes(shared_words(cores, "features") | {"fp", "asimd"}, FEATURES_64)
     if not mcpu or mcpu in _ONLY_32_BIT:
-        return Model(_unknown(cores[0]), "generic", mattr, known=False)
-    return Model(_title(mcpu), mcpu, mattr)
+        return CpuModel(_unknown(cores[0]), "generic", mattr, known=False)
+    return CpuModel(_title(mcpu), mcpu, mattr)
 
 
-def model_32(cores: Sequence[Core]) -> Model:
+def model_32(cores: Sequence[Core]) -> CpuModel:
     mcpu = PARTS.get(part(cores[0]), ("", None))[0]
     flags = shared_words(cores, "features")
     mattr = attributes(flags | _IMPLIED_BY_ASIMD if "asimd" in flags else flags, FEATURES_32)
     options = {"mfloat-abi": "hard"}
     if mcpu not in _ONLY_32_BIT | _ALSO_32_BIT:
-        return Model(_title(mcpu) or _unknown(cores[0]), "generic", mattr, known=False, options=options)
-    return Model(_title(mcpu), mcpu, mattr, options=options)
+        return CpuModel(_title(mcpu) or _unknown(cores[0]), "generic", mattr, known=False, options=options)
+    return CpuModel(_title(mcpu), mcpu, mattr, options=options)
 
 
 def _title(mcpu: str) -> str:

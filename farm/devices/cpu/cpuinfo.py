@@ -11,7 +11,7 @@ Core = Mapping[str, str]
 
 
 @dataclass(frozen=True)
-class Model:
+class CpuModel:
     """What to tell LLVM about a set of cores."""
 
     name: str

@@ -9,7 +9,7 @@ from farm.core.device import Device
 from farm.core.errors import InputError, Unsupported
 from farm.core.platform import Facts, Platform
 from farm.devices.cpu import arm, cores, riscv, x86
-from farm.devices.cpu.cpuinfo import Core, Model, parse_cpuinfo
+from farm.devices.cpu.cpuinfo import Core, CpuModel, parse_cpuinfo
 
 SCRIPT = f"""
 emit uname.txt "$(uname -sm)"
@@ -22,7 +22,7 @@ first proc/sys/kernel/random/boot_id sys/fs/cgroup/cpu.max
 _WITH_RUNTIME = ("x86_64", "aarch64")
 _SPELLINGS = {"amd64": "x86_64", "arm64": "aarch64", "armv8l": "armv7l", "i386": "i686", "i586": "i686"}
 _32_BIT_OF = {"aarch64": "armv7l", "x86_64": "i686"}
-_ARCHITECTURES: dict[str, tuple[str, Callable[[Sequence[Core]], Model]]] = {
+_ARCHITECTURES: dict[str, tuple[str, Callable[[Sequence[Core]], CpuModel]]] = {
     "x86_64": ("x86_64-linux-gnu", x86.model),
     "i686": ("i686-linux-gnu", x86.model),
     "aarch64": ("aarch64-linux-gnu", arm.model_64),
@@ -90,8 +90,10 @@ def _arch(snapshot: Mapping[str, str], device: Device) -> str:
     return _32_BIT_OF.get(arch, arch) if snapshot.get("long-bit.txt", "").strip() == "32" else arch
 
 
-def _other(described: Sequence[Core]) -> Model:
-    return Model(described[0].get("model name") or described[0].get("cpu", "unnamed"), "generic", known=False)
+def _other(described: Sequence[Core]) -> CpuModel:
+    return CpuModel(
+        described[0].get("model name") or described[0].get("cpu", "unnamed"), "generic", known=False
+    )
 
 
 def _quota(snapshot: Mapping[str, str]) -> int | None:
@@ -102,7 +104,7 @@ def _quota(snapshot: Mapping[str, str]) -> int | None:
     return max(1, int(found[1]) // int(found[2])) if found else None
 
 
-def _target_warnings(arch: str, model: Model, device: Device) -> Iterator[str]:
+def _target_warnings(arch: str, model: CpuModel, device: Device) -> Iterator[str]:
     if not model.known:
         yield (
             f'unknown CPU ({model.name}): compiling for "{model.mcpu}" with the features that the kernel '

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from farm.devices.cpu.cpuinfo import Core, Model, attributes
+from farm.devices.cpu.cpuinfo import Core, CpuModel, attributes
 
 CORES = {
     "sifive,u54-mc": "sifive-u54",
@@ -18,11 +18,11 @@ FEATURES = {name: name for name in ("m", "a", "f", "d", "c", "v", "zba", "zbb", 
 _THEAD = "0x5b7"
 
 
-def model(cores: Sequence[Core]) -> Model:
+def model(cores: Sequence[Core]) -> CpuModel:
     uarch = cores[0].get("uarch", "")
     mattr = attributes(frozenset.intersection(*map(_extensions, cores)), FEATURES)
     mcpu = CORES.get(uarch, "generic-rv64")
-    return Model(uarch or "RISC-V", mcpu, mattr, known=uarch in CORES, options={"mabi": "lp64d"})
+    return CpuModel(uarch or "RISC-V", mcpu, mattr, known=uarch in CORES, options={"mabi": "lp64d"})
 
 
 def _extensions(core: Core) -> frozenset[str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from farm.devices.cpu.cpuinfo import Core, Model, attributes, number, shared_words
+from farm.devices.cpu.cpuinfo import Core, CpuModel, attributes, number, shared_words
 
 # Intel's family 6.
 INTEL = {
@@ -50,12 +50,12 @@ _V4 = _V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
 _LEVELS = {"x86-64-v4": _V4, "x86-64-v3": _V3, "x86-64-v2": _V2, "x86-64": set()}
 
 
-def model(cores: Sequence[Core]) -> Model:
+def model(cores: Sequence[Core]) -> CpuModel:
     flags = shared_words(cores, "flags")
     mcpu = _mcpu(cores[0], flags)
     level = next(name for name, needed in _LEVELS.items() if flags >= needed)
     name = " ".join(cores[0].get("model name", "x86").split())
-    return Model(name, mcpu or level, attributes(flags, FEATURES), known=mcpu is not None)
+    return CpuModel(name, mcpu or level, attributes(flags, FEATURES), known=mcpu is not None)
 
 
 def _mcpu(core: Core, flags: frozenset[str]) -> str | None:

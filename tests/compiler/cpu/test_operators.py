@@ -8,9 +8,9 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from farm.compiler.build import build
 from farm.compiler.explain import explain
 from farm.core.workload import Conv2d, Matmul
+from farm.engines.tvm import build
 from farm.workloads import operators
 from tests.compiler.running import request, verified
 

@@ -3,22 +3,24 @@ from pathlib import Path
 
 import pytest
 
-from farm.compiler.build import build
 from farm.core.artifact import EXPECTED, LIBRARY
 from farm.core.errors import Unsupported
-from farm.core.workload import Callable, Library, PythonKernel, Tensor
+from farm.core.workload import Library, PythonKernel, Tensor, UserFunction
+from farm.engines.tvm import build
 from tests.compiler.running import request, verified
 
 
 @pytest.fixture
 def library():
-    kernel = PythonKernel(Callable(Path(__file__).with_name("user_kernels.py"), "add"))
+    kernel = PythonKernel(UserFunction(Path(__file__).with_name("user_kernels.py"), "add"))
     return Library(build(request(kernel)).folder / LIBRARY, "main", (Tensor((64,)),) * 3)
 
 
 def test_a_reference_takes_the_leading_arguments(library, tmp_path):
     (tmp_path / "reference.py").write_text("def add(a, b, scale=1): return (a + b) * scale")
-    assert verified(replace(library, reference=Callable(tmp_path / "reference.py", "add"))).outputs == (2,)
+    assert verified(replace(library, reference=UserFunction(tmp_path / "reference.py", "add"))).outputs == (
+        2,
+    )
 
 
 def test_without_a_reference_it_is_unverified(library):

@@ -2,9 +2,9 @@ import numpy as np
 import onnx
 import pytest
 
-from farm.compiler.build import build
 from farm.core.errors import BuildFailed, Unsupported
 from farm.core.workload import OnnxModel, Tensor
+from farm.engines.tvm import build
 from tests.compiler import onnx_models
 from tests.compiler.running import expected, request, verified
 

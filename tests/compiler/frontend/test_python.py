@@ -2,16 +2,16 @@ from pathlib import Path
 
 import pytest
 
-from farm.compiler.build import build
 from farm.core.errors import BuildFailed
-from farm.core.workload import Callable, PythonKernel
+from farm.core.workload import PythonKernel, UserFunction
+from farm.engines.tvm import build
 from tests.compiler.running import request, verified
 
 FILE = Path(__file__).with_name("user_kernels.py")
 
 
 def kernel(name, reference=None):
-    return PythonKernel(Callable(FILE, name), reference and Callable(FILE, reference))
+    return PythonKernel(UserFunction(FILE, name), reference and UserFunction(FILE, reference))
 
 
 def test_outputs_are_found_from_what_is_written():

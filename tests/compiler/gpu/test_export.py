@@ -5,13 +5,13 @@ import sys
 import pytest
 import tvm
 
-from farm.compiler.build import build
 from farm.compiler.gpu import blob, cubin
 from farm.compiler.gpu.export import export_library
 from farm.compiler.targets import resolve
 from farm.core.artifact import LIBRARY, BuildRequest
 from farm.core.errors import BuildFailed, Unsupported
 from farm.core.workload import Matmul, Network, Schedule, Workload
+from farm.engines.tvm import build
 from farm.workloads.library import architecture
 from tests.compiler.gpu.platforms import cuda
 from tests.gpu import drivers, kernels

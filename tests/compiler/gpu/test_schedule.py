@@ -5,9 +5,9 @@ import subprocess
 
 import pytest
 
-from farm.compiler.build import fused_kernels
 from farm.compiler.gpu import limits
 from farm.compiler.gpu.schedule import schedule_kernel
+from farm.compiler.pipeline import fused_kernels
 from farm.compiler.targets import resolve
 from farm.core.workload import Conv2d, Matmul, Network, Schedule, Workload
 from tests.compiler.gpu import platforms

@@ -1,0 +1,258 @@
+"""`Fleet`, the Python API's handle on a farm."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import secrets
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+from farm import config
+from farm.api import discovery
+from farm.api.connection import Connection, JoinedFarm, OwnFarm, software
+from farm.api.following import Follower, check_input
+from farm.cluster import start
+from farm.cluster.actor_calls import ActorCalls
+from farm.cluster.host_actor import HostActor
+from farm.cluster.roster import farm_status
+from farm.cluster.supervisor import Settings
+from farm.cluster.tracker_actor import TrackerActor
+from farm.core.device import Device, Inventory
+from farm.core.errors import InputError, JobError, Unreachable, WorkerLost
+from farm.core.job import Job, Plan, Progress, RunOptions
+from farm.core.loop import Loop
+from farm.core.network import dialable
+from farm.core.result import Interrupted, Run
+from farm.core.status import FarmStatus
+from farm.core.workload import Suite
+from farm.jobs import control_files, inspection
+from farm.jobs.inspection import Checkup, Profile
+from farm.jobs.workers import user_name
+from farm.leasing import client, wire
+from farm.leasing.queue import Grant
+from farm.results import Store, new_run_id
+
+Names = str | Sequence[str]
+Workloads = str | Path | Sequence[str | Path] | Suite
+
+log = logging.getLogger("farm")
+
+
+def connect(inventory: str | Path | Inventory | None = None, *, address: str | None = None) -> Fleet:
+    """Join the `farm serve` of this FARM_HOME and inventory, or else start a farm for as long as it is open.
+
+    `address` names a Ray cluster to start it on, in place of a private one.
+    """
+    standing = discovery.find_served()
+    loaded = inventory if isinstance(inventory, Inventory) else discovery.current_inventory(inventory)
+    if standing and not standing.serves(loaded):
+        log.info("not joining farm serve, which has another inventory; the two farms take turns")
+        standing = None
+    elif standing and (standing.software != software() or start.is_connected()):
+        log.info("not joining farm serve, which runs other software or another Ray; the two farms take turns")
+        standing = None
+    with contextlib.ExitStack() as stack:
+        loop = stack.enter_context(contextlib.closing(Loop()))
+        connection: Connection
+        if standing:
+            connection = JoinedFarm(stack, loop, standing)
+        else:
+            # The token keeps this machine's other users off a tracker that is not meant for them.
+            connection = OwnFarm(stack, loop, address, Settings(token=secrets.token_hex(16)))
+        return Fleet(loaded, connection, loop, stack.pop_all())
+
+
+class Fleet:
+    """Made by `connect`. `devices` takes what `-d` does: names, globs, pools and `label=value`."""
+
+    def __init__(
+        self, inventory: Inventory, connection: Connection, loop: Loop, stack: contextlib.ExitStack
+    ) -> None:
+        self.inventory = inventory
+        self.joined = isinstance(connection, JoinedFarm)
+        self._connection = connection
+        self._loop = loop
+        self._stack = stack
+        self._workers = ActorCalls(connection.roster)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def run(
+        self,
+        workloads: Workloads = (),
+        devices: Names = (),
+        *,
+        schedules: Names = (),
+        label: str | None = None,
+        timeout: float | None = None,
+        options: RunOptions | None = None,
+        on_progress: Callable[[Progress], None] | None = None,
+    ) -> Run:
+        """Every workload and schedule on every device. A job's failure is in its result, not raised.
+
+        Ctrl-C cancels the run and raises `Interrupted`, which holds what had finished.
+        """
+        suite = load_suite(workloads, schedules)
+        chosen = self._use(devices)
+        self._loop.wait(check_input(self._workers, suite.workloads, chosen))
+        options = options or RunOptions()
+        options = options if timeout is None else replace(options, timeout_seconds=timeout)
+        every = [(d.name, w, s) for d in chosen for w in suite.workloads for s in suite.schedules]
+        jobs = tuple(Job(number, *job) for number, job in enumerate(every))
+        path = self.inventory.path
+        plan = Plan(jobs, options, label, str(path.resolve()) if path else None)
+        return self._follow(new_run_id(), plan, False, on_progress)
+
+    def resume(self, run: str = "latest", *, on_progress: Callable[[Progress], None] | None = None) -> Run:
+        """Do the jobs of a run that are missing, cancelled or unreachable."""
+        with Store() as store:
+            run_id = store.resolve(run)
+            plan = store.plan(run_id)
+        names = {job.device for job in plan.jobs}
+        self._loop.wait(
+            self._connection.include([d for d in self.inventory.devices if d.name in names and d.enabled])
+        )
+        return self._follow(run_id, plan, True, on_progress)
+
+    @contextlib.contextmanager
+    def lease(self, key: str, *, priority: int = 1, timeout: float | None = None) -> Iterator[Any]:
+        """A `tvm.rpc.RPCSession` on the device of this name, or on the first free one that `key` selects."""
+        from tvm import rpc
+
+        from farm.measure.session import close
+
+        chosen = self._use(key)
+        grant = self._loop.wait(self._request(key, chosen, priority))
+        remote = rpc.connect(grant.host, grant.port, grant.ticket, session_timeout=timeout or 0)
+        try:
+            yield remote
+        finally:
+            close(remote)
+
+    def status(self) -> FarmStatus:
+        """Of the devices that the farm looks after: in a farm of one's own, those used so far."""
+        return self._loop.wait(self._status())
+
+    def check(self, devices: Names = ()) -> list[Checkup]:
+        """Walk each device through every step of a job, and stop at the first that fails."""
+        return self._loop.wait(inspection.check(self._workers, self._use(devices, drained_too=True)))
+
+    def profile(
+        self, workload: Workloads, devices: Names = (), *, schedules: Names = (), timeout: float | None = None
+    ) -> list[Profile]:
+        """Time per operator, measured on each device."""
+        suite, chosen = load_suite(workload, schedules), self._use(devices)
+        self._loop.wait(check_input(self._workers, suite.workloads, chosen))
+        options = RunOptions() if timeout is None else RunOptions(timeout_seconds=timeout)
+        return self._loop.wait(inspection.profile(self._workers, suite, chosen, options))
+
+    def workers(self, devices: Names = ()) -> tuple[ActorCalls, Loop, tuple[Device, ...]]:
+        """For `farm.tuning`, which drives builds and leases itself. Not part of the stable API."""
+        return self._workers, self._loop, self._use(devices)
+
+    def _use(self, selectors: Names, drained_too: bool = False) -> tuple[Device, ...]:
+        chosen = config.select(self.inventory, selectors)
+        if not drained_too:
+            chosen = in_service(chosen, selectors)
+        self._loop.wait(self._connection.include(chosen))
+        return chosen
+
+    def _follow(
+        self, run_id: str, plan: Plan, reopen: bool, on_progress: Callable[[Progress], None] | None
+    ) -> Run:
+        follower = Follower(self._connection, run_id, plan, reopen)
+        try:
+            while True:
+                progress = self._loop.wait(follower.next())
+                if on_progress:
+                    on_progress(progress)
+                if progress.ended:
+                    return _stored(run_id)
+        except KeyboardInterrupt:
+            self._loop.wait(follower.cancel())
+            with contextlib.suppress(InputError):  # It had not begun.
+                raise Interrupted(_stored(run_id)) from None
+            raise
+
+    async def _request(self, key: str, devices: Sequence[Device], priority: int) -> Grant:
+        if not all(key in device.keys for device in devices):
+            pools = {device.pool for device in devices}
+            if len(devices) > 1 and not (key.startswith("pool=") and len(pools) == 1):
+                raise InputError(f'"{key}" selects several devices; lease one by its name, or a pool')
+            key = devices[0].name if len(devices) == 1 else key.removeprefix("pool=")
+        up = await _first_ready(self._workers, devices)
+        roster = self._connection.roster()
+        try:
+            address = dialable(await roster.trackers[up.site or ""].call(TrackerActor.address))
+            return await client.request(
+                address, f"{roster.token}/{key}" if roster.token else key, user_name(), priority
+            )
+        except client.Refused as refusal:
+            raise Unreachable(str(refusal)) from None
+        except (WorkerLost, *wire.BROKEN) as error:
+            raise Unreachable(
+                f"connect: the tracker of {up.name} cannot be reached from here: {error}"
+            ) from None
+
+    async def _status(self) -> FarmStatus:
+        await self._connection.include(())
+        roster = self._connection.roster()
+        hosts, trackers = await asyncio.gather(
+            asyncio.gather(*(host.call(HostActor.statuses) for host in roster.hosts), return_exceptions=True),
+            asyncio.gather(
+                *(t.call(TrackerActor.report) for t in roster.trackers.values()), return_exceptions=True
+            ),
+        )
+        heard = [status for answer in hosts if isinstance(answer, tuple) for status in answer]
+        reports = zip(roster.trackers, trackers, strict=True)
+        return farm_status(roster, heard, {s: r for s, r in reports if not isinstance(r, BaseException)})
+
+
+def load_suite(workloads: Workloads, schedules: Names = ()) -> Suite:
+    if isinstance(workloads, Suite):
+        if schedules:
+            raise InputError("a Suite brings its own schedules")
+        return workloads
+    names = [workloads] if isinstance(workloads, str | Path) else workloads
+    return config.load_workloads(names, [schedules] if isinstance(schedules, str) else schedules)
+
+
+def in_service(devices: Sequence[Device], selectors: Names) -> tuple[Device, ...]:
+    """Without the drained ones, unless they were asked for by name or are all there is."""
+    resting = control_files.drained() - set([selectors] if isinstance(selectors, str) else selectors)
+    kept = tuple(device for device in devices if device.name not in resting)
+    if kept and len(kept) < len(devices):
+        log.info("leaving out drained devices: %s", ", ".join(d.name for d in devices if d not in kept))
+    return kept or tuple(devices)
+
+
+async def _first_ready(workers: ActorCalls, devices: Sequence[Device]) -> Device:
+    async def ready(device: Device) -> Device:
+        await workers.ready(device.name)
+        return device
+
+    attempts = [asyncio.create_task(ready(device)) for device in devices]
+    try:
+        for attempt in asyncio.as_completed(attempts):
+            with contextlib.suppress(JobError):
+                return await attempt
+        raise Unreachable(f"{devices[0].name}: {attempts[0].exception()}")
+    finally:
+        for task in attempts:
+            task.cancel()
+
+
+def _stored(run_id: str) -> Run:
+    with Store() as store:
+        return store.run(run_id)

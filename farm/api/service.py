@@ -1,0 +1,174 @@
+"""The standing farm behind `farm serve`."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import os
+import re
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from farm import config
+from farm.api import discovery
+from farm.api.connection import OwnFarm, software
+from farm.api.fleet import Fleet
+from farm.cluster.supervisor import Settings
+from farm.core.device import Device, Inventory
+from farm.core.errors import FarmError, InputError, Status, suggestion
+from farm.core.job import RunOptions
+from farm.core.loop import Loop
+from farm.core.network import is_loopback
+from farm.core.status import DeviceState, DeviceStatus, FarmStatus
+from farm.leasing.client import Address
+
+SHORTEST_TOKEN = 8
+WATCH_SECONDS = 0.5
+
+log = logging.getLogger("farm")
+Pages = Callable[[Callable[[], FarmStatus]], contextlib.AbstractContextManager[Address]]
+
+
+@dataclass(frozen=True)
+class Service:
+    inventory: Inventory
+    tracker: Address = ("127.0.0.1", 9190)
+    site_trackers: Mapping[str, Address] = field(default_factory=dict)
+    token: str | None = None
+    address: str | None = None
+    workloads: Sequence[str] = ()
+    """Run on every device, again and again."""
+    every_seconds: float = 3600.0
+
+    def __post_init__(self) -> None:
+        if self.token is not None and not re.fullmatch(
+            rf"[\w.~+=-]{{{SHORTEST_TOKEN},}}", self.token, re.ASCII
+        ):
+            raise InputError(
+                f"FARM_TOKEN must be {SHORTEST_TOKEN} or more letters and digits: try `openssl rand -hex 16`"
+            )
+        for host, _ in (self.tracker, *self.site_trackers.values()):
+            if self.token is None and not is_loopback(host):
+                raise InputError(
+                    f"a tracker on {host} lets whoever reaches it run code on every device, so it needs a "
+                    "shared token. Set FARM_TOKEN, and give clients their keys as TOKEN/key"
+                )
+        sites = {device.site for device in self.inventory.devices if device.site}
+        for site in set(self.site_trackers) - sites:
+            raise InputError(f'--site-tracker: no device is at the site "{site}"; {suggestion(site, sites)}')
+        if self.workloads:
+            config.load_workloads(self.workloads)
+
+
+class Standing:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._stopping = threading.Event()
+        self._status = FarmStatus(
+            tuple(
+                DeviceStatus(d.name, d.backend, d.pool, d.labels, DeviceState.STARTING, site=d.site)
+                for d in _enabled(service.inventory)
+            )
+        )
+        self._inventory_error: str | None = None
+
+    def status(self) -> FarmStatus:
+        return self._status
+
+    def check(self) -> None:
+        """Raises once it cannot go on, so that whatever started it can start it again."""
+        self._farm.check()
+
+    @contextlib.contextmanager
+    def running(self, pages: Pages) -> Iterator[Address]:
+        """`pages` serves HTTP from a status, and gives its address."""
+        service = self._service
+        with contextlib.ExitStack() as stack:
+            announce = stack.enter_context(discovery.serving())
+            http = stack.enter_context(pages(self.status))
+            self._loop = stack.enter_context(contextlib.closing(Loop()))
+            settings = Settings({"": service.tracker, **service.site_trackers}, service.token, standing=True)
+            self._farm = OwnFarm(stack, self._loop, service.address, settings)
+            self._fleet = Fleet(service.inventory, self._farm, self._loop, contextlib.ExitStack())
+            self._loop.wait(self._start())
+            stack.callback(self._stopping.set)
+            path, cluster = service.inventory.path, self._farm.cluster
+            inventory = str(path.resolve()) if path else None
+            name = self._farm.supervisor.name
+            announce(
+                discovery.Served(
+                    os.getpid(), inventory, cluster.address, cluster.token_file, name, *http, software()
+                )
+            )
+            if service.workloads:
+                threading.Thread(target=self._repeat, name="farm-repeat", daemon=True).start()
+            yield http
+
+    async def _start(self) -> None:
+        await self._farm.replace(_enabled(self._service.inventory))
+        discovery.keep_inventory(self._service.inventory)
+        while "" not in self._farm.supervisor.status().trackers:
+            await asyncio.sleep(0.02)
+        self._status = self._farm.supervisor.status()
+        self._tasks = [asyncio.create_task(self._publish())]
+        if path := self._service.inventory.path:
+            self._tasks.append(asyncio.create_task(self._follow_edits(path)))
+
+    async def _publish(self) -> None:
+        while True:
+            await asyncio.sleep(WATCH_SECONDS)
+            self._status = replace(self._farm.supervisor.status(), inventory_error=self._inventory_error)
+
+    async def _follow_edits(self, path: Path) -> None:
+        applied = seen = None
+        while True:
+            await asyncio.sleep(WATCH_SECONDS)
+            before, seen = seen, _stamp(path)
+            # Only once it has stopped changing: half a file can be a valid inventory.
+            if seen == before and seen != applied:
+                applied = seen
+                await self._reload(path)
+
+    async def _reload(self, path: Path) -> None:
+        try:
+            inventory = await asyncio.to_thread(config.load_inventory, path)
+            await self._farm.replace(_enabled(inventory))
+        except (FarmError, OSError) as error:
+            self._inventory_error = str(error)
+            log.error("the inventory's edit is not applied, and the old one stays:\n%s", error)
+            return
+        discovery.keep_inventory(inventory)
+        if inventory != self._fleet.inventory or self._inventory_error:
+            log.info("the inventory is reloaded: %d devices", len(_enabled(inventory)))
+        self._fleet.inventory, self._inventory_error = inventory, None
+
+    def _repeat(self) -> None:
+        while not self._stopping.is_set():
+            start = time.monotonic()
+            try:
+                # Below the default priority, so that people go first.
+                run = self._fleet.run(
+                    self._service.workloads, label="scheduled", options=RunOptions(priority=0)
+                )
+                passed = sum(result.status is Status.OK for result in run.results)
+                log.info("scheduled run %s: %d of %d jobs ok", run.id, passed, run.jobs)
+            except Exception as error:
+                if not self._stopping.is_set():
+                    log.error("the scheduled run failed: %s", error)
+            self._stopping.wait(max(1.0, self._service.every_seconds - (time.monotonic() - start)))
+
+
+def _enabled(inventory: Inventory) -> list[Device]:
+    return [device for device in inventory.devices if device.enabled]
+
+
+def _stamp(path: Path) -> tuple[int, ...]:
+    try:
+        status = path.stat()
+    except OSError:
+        return ()
+    return status.st_ino, status.st_size, status.st_mtime_ns

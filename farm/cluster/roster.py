@@ -1,0 +1,65 @@
+"""Which actors look after which device."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from farm.cluster.builder_actor import BuilderActor
+from farm.cluster.host_actor import HostActor
+from farm.cluster.remote import Remote
+from farm.cluster.runner_actor import RunnerActor
+from farm.cluster.tracker_actor import TrackerActor, TrackerReport
+from farm.core.device import Device
+from farm.core.status import WAIT_BUCKETS, DeviceState, DeviceStatus, FarmStatus
+
+
+@dataclass(frozen=True)
+class Post:
+    device: Device
+    host: Remote[HostActor]
+    runner: Remote[RunnerActor]
+
+
+@dataclass(frozen=True)
+class Roster:
+    posts: Mapping[str, Post]
+    builder: Remote[BuilderActor]
+    trackers: Mapping[str, Remote[TrackerActor]]
+    """By site; the controller's own is named ""."""
+    token: str | None
+
+    @property
+    def hosts(self) -> set[Remote[HostActor]]:
+        return {post.host for post in self.posts.values()}
+
+
+def farm_status(
+    roster: Roster,
+    heard: Iterable[DeviceStatus],
+    trackers: Mapping[str, TrackerReport],
+    unheard: DeviceState = DeviceState.DOWN,
+) -> FarmStatus:
+    known = {status.name: status for status in heard}
+    reports = trackers.values()
+    return FarmStatus(
+        tuple(known.get(name) or _silent(post.device, unheard) for name, post in roster.posts.items()),
+        tuple(request for report in reports for request in report.queue),
+        tuple(sum(report.wait_counts[index] for report in reports) for index in range(len(WAIT_BUCKETS) + 1)),
+        sum(report.wait_seconds for report in reports),
+        {site: report.address for site, report in trackers.items()},
+        taken_at=time.time(),
+    )
+
+
+def silence(device: Device) -> str:
+    if device.site:
+        return f'site: no Ray node with the resource "site:{device.site}" answers'
+    return "farm: the actor that looks after it is starting"
+
+
+def _silent(device: Device, state: DeviceState) -> DeviceStatus:
+    return DeviceStatus(
+        device.name, device.backend, device.pool, device.labels, state, silence(device), site=device.site
+    )

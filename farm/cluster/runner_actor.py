@@ -1,0 +1,54 @@
+"""The Runner actor: TVM's RPC client, on a thread for each lease.
+
+It is a process of its own because a TVM client deadlocks in the process that relays its bytes:
+freeing a remote object blocks while holding the GIL.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import importlib
+import os
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+
+from farm.cluster.actor import Actor
+from farm.cluster.host_actor import HostActor
+from farm.cluster.remote import Remote
+from farm.core.artifact import Artifact
+from farm.core.errors import WorkerLost
+from farm.core.telemetry import Telemetry
+from farm.measure.tasks import Measured, Place, ProfilingTask, TimingTask
+
+DEVICES_PER_RUNNER = 30
+"""TVM allows a process 32 RPC sessions."""
+
+
+class RunnerActor(Actor[None]):
+    def __init__(self, environment: Mapping[str, str]) -> None:
+        super().__init__(environment)
+        os.environ["TVM_USE_RUNTIME_LIB"] = "1"  # Half the memory, and no compiler is needed here.
+        self._threads = ThreadPoolExecutor(DEVICES_PER_RUNNER)
+        self._loaded = self._threads.submit(importlib.import_module, "farm.measure.perform")
+
+    async def perform(
+        self,
+        place: Place,
+        artifact: Artifact,
+        task: TimingTask | ProfilingTask,
+        host: Remote[HostActor],
+        device: str,
+    ) -> Measured:
+        loop = asyncio.get_running_loop()
+
+        def poll() -> Telemetry | None:
+            try:
+                polled: Telemetry | None = asyncio.run_coroutine_threadsafe(
+                    host.call(HostActor.poll, device), loop
+                ).result()
+            except WorkerLost:
+                return None
+            return polled
+
+        perform: Callable[..., Measured] = (await asyncio.wrap_future(self._loaded)).perform
+        return await loop.run_in_executor(self._threads, perform, place, artifact, task, poll)

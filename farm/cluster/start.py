@@ -1,0 +1,268 @@
+"""Starting or joining Ray, so that it listens on loopback only and contacts nobody."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import logging
+import os
+import secrets
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import threading
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+import ray
+from ray._private import ray_constants, worker
+from ray._private.node import Node
+from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
+
+from farm.cluster.actor import USER_HOME
+from farm.core.errors import FarmError, InputError
+from farm.core.network import is_loopback, parse_address
+
+NAMESPACE = "tvm-farm"
+OBJECT_STORE_BYTES = 256 * 1024 * 1024
+
+_FOLDER_PREFIX = "tvm-farm-ray-"
+_QUIET = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
+    # Under `uv run`, Ray would build the environment again for each worker, and hang.
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+}
+_PRIVATE = {
+    "ORT_DISABLE_TELEMETRY": "1",
+    "RAY_AUTH_MODE": "token",
+    # A local device's agent would inherit the workers' niceness of 15.
+    "RAY_worker_niceness": "0",
+    # A model that fills the memory must end its own job, not an actor.
+    "RAY_memory_monitor_refresh_ms": "0",
+    "RAY_worker_maximum_startup_concurrency": "8",
+    # Bookkeeping that nobody reads, and that keeps an idle farm busy.
+    "RAY_enable_metrics_collection": "0",
+    "RAY_event_stats": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
+}
+
+
+@dataclass(frozen=True)
+class Cluster:
+    address: str
+    token_file: str | None = None
+
+
+class _Shared:
+    """Ray allows a process one cluster, so all its Fleets share that until the last one closes."""
+
+    users = 0
+    cluster: Cluster
+    stack = contextlib.ExitStack()
+
+
+@contextlib.contextmanager
+def connected(wanted: Cluster | None = None) -> Iterator[Cluster]:
+    """To `wanted`, or else to a private Ray. One that the process already uses is kept."""
+    if not _Shared.users:
+        if ray.is_initialized():
+            _Shared.cluster = Cluster(ray.get_runtime_context().gcs_address)
+        else:
+            _Shared.cluster = _Shared.stack.enter_context(_joined(wanted) if wanted else _private())
+    _Shared.users += 1
+    try:
+        yield _Shared.cluster
+    finally:
+        _Shared.users -= 1
+        if not _Shared.users:
+            _Shared.stack.close()
+
+
+def has_site(site: str) -> bool:
+    """Whether a node of that site is alive. Ray takes about 15 s to notice that one has died."""
+    return f"site:{site}" in ray.cluster_resources()
+
+
+def is_connected() -> bool:
+    return bool(ray.is_initialized())
+
+
+def node_environment(folder: Path) -> dict[str, str]:
+    """What Ray's own processes need.
+
+    Its head asks cloud metadata addresses who its provider is, even with usage statistics off.
+    Only a ~/ray_bootstrap_config.yaml stops that, so they get a HOME that holds one.
+    """
+    (folder / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    home = Path.home()
+    user_packages = os.environ.get("PYTHONUSERBASE", str(home / ".local"))
+    return {**_QUIET, **_PRIVATE, "HOME": str(folder), USER_HOME: str(home), "PYTHONUSERBASE": user_packages}
+
+
+@contextlib.contextmanager
+def _private() -> Iterator[Cluster]:
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(_temporary_folder())
+        token = folder / "token"
+        token.write_text(secrets.token_hex(32))
+        stack.enter_context(_settings(str(token), loopback=True))
+        stack.callback(_shut_down, folder)
+        # Three Python processes that a farm has no use for, and that would double its time to start.
+        unused = _without(Node, "start_monitor", "start_log_monitor", "start_api_server")
+        with _environment(node_environment(folder)), unused:
+            context = _init(
+                address="local",
+                include_dashboard=False,
+                num_cpus=0,
+                num_gpus=0,
+                object_store_memory=OBJECT_STORE_BYTES,
+                _temp_dir=str(folder),
+            )
+        stack.enter_context(_ended_with_us(_started(folder)))
+        yield Cluster(context.address_info["gcs_address"], str(token))
+
+
+@contextlib.contextmanager
+def _joined(cluster: Cluster) -> Iterator[Cluster]:
+    host, port = parse_address(cluster.address, "--address")
+    try:
+        # Ray would go on trying for minutes.
+        socket.create_connection((host, port), timeout=5).close()
+    except OSError as error:
+        raise InputError(f"no Ray cluster answers at {cluster.address}: {error.strerror or error}") from None
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_settings(cluster.token_file, loopback=is_loopback(host)))
+        stack.callback(ray.shutdown)
+        _init(address=cluster.address)
+        yield cluster
+
+
+def _init(**arguments: Any) -> Any:
+    AuthenticationTokenLoader.instance().reset_cache()
+    on_terminate = signal.getsignal(signal.SIGTERM)
+    try:
+        # That listener prints to stdout, which may be a JSON document, whenever an actor or node dies.
+        with warnings.catch_warnings(), _without(worker, "listen_error_messages"):
+            warnings.simplefilter("ignore")
+            return ray.init(
+                namespace=NAMESPACE, logging_level=logging.CRITICAL, log_to_driver=False, **arguments
+            )
+    except Exception as error:
+        raise FarmError(f"Ray cannot start: {' '.join(str(error).split())[:500]}") from error
+    finally:
+        # Ray's own handler would exit at once, with leases and runs still open.
+        if threading.current_thread() is threading.main_thread() and on_terminate is not None:
+            signal.signal(signal.SIGTERM, on_terminate)
+
+
+@contextlib.contextmanager
+def _settings(token_file: str | None, loopback: bool) -> Iterator[None]:
+    variables = dict(_QUIET)
+    if token_file:
+        variables |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN_PATH": token_file}
+    if loopback:
+        # Whatever its name says, this is what makes Ray bind 127.0.0.1 on Linux too.
+        variables["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    # Ray has read these two from the environment when it was imported.
+    before = ray_constants.ENABLE_RAY_CLUSTER, ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV
+    ray_constants.ENABLE_RAY_CLUSTER, ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = not loopback, False
+    try:
+        with _environment(variables):
+            yield
+    finally:
+        ray_constants.ENABLE_RAY_CLUSTER, ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = before
+
+
+@contextlib.contextmanager
+def _without(owner: object, *functions: str) -> Iterator[None]:
+    """`ray.init` has no arguments for these, which is why pyproject.toml holds Ray to one minor version."""
+    with contextlib.ExitStack() as stack:
+        for name in functions:
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, lambda *_, **__: None)
+        yield
+
+
+@contextlib.contextmanager
+def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+@contextlib.contextmanager
+def _temporary_folder() -> Iterator[Path]:
+    """In /tmp, since Ray's socket paths leave room for 39 characters.
+
+    Its lock keeps systemd from cleaning it under a farm that stands for months, and shows which
+    folders were left by a farm that was killed.
+    """
+    for old in Path("/tmp").glob(f"{_FOLDER_PREFIX}*"):
+        with contextlib.suppress(OSError), _locked(old):
+            if (old / "token").exists() and old.stat().st_uid == os.getuid():
+                shutil.rmtree(old)
+    with (
+        tempfile.TemporaryDirectory(prefix=_FOLDER_PREFIX, dir="/tmp", ignore_cleanup_errors=True) as name,
+        _locked(Path(name), wait=True),
+    ):
+        yield Path(name)
+
+
+@contextlib.contextmanager
+def _locked(folder: Path, wait: bool = False) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _started(folder: Path) -> list[psutil.Process]:
+    """The processes of the Ray that we started in `folder`."""
+    found = []
+    for child in psutil.Process().children():
+        with contextlib.suppress(psutil.Error):
+            if any(str(folder) in argument for argument in child.cmdline()):
+                found += [child, *child.children(recursive=True)]
+    return found
+
+
+def _shut_down(folder: Path) -> None:
+    started = _started(folder)
+    ray.shutdown()
+    for process in started:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+
+
+@contextlib.contextmanager
+def _ended_with_us(processes: list[psutil.Process]) -> Iterator[None]:
+    """Should this process be killed, two of Ray's would linger for a minute, trying to report it."""
+    command = ["/bin/sh", "-c", 'read -r _ || kill -9 "$@"', "sh", *(str(p.pid) for p in processes)]
+    with subprocess.Popen(
+        command,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    ) as watchdog:
+        try:
+            yield
+        finally:
+            watchdog.kill()

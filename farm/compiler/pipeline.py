@@ -1,0 +1,60 @@
+"""From a program to generated code: fuse, schedule, generate."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import tvm
+
+from farm.compiler import codegen, fusion, records, scheduling
+from farm.compiler.frontend.load import load
+from farm.compiler.program import Program
+from farm.compiler.stages import Stages
+from farm.core.artifact import BuildRequest, Kernel
+from farm.core.device import Backend
+from farm.core.errors import Unsupported
+from farm.core.platform import Platform
+from farm.core.workload import Library, Schedule, Workload
+from farm.workloads import library
+from farm.workloads.tensors import Array
+
+
+@dataclass(frozen=True)
+class Compiled:
+    module: tvm.runtime.Module
+    kernels: tuple[Kernel, ...]
+    weights: tuple[Array, ...]
+
+
+def fused_kernels(workload: Workload, platform: Platform) -> dict[str, tuple[tvm.tirx.PrimFunc, int]]:
+    """By name, each function that `scheduling.schedule_kernel` is given, and how often it is called."""
+    stages = Stages()
+    program = load(workload.definition, stages, with_reference=False)
+    if program.mod is None:
+        return {}
+    fused = fusion.fuse(program, platform, Schedule.DEFAULT, stages)
+    return {name: (fused.mod[name], calls) for name, calls in fused.calls.items()}
+
+
+def refuse_impossible(request: BuildRequest) -> None:
+    definition = request.workload.definition
+    if isinstance(definition, Library):
+        built_for = library.architecture(definition.library)
+        if built_for != request.platform.arch:
+            raise Unsupported(
+                f"{definition.library} is built for {built_for}, but the device is {request.platform.arch}"
+            )
+    if request.schedule is Schedule.TUNED:
+        records.read(request)  # Raises where there are none.
+
+
+def compile_program(program: Program, request: BuildRequest, stages: Stages) -> Compiled:
+    fused = fusion.fuse(program, request.platform, request.schedule, stages)
+    with stages("schedule"):
+        if request.platform.backend is not Backend.CPU:
+            from farm.compiler.gpu.check import check_support
+
+            check_support(fused.mod, request.platform)
+        mod, kernels = scheduling.schedule_kernels(fused, request)
+    with stages("codegen"):
+        return Compiled(codegen.generate(mod, request.platform), kernels, fused.weights)

@@ -1,0 +1,152 @@
+"""A warm process that has imported the compiler, and forks for each piece of work.
+
+So a compiler or a user's Python that crashes, hangs or leaks costs one job, and the next starts at
+once. For each socket passed over stdin it forks a watcher, which forks the worker. The watcher
+waits for the worker's end, its deadline or a hang-up, and then kills the worker's process group.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import importlib
+import os
+import pickle
+import select
+import signal
+import socket
+import sys
+import tempfile
+import time
+import traceback
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from typing import IO, Any, NoReturn
+
+from farm.core.channel import WAIT_SECONDS
+from farm.core.device import Target
+from farm.core.errors import BuildFailed, FarmError
+from farm.core.locks import compiling
+from farm.core.platform import Platform
+from farm.core.workload import Workload
+
+CHECK_SECONDS = 120.0
+
+_PR_SET_PDEATHSIG = 1
+_TAIL_BYTES = 600
+
+
+@dataclass(frozen=True)
+class Work:
+    function: str
+    """As `module:name`, so that whoever asks need not import TVM."""
+    arguments: tuple[Any, ...]
+    seconds: float
+    heavy: bool = True
+    """Whether it must wait for timings on this machine, and they for it."""
+    warm_up: tuple[str, ...] = ()
+    """Modules to keep imported for later work."""
+
+
+def resolving(target: Target | str, probed: Platform | None) -> Work:
+    return Work("farm.compiler.targets:resolve", (target, probed), CHECK_SECONDS, heavy=False)
+
+
+def checking(workload: Workload) -> Work:
+    return Work("farm.compiler.check:check_workload", (workload,), CHECK_SECONDS, heavy=False)
+
+
+class _HungUp(Exception):
+    pass
+
+
+def main() -> None:
+    control = socket.socket(fileno=os.dup(0))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    for module in ("engines.tvm", "compiler.explain", "compiler.targets"):
+        importlib.import_module(f"farm.{module}")
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    while descriptors := socket.recv_fds(control, 1, 1)[1]:
+        with Connection(descriptors[0]) as client, contextlib.suppress(EOFError, OSError):
+            work: Work = client.recv()
+            for module in work.warm_up:
+                with contextlib.suppress(ImportError):  # The worker meets it again, and reports it.
+                    importlib.import_module(module)
+            if os.fork() == 0:
+                control.close()
+                _watch(client, work)
+
+
+def _watch(client: Connection, work: Work) -> NoReturn:
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    give_up = time.monotonic() + WAIT_SECONDS
+
+    def pause(seconds: float) -> None:
+        if client.poll(seconds):
+            raise _HungUp
+        if time.monotonic() > give_up:
+            raise BuildFailed(f"this machine was being timed for all of {WAIT_SECONDS:g} s")
+
+    try:
+        client.send_bytes(b"begun")
+        try:
+            with compiling(pause) if work.heavy else contextlib.nullcontext():
+                answer = _supervise(client, work)
+        except (BuildFailed, OSError) as error:
+            answer = pickle.dumps(BuildFailed(str(error)))
+        client.send_bytes(answer)
+    finally:
+        os._exit(0)
+
+
+def _supervise(client: Connection, work: Work) -> bytes:
+    with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as answer:
+        worker = os.fork()
+        if worker == 0:
+            client.close()
+            _work(work, output, answer)
+        with contextlib.suppress(OSError):
+            os.setpgid(worker, worker)
+        in_time = _await_exit(worker, client, work.seconds)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(worker, signal.SIGKILL)
+        code = os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1])
+        answer.seek(0)
+        if in_time and code == 0 and (pickled := answer.read()):
+            return pickled
+        if not in_time:
+            raise BuildFailed(f"the build did not end within {work.seconds:g} s; see --build-timeout")
+        output.seek(max(0, output.seek(0, os.SEEK_END) - _TAIL_BYTES))
+        said = " ".join(output.read().decode(errors="replace").split())
+        how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+        raise BuildFailed(f"the compiler {how}" + (f"; its last output: {said}" if said else ""))
+
+
+def _await_exit(worker: int, client: Connection, seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while not os.waitid(os.P_PID, worker, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+        if select.select([client], [], [], 0.01)[0] or time.monotonic() > deadline:
+            return False
+    return True
+
+
+def _work(work: Work, output: IO[bytes], answer: IO[bytes]) -> NoReturn:
+    status = 1
+    try:
+        os.setpgid(0, 0)
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(output.fileno(), stream.fileno())
+        module, _, name = work.function.partition(":")
+        try:
+            outcome = getattr(importlib.import_module(module), name)(*work.arguments)
+        except FarmError as error:
+            outcome = error
+        except (Exception, SystemExit) as error:
+            cause = traceback.format_exception_only(error)[-1].strip()
+            outcome = BuildFailed(f"the build raised {' '.join(cause.split())[:_TAIL_BYTES]}")
+        pickle.dump(outcome, answer)
+        answer.flush()
+        status = 0
+    finally:
+        os._exit(status)

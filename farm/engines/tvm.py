@@ -1,0 +1,95 @@
+"""The TVM engine: compiles a workload for a platform, and writes what a device needs to run it."""
+
+from __future__ import annotations
+
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from farm.compiler import codegen, inspection, tensor_cache
+from farm.compiler.check import check_workload
+from farm.compiler.frontend.load import load
+from farm.compiler.pipeline import compile_program, refuse_impossible
+from farm.compiler.program import Program
+from farm.compiler.stages import Stages
+from farm.core.artifact import EXPECTED, KERNELS, LIBRARY, Artifact, BuildRequest, Kernel
+from farm.core.bundle import Bundle
+from farm.core.errors import BuildFailed, InputError
+from farm.core.workload import Library
+from farm.engines import cache
+from farm.workloads import tensors
+from farm.workloads.tensors import Array
+
+
+def build(request: BuildRequest) -> Artifact:
+    try:
+        refuse_impossible(request)
+        return cache.get_or_build(request, lambda key, folder: _build(request, key, folder))
+    except InputError as error:  # A file changed after it was checked; that ends only this job.
+        raise BuildFailed(str(error)) from None
+    except OSError as error:
+        raise BuildFailed(
+            f"cannot write to the cache ({error}); free some space, or set FARM_CACHE"
+        ) from None
+
+
+def _build(request: BuildRequest, key: str, folder: Path) -> Artifact:
+    check_workload(request.workload)
+    stages = Stages()
+    definition = request.workload.definition
+    program = load(definition, stages, room=folder)  # The cache clears it if this process is killed.
+    if program.reference and tensors.has_nan(program.expected):
+        raise BuildFailed(
+            f"its reference ({program.reference.source}) gives NaN on these inputs, so no output could be "
+            "verified; an ONNX workload takes real ones as `inputs: FILE.npz`"
+        )
+    kernels: tuple[Kernel, ...]
+    weights: tuple[Array, ...]
+    if isinstance(definition, Library):
+        shutil.copyfile(definition.library, folder / LIBRARY)
+        kernels, weights = (Kernel(program.entry, "prebuilt", args=program.args),), ()
+    else:
+        compiled = compile_program(program, request, stages)
+        kernels, weights = compiled.kernels, compiled.weights
+        with stages("link"):
+            codegen.link(compiled.module, folder / LIBRARY, request.platform)
+            if request.per_kernel and program.kind == "model" and kernels:
+                codegen.link(compiled.module.imports[0], folder / KERNELS, request.platform)
+    with stages("write"):
+        named = {f"in_{index}": array for index, array in program.inputs.items()}
+        tensor_cache.write(folder, named | {f"p_{index}": array for index, array in enumerate(weights)})
+        bundle = Bundle.of(folder.iterdir())
+        if program.expected is not None:
+            outputs = {f"out_{index}": array for index, array in enumerate(program.expected)}
+            np.savez(folder / EXPECTED, allow_pickle=False, **outputs)
+    artifact = Artifact(
+        key,
+        folder,
+        bundle,
+        program.kind,
+        program.entry,
+        program.args,
+        program.outputs,
+        program.updated,
+        len(weights),
+        program.reference,
+        kernels=kernels,
+        build_seconds=stages.seconds,
+        tvm_build=cache.tvm_build(),
+        warnings=program.warnings,
+    )
+    return _with_sizes(artifact, program, weights)
+
+
+def _with_sizes(artifact: Artifact, program: Program, weights: tuple[Array, ...]) -> Artifact:
+    held = [*map(tensors.size_bytes, program.args), *(array.nbytes for array in weights)]
+    by_kernel = [[tensors.size_bytes(arg) for arg in kernel.args] for kernel in artifact.kernels]
+    flops = inspection.graph_flops(program.mod) if program.mod is not None else 0
+    return replace(
+        artifact,
+        flops=flops or sum(kernel.flops * kernel.calls for kernel in artifact.kernels) or None,
+        memory_bytes=max(map(sum, [held, *by_kernel])),
+        largest_tensor_bytes=max((size for sizes in [held, *by_kernel] for size in sizes), default=0),
+    )

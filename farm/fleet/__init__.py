@@ -1,1 +1,0 @@
-"""Ray start-up and the actors that join all other parts."""

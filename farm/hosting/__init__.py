@@ -1,0 +1,1 @@
+"""What a DeviceHost does: a monitor for each device, and its leases."""

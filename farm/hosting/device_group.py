@@ -1,0 +1,131 @@
+"""A group of devices, offered to a tracker and reached through a gateway. The DeviceHost's core."""
+
+from __future__ import annotations
+
+import asyncio
+import collections
+import contextlib
+from collections.abc import Awaitable, Callable, Collection, Sequence
+
+from farm.core.device import Device
+from farm.core.errors import Unreachable
+from farm.core.network import dialable
+from farm.devices.health import Policy
+from farm.hosting.lease import Lease
+from farm.hosting.monitor import Monitor, same_connection
+from farm.leasing import client, wire
+from farm.leasing.client import Address
+from farm.leasing.gateway import Client, Gateway
+from farm.leasing.wire import Code
+
+RELINK_SECONDS = 0.3
+SHORTEST_CHECK_INTERVAL = 10.0
+CHECKS_PER_SECOND = 0.6
+"""The most for one group, which keeps a large farm's controller idle."""
+
+
+class DeviceGroup:
+    def __init__(self, find_tracker: Callable[[], Awaitable[Address]], secret: str, policy: Policy) -> None:
+        self.monitors: dict[str, Monitor] = {}
+        self.events: collections.deque[str] = collections.deque(maxlen=1000)
+        self._find_tracker = find_tracker
+        self._secret = secret
+        self._policy = policy
+        self._wanted: dict[str, Device] = {}
+        self._drained: Collection[str] = ()
+        self._retiring: dict[str, asyncio.Task[None]] = {}
+        self._link: asyncio.StreamWriter | None = None
+        self._linked = asyncio.Event()
+        self._offered: dict[str, list[object]] = {}
+
+    async def start(self, host: str) -> None:
+        self._gateway = await Gateway(self._admit).listen(host)
+        self._linking = asyncio.create_task(self._keep_link())
+
+    async def stop(self) -> None:
+        self._wanted = {}
+        await asyncio.gather(*(monitor.retire(patient=False) for monitor in self.monitors.values()))
+        self._linking.cancel()
+        self._gateway.close()
+
+    def set_devices(self, devices: Sequence[Device], drained: Collection[str]) -> None:
+        """A device that is changed or removed first finishes its lease."""
+        self._wanted = {device.name: device for device in devices}
+        self._drained = drained
+        for name, monitor in self.monitors.items():
+            wanted = self._wanted.get(name)
+            if name not in self._retiring and not (wanted and same_connection(monitor.device, wanted)):
+                self._retiring[name] = asyncio.create_task(self._replace(monitor))
+        for name, device in self._wanted.items():
+            if name not in self.monitors:
+                self.monitors[name] = Monitor(device, self._policy, self._offer, self.events.append)
+            if name not in self._retiring:
+                monitor = self.monitors[name]
+                monitor.check_every_seconds = max(SHORTEST_CHECK_INTERVAL, len(devices) / CHECKS_PER_SECOND)
+                monitor.update(device, name in drained)
+
+    def settled(self, name: str) -> Monitor | None:
+        """Its monitor, unless that is about to be replaced."""
+        return None if name in self._retiring else self.monitors.get(name)
+
+    async def request(self, name: str, prefix: str, user: str, priority: int) -> tuple[Address, Lease]:
+        """Queue for a device like any client, and say where the gateway is."""
+        try:
+            await asyncio.wait_for(self._linked.wait(), wire.STALL_SECONDS)
+            grant = await client.request(self._tracker, prefix + name, user, priority)
+        except client.Refused as refusal:
+            raise Unreachable(str(refusal)) from None
+        except wire.BROKEN as error:
+            raise ConnectionError(f"the tracker is away ({error!r})") from None
+        if found := self._lease_of(grant.ticket, user):
+            return (grant.host, grant.port), found[1]
+        raise ConnectionError("the device was withdrawn as it was granted, or a stock server has its name")
+
+    async def _replace(self, monitor: Monitor) -> None:
+        await monitor.retire(patient=True)
+        name = monitor.device.name
+        del self.monitors[name], self._retiring[name]
+        self.set_devices(list(self._wanted.values()), self._drained)
+
+    def _lease_of(self, ticket: str, user: str) -> tuple[str, Lease] | None:
+        for name, monitor in self.monitors.items():
+            if lease := monitor.grant(ticket, user):
+                return name, lease
+        return None
+
+    def _admit(self, ticket: str, arrived: Client) -> str | None:
+        found = self._lease_of(ticket, "") if ticket.isascii() else None
+        return found[0] if found and found[1].admit(arrived) else None
+
+    def _offer(self, monitor: Monitor) -> None:
+        name = monitor.device.name
+        message: list[object] = [Code.OFFER, name, monitor.device.keys, monitor.ticket, monitor.refusal()]
+        # The same ticket offered again could be granted twice.
+        if self._link and self._offered.get(name) != message:
+            self._offered[name] = message
+            self._link.write(wire.encode(message))
+
+    async def _keep_link(self) -> None:
+        """Offers last as long as this connection, so either side's death withdraws them."""
+        while True:
+            with contextlib.suppress(*wire.BROKEN):
+                self._tracker = dialable(await self._find_tracker())
+                reader, writer = await client.connect(self._tracker)
+                with contextlib.closing(writer):
+                    await self._use_link(reader, writer)
+            await asyncio.sleep(RELINK_SECONDS)
+
+    async def _use_link(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        writer.write(wire.encode([Code.HOST, self._secret, self._gateway.sockets[0].getsockname()[1]]))
+        self._link, self._offered = writer, {}
+        try:
+            for monitor in self.monitors.values():
+                monitor.renew_ticket()
+            self._linked.set()
+            while True:
+                match await wire.receive(reader, wire.MAX_REPLY_BYTES):
+                    case [Code.GRANTED, str(ticket), str(user)]:
+                        self._lease_of(ticket, user)
+        finally:
+            self._link = None
+            self._linked.clear()

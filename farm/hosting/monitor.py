@@ -1,0 +1,236 @@
+"""Keeps one device connected and healthy, and lets one lease at a time use it."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import random
+import secrets
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from farm.core.channel import Ending, Endpoint
+from farm.core.device import Device, RpcServer, TrackerKey
+from farm.core.errors import FarmError, InputError, Unreachable
+from farm.core.platform import Facts
+from farm.core.status import DeviceState, DeviceStatus
+from farm.core.telemetry import Telemetry
+from farm.devices.health import Health, Policy, power_cycle
+from farm.devices.managed import ManagedDevice
+from farm.hosting.lease import Lease
+from farm.leasing import rpc
+from farm.leasing.foreign import ForeignDevice
+from farm.leasing.wire import ProtocolError
+
+CHECK_SECONDS = 15.0
+
+
+def endpoint_of(device: Device, owner: str) -> Endpoint:
+    if isinstance(device.address, RpcServer | TrackerKey):
+        return ForeignDevice(device.address)
+    return ManagedDevice(device, owner)
+
+
+async def check(endpoint: Endpoint) -> bool:
+    """Make a real RPC call. False if the device is in use, and was left alone."""
+    channel = await endpoint.spare()
+    if channel is None:
+        return False
+    try:
+        async with asyncio.timeout(CHECK_SECONDS):
+            await channel.serve(CHECK_SECONDS)
+            await rpc.check(channel)
+    except TimeoutError:
+        raise Unreachable(f"runtime: no answer to an RPC call within {CHECK_SECONDS:g} s") from None
+    except ProtocolError as error:
+        raise Unreachable(f"runtime: an RPC call failed: {(await channel.close()).detail or error}") from None
+    finally:
+        await channel.close()
+    return True
+
+
+class Monitor:
+    def __init__(
+        self, device: Device, policy: Policy, changed: Callable[[Monitor], None], log: Callable[[str], None]
+    ) -> None:
+        self.device = device
+        self.check_every_seconds = 10.0
+        self.ticket: str | None = None
+        """What the tracker may hand out."""
+        self.lease: Lease | None = None
+        self.telemetry: Telemetry | None = None
+        self.trying = True
+        """Whether an attempt to connect is under way, or about to be."""
+        self.misconfigured = False
+        self._health = Health(policy)
+        self._changed = changed
+        self._log = log
+        self._owner = secrets.token_hex(8)
+        self._endpoint: Endpoint | None = None
+        """Set while the device is up."""
+        self._facts: Facts | None = None
+        self._trouble = (DeviceState.STARTING, "connecting")
+        self._drained = False
+        self._retiring = False
+        self._busy_seconds = 0.0
+        self._logged = (DeviceState.STARTING, "connecting")
+        self._woken = asyncio.Event()
+        self._fault: asyncio.Future[str] = asyncio.Future()
+        self._task = asyncio.create_task(self._keep())
+
+    def status(self) -> DeviceStatus:
+        state, reason = self._state()
+        device, lease = self.device, self.lease
+        return DeviceStatus(
+            device.name,
+            device.backend,
+            device.pool,
+            device.labels,
+            state,
+            reason or None,
+            up=self._endpoint is not None,
+            holder=lease.user if lease else None,
+            site=device.site,
+            facts=self._facts,
+            telemetry=self.telemetry,
+            busy_seconds=self._busy_seconds + (time.monotonic() - lease.since if lease else 0.0),
+        )
+
+    def refusal(self) -> str | None:
+        """Why there is no use in waiting for it."""
+        state, reason = (DeviceState.DRAINED, "see `farm undrain`") if self._drained else self._state()
+        hopeless = state in (DeviceState.DOWN, DeviceState.QUARANTINED, DeviceState.DRAINED)
+        return f"{state} ({reason})" if hopeless else None
+
+    def update(self, device: Device, drained: bool) -> None:
+        """Take on changes that need no new connection."""
+        if (device, drained) != (self.device, self._drained):
+            self.device, self._drained = device, drained
+            self._settle()
+
+    def wake(self) -> None:
+        """Cut the back-off short, for someone is waiting."""
+        if self._endpoint is None and self._trouble[0] is DeviceState.DOWN and not self.trying:
+            self.trying = True
+            self._woken.set()
+
+    def grant(self, ticket: str, user: str) -> Lease | None:
+        """The lease of this ticket. The tracker's word and its client may arrive in either order."""
+        if self._endpoint and self.ticket and secrets.compare_digest(ticket.encode(), self.ticket.encode()):
+            self.lease = Lease(self._endpoint, ticket, user)
+            self.lease.ended.add_done_callback(self._lease_ended)
+            self._settle()
+        if self.lease and secrets.compare_digest(ticket.encode(), self.lease.ticket.encode()):
+            self.lease.user = user or self.lease.user
+            return self.lease
+        return None
+
+    def renew_ticket(self) -> None:
+        self.ticket = None
+        self._settle()
+
+    async def poll(self) -> Telemetry | None:
+        with contextlib.suppress(Unreachable):
+            if self._endpoint:
+                self.telemetry = await self._endpoint.poll()
+                return self.telemetry
+        return None
+
+    async def retire(self, patient: bool) -> None:
+        self._retiring = True
+        self._settle()
+        if lease := self.lease:
+            if not patient:
+                lease.end(Ending("cancelled", "the farm is stopping"))
+            await asyncio.shield(lease.ended)
+        self._task.cancel()
+        await asyncio.wait([self._task])
+
+    def _state(self) -> tuple[DeviceState, str]:
+        if self._endpoint and self.lease:
+            return DeviceState.BUSY, ""
+        if self._drained:
+            return DeviceState.DRAINED, "by `farm drain`"
+        return (DeviceState.IDLE, "") if self._endpoint else self._trouble
+
+    def _settle(self) -> None:
+        state, reason = self._state()
+        free = state is DeviceState.IDLE and not self.lease and not self._retiring
+        self.ticket = (self.ticket or f"farm:{secrets.token_hex(16)}") if free else None
+        if state is not DeviceState.BUSY and (state, reason) != self._logged:
+            why = reason or ("undrained" if self._logged[0] is DeviceState.DRAINED else "its check passed")
+            self._log(f"{self.device.name}: {self._logged[0]} -> {state}: {why}")
+            self._logged = (state, reason)
+        self._changed(self)
+
+    def _lease_ended(self, ended: asyncio.Future[Ending]) -> None:
+        assert self.lease
+        self._busy_seconds += time.monotonic() - self.lease.since
+        self.lease = None
+        if ended.result().how != "lost":
+            self._health.served()
+        elif not self._fault.done():
+            self._fault.set_result(ended.result().detail)
+            self._go_down(DeviceState.DOWN, ended.result().detail)
+        self._settle()
+
+    def _go_down(self, state: DeviceState, reason: str) -> None:
+        self._endpoint = self.telemetry = None
+        self._trouble = (state, reason)
+
+    async def _keep(self) -> None:
+        while True:
+            was_up, reason = await self._connect_and_watch()
+            # A drained device may be down because someone is working on it.
+            self._health.can_power_cycle = self.device.power_cycle is not None and not self._drained
+            recovery = self._health.failed(time.monotonic(), was_up, reason)
+            self._go_down(DeviceState.QUARANTINED if recovery.quarantined else DeviceState.DOWN, reason)
+            self.trying = False
+            self._woken.clear()
+            self._settle()
+            if lease := self.lease:
+                lease.end(Ending("lost", reason))
+                await asyncio.shield(lease.ended)
+            if recovery.power_cycle and self.device.power_cycle:
+                self._log(f"{self.device.name}: {await power_cycle(self.device.power_cycle)}")
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._woken.wait(), recovery.retry_seconds)
+            self.trying = True
+
+    async def _connect_and_watch(self) -> tuple[bool, str]:
+        """Returns once it fails: whether it had come up, and why."""
+        was_up = self.misconfigured = False
+        try:
+            async with contextlib.AsyncExitStack() as stack:
+                endpoint = endpoint_of(self.device, self._owner)
+                stack.push_async_callback(endpoint.close)
+                self._facts = await endpoint.connect()
+                if await check(endpoint):
+                    self.telemetry = await endpoint.poll()
+                was_up, self.trying, self._endpoint, self._fault = True, False, endpoint, asyncio.Future()
+                self._health.came_up()
+                self._settle()
+                watches = [asyncio.create_task(endpoint.lost()), asyncio.create_task(self._check(endpoint))]
+                for watch in (*watches, self._fault):
+                    stack.callback(watch.cancel)
+                await asyncio.wait([*watches, self._fault], return_when=asyncio.FIRST_COMPLETED)
+                return True, next(watch.result() for watch in (*watches, self._fault) if watch.done())
+        except InputError as error:
+            self.misconfigured = True
+            return was_up, f"probe: {error}"
+        except FarmError as error:
+            return was_up, str(error)
+        except Exception as error:
+            # A device that answers nonsense must not end the task that would bring it back.
+            return was_up, f"probe: unexpected {error!r}"
+
+    async def _check(self, endpoint: Endpoint) -> str:
+        while True:
+            await asyncio.sleep(self.check_every_seconds * random.uniform(0.7, 1.3))
+            if not self.lease and await check(endpoint) and not self.lease:
+                await self.poll()
+
+
+def same_connection(old: Device, new: Device) -> bool:
+    return replace(old, pool=new.pool, labels=new.labels) == new

@@ -1,0 +1,1 @@
+"""What is done with a device: runs, checks and profiles. Imports neither Ray nor TVM."""

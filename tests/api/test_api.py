@@ -1,0 +1,43 @@
+"""The Python API takes what the command line does, and refuses the rest by name."""
+
+import pytest
+
+import farm
+from farm.core.loop import Loop
+from tests.support.lab import write
+
+
+def test_one_name_is_not_taken_for_its_letters():
+    farm.drain("pi")
+    assert farm.drained() == {"pi"}
+    farm.undrain("pi")
+    assert not farm.drained()
+
+
+def test_probe_takes_names(tmp_path, monkeypatch):
+    devices = {name: {"local": True, "workdir": str(tmp_path)} for name in ("one", "two")}
+    monkeypatch.setenv("FARM_INVENTORY", str(write(tmp_path / "lab.yaml", devices=devices)))
+    assert [(found.name, found.error) for found in farm.probe("two")] == [("two", None)]
+
+
+def test_explain_takes_names():
+    assert [kernel.rule for kernel in farm.explain("matmul", "opencl", "naive").kernels] == ["naive"]
+    with pytest.raises(farm.InputError, match="several workloads"):
+        farm.explain("quick", "opencl")
+    with pytest.raises(farm.InputError, match="default"):
+        farm.explain("matmul", "opencl", "defualt")
+
+
+@pytest.mark.parametrize("seconds", [0, -1, float("nan")])
+def test_a_time_limit_must_be_positive(seconds):
+    with pytest.raises(farm.InputError, match="timeout_seconds must be above 0"):
+        farm.RunOptions(timeout_seconds=seconds)
+
+
+def test_a_closed_fleet_says_so():
+    async def nothing():
+        pass
+
+    (loop := Loop()).close()
+    with pytest.raises(farm.FarmError, match="closed"):
+        loop.wait(nothing())
