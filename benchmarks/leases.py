@@ -56,6 +56,7 @@ async def our_upload(sshd, path):
         {path.name: path},
         str(sshd.home / "artifacts"),
         10**9,
+        "pi",
     )
     start = time.perf_counter()
     await files.deliver(*arguments)

@@ -33,12 +33,12 @@ if TYPE_CHECKING:
     from farm.core.result import Result as Result
     from farm.core.result import Run as Run
     from farm.devices.host_keys import HostKey as HostKey
+    from farm.jobs.checkup import Checkup as Checkup
     from farm.jobs.control_files import cancel as cancel
     from farm.jobs.control_files import drain as drain
     from farm.jobs.control_files import drained as drained
     from farm.jobs.control_files import undrain as undrain
-    from farm.jobs.inspection import Checkup as Checkup
-    from farm.jobs.inspection import Profile as Profile
+    from farm.jobs.profiling import Profile as Profile
     from farm.results import Store as Store
     from farm.results import compare as compare
     from farm.tuning.api import tune as tune
@@ -56,7 +56,8 @@ _MODULES = {
     "api.explain": "explain",
     "api.fleet": "Fleet connect",
     "api.probing": "Probe approve_host_keys probe probe_capture",
-    "jobs.inspection": "Checkup Profile",
+    "jobs.checkup": "Checkup",
+    "jobs.profiling": "Profile",
     "jobs.control_files": "cancel drain drained undrain",
     "cluster.node": "run_node",
     "api.discovery": "current_inventory find_served",

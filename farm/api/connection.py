@@ -6,34 +6,33 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Sequence
-from importlib import metadata
+from collections.abc import Collection, Sequence
 from typing import Protocol
 
 from farm.api import discovery
 from farm.api.discovery import Served
 from farm.cluster import start
+from farm.cluster.actor_calls import ActorCalls
 from farm.cluster.coordinator_actor import CoordinatorActor
 from farm.cluster.remote import Remote
+from farm.cluster.retrying import outlasting
 from farm.cluster.roster import Roster
 from farm.cluster.supervisor import Settings, Supervisor
 from farm.core.device import Device
-from farm.core.errors import FarmError, InputError, WorkerLost, suggestion
+from farm.core.errors import FarmError, FarmStopped, InputError, suggestion
 from farm.core.loop import Loop
-from farm.engines.cache import tvm_build
 
 CATCH_UP_SECONDS = 5.0
 """How long the standing farm is given to notice an edit of its inventory."""
 
+KEEP_SECONDS = 0.5
+
 log = logging.getLogger("farm")
-
-
-def software() -> str:
-    return f"farm {metadata.version('tvm-farm')}, TVM {tvm_build()}"
 
 
 class Connection(Protocol):
     coordinator: Remote[CoordinatorActor]
+    workers: ActorCalls
 
     def roster(self) -> Roster: ...
 
@@ -52,6 +51,7 @@ class OwnFarm:
         self.supervisor = loop.wait(_supervise(settings))
         stack.callback(lambda: loop.wait(self.supervisor.stop()))
         self.coordinator = self.supervisor.coordinator.handle
+        self.workers = ActorCalls(self.roster, self.check)
         self._standing = settings.standing
         self._has_sites = address is not None or self.cluster.token_file is None
         self._devices: dict[str, Device] = {}
@@ -83,7 +83,9 @@ class JoinedFarm:
         stack.enter_context(start.connected(start.Cluster(standing.ray_address, standing.ray_token_file)))
         self._standing = standing
         self.coordinator = Remote[CoordinatorActor].named(standing.coordinator, start.NAMESPACE)
-        self._roster = loop.wait(self._fetch())
+        self.workers = ActorCalls(self.roster, self.check)
+        self._roster = loop.wait(self._fetch(()))
+        stack.callback(loop.start(self._keep_devices()).cancel)
 
     def roster(self) -> Roster:
         return self._roster
@@ -91,7 +93,7 @@ class JoinedFarm:
     async def include(self, devices: Sequence[Device]) -> None:
         deadline = time.monotonic() + CATCH_UP_SECONDS
         while True:
-            self._roster = await self._fetch()
+            self._roster = await self._fetch([device.name for device in devices])
             posts = self._roster.posts
             behind = [d for d in devices if d.name not in posts or posts[d.name].device != d]
             if not behind:
@@ -108,17 +110,24 @@ class JoinedFarm:
 
     def check(self) -> None:
         if discovery.find_served(wait=False) != self._standing:
-            raise FarmError(
+            raise FarmStopped(
                 "the `farm serve` that this had joined has stopped; `farm resume` continues a run"
             )
 
-    async def _fetch(self) -> Roster:
+    async def _keep_devices(self) -> None:
+        """Tells the farm which devices are in use here, so that an edit of its inventory waits for them."""
         while True:
-            with contextlib.suppress(WorkerLost):
-                roster: Roster = await self.coordinator.call(CoordinatorActor.roster)
-                return roster
-            self.check()
-            await asyncio.sleep(0.5)
+            await asyncio.sleep(KEEP_SECONDS)
+            if in_use := self.workers.in_use:
+                with contextlib.suppress(FarmError):  # Whatever is using them meets the same, and reports it.
+                    self._roster = await self._fetch(in_use)
+
+    async def _fetch(self, in_use: Collection[str]) -> Roster:
+        return await outlasting(
+            lambda: self.coordinator.call(CoordinatorActor.roster, in_use),
+            lambda error: FarmError(f"the running farm's Coordinator keeps failing: {error}"),
+            self.check,
+        )
 
 
 async def _supervise(settings: Settings) -> Supervisor:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import http.client
 import json
 import logging
@@ -16,11 +15,10 @@ from pathlib import Path
 from typing import Any
 
 from farm import config
-from farm.core import folders
+from farm.core import folders, locks
 from farm.core.device import THIS_MACHINE, Inventory
 from farm.core.errors import FarmError, InputError
 from farm.core.network import dialable
-from farm.jobs.control_files import lock_soon
 
 START_SECONDS = 60.0
 HTTP_SECONDS = 5.0
@@ -89,11 +87,7 @@ def find_served(wait: bool = True) -> Served | None:
     deadline = time.monotonic() + (START_SECONDS if wait else 0)
     while True:
         try:
-            with _path().open() as file:
-                with contextlib.suppress(BlockingIOError):
-                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                    return None
-                return Served(**json.load(file))
+            return Served(**json.loads(_path().read_bytes())) if locks.is_locked(_path()) else None
         except (OSError, TypeError):
             return None
         except ValueError:
@@ -103,23 +97,18 @@ def find_served(wait: bool = True) -> Served | None:
 
 
 @contextlib.contextmanager
-def serving() -> Iterator[Callable[[Served], None]]:
+def serving() -> Iterator[Callable[[Served], object]]:
     """Claims FARM_HOME, and gives the function that announces the farm. The claim ends with the process."""
-    try:
-        _path().parent.mkdir(parents=True, exist_ok=True)
-        file = os.fdopen(os.open(_path(), os.O_RDWR | os.O_CREAT, 0o600), "w")
-    except OSError as error:
-        raise FarmError(f"cannot write {_path()}: {error.strerror}; set FARM_HOME") from None
-    with file:
-        if not lock_soon(file):
-            raise InputError(f"another `farm serve` is running with FARM_HOME {folders.home()}")
-        file.truncate(0)
-
-        def announce(served: Served) -> None:
-            json.dump(asdict(served), file)
-            file.flush()
-
-        yield announce
+    with contextlib.ExitStack() as held:
+        try:
+            _path().parent.mkdir(parents=True, exist_ok=True)
+            held.enter_context(locks.locked(_path(), locks.give_up_after(locks.LOOK_SECONDS)))
+            _path().write_bytes(b"")
+        except locks.LockHeld:
+            raise InputError(f"another `farm serve` is running with FARM_HOME {folders.home()}") from None
+        except OSError as error:
+            raise FarmError(f"cannot write {_path()}: {error.strerror}; set FARM_HOME") from None
+        yield lambda served: _path().write_text(json.dumps(asdict(served)))
 
 
 def _path() -> Path:

@@ -10,10 +10,10 @@ from farm.api.probing import probe
 from farm.core import folders
 from farm.core.artifact import BuildRequest, Explanation
 from farm.core.device import Backend, Device, Target
-from farm.core.errors import InputError, Unreachable
+from farm.core.errors import FarmError, InputError
 from farm.core.job import RunOptions
 from farm.core.workload import Schedule, Workload
-from farm.engines.fork_worker import Work
+from farm.engines.work import explaining
 
 EXPLAINED_CUDA_ARCH = "sm_80"
 """For a bare `cuda`, where nothing will run. TVM would pick sm_50."""
@@ -34,7 +34,7 @@ def explain(
     if isinstance(where, Device):
         (found,) = probe([where])
         if found.facts is None or (found.error and where.backend is not Backend.CPU):
-            raise Unreachable(f"{where.name}: {found.error}")
+            raise FarmError(f"{where.name}: {found.error}")
         platform = found.facts.platform
     else:
         target = config.parse_target(where) if isinstance(where, str) else where
@@ -42,6 +42,4 @@ def explain(
             target = {"kind": "cuda", "arch": EXPLAINED_CUDA_ARCH}
         platform = resolve_target(target, None)
     request = BuildRequest(workload, suite.schedules[0], platform, records=folders.records())
-    work = Work("farm.compiler.explain:explain", (request, source), RunOptions.build_timeout_seconds)
-    explanation: Explanation = in_compiler(work)
-    return explanation
+    return in_compiler(explaining(request, source, RunOptions.build_timeout_seconds))

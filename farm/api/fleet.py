@@ -13,25 +13,29 @@ from typing import Any, Self
 
 from farm import config
 from farm.api import discovery
-from farm.api.connection import Connection, JoinedFarm, OwnFarm, software
-from farm.api.following import Follower, check_input
+from farm.api.connection import Connection, JoinedFarm, OwnFarm
+from farm.api.following import Follower
 from farm.cluster import start
-from farm.cluster.actor_calls import ActorCalls
 from farm.cluster.host_actor import HostActor
+from farm.cluster.retrying import watched
 from farm.cluster.roster import farm_status
 from farm.cluster.supervisor import Settings
 from farm.cluster.tracker_actor import TrackerActor
 from farm.core.device import Device, Inventory
-from farm.core.errors import InputError, JobError, Unreachable, WorkerLost
+from farm.core.errors import FarmError, InputError, JobError, Unreachable, WorkerLost
 from farm.core.job import Job, Plan, Progress, RunOptions
 from farm.core.loop import Loop
 from farm.core.network import dialable
 from farm.core.result import Interrupted, Run
 from farm.core.status import FarmStatus
 from farm.core.workload import Suite
-from farm.jobs import control_files, inspection
-from farm.jobs.inspection import Checkup, Profile
-from farm.jobs.workers import user_name
+from farm.engines.versions import software
+from farm.jobs import checkup, control_files, profiling
+from farm.jobs.checkup import Checkup
+from farm.jobs.input_check import check_input
+from farm.jobs.profiling import Profile
+from farm.jobs.session import user_name
+from farm.jobs.workers import Workers
 from farm.leasing import client, wire
 from farm.leasing.queue import Grant
 from farm.results import Store, new_run_id
@@ -52,7 +56,7 @@ def connect(inventory: str | Path | Inventory | None = None, *, address: str | N
     if standing and not standing.serves(loaded):
         log.info("not joining farm serve, which has another inventory; the two farms take turns")
         standing = None
-    elif standing and (standing.software != software() or start.is_connected()):
+    elif standing and (standing.software != software() or not start.can_join(standing.ray_address)):
         log.info("not joining farm serve, which runs other software or another Ray; the two farms take turns")
         standing = None
     with contextlib.ExitStack() as stack:
@@ -77,7 +81,7 @@ class Fleet:
         self._connection = connection
         self._loop = loop
         self._stack = stack
-        self._workers = ActorCalls(connection.roster)
+        self._workers = connection.workers
 
     def __enter__(self) -> Self:
         return self
@@ -133,7 +137,7 @@ class Fleet:
         from farm.measure.session import close
 
         chosen = self._use(key)
-        grant = self._loop.wait(self._request(key, chosen, priority))
+        grant = self._loop.wait(watched(self._request(key, chosen, priority), self._connection.check))
         remote = rpc.connect(grant.host, grant.port, grant.ticket, session_timeout=timeout or 0)
         try:
             yield remote
@@ -142,11 +146,11 @@ class Fleet:
 
     def status(self) -> FarmStatus:
         """Of the devices that the farm looks after: in a farm of one's own, those used so far."""
-        return self._loop.wait(self._status())
+        return self._loop.wait(watched(self._status(), self._connection.check))
 
     def check(self, devices: Names = ()) -> list[Checkup]:
         """Walk each device through every step of a job, and stop at the first that fails."""
-        return self._loop.wait(inspection.check(self._workers, self._use(devices, drained_too=True)))
+        return self._loop.wait(checkup.check(self._workers, self._use(devices, drained_too=True)))
 
     def profile(
         self, workload: Workloads, devices: Names = (), *, schedules: Names = (), timeout: float | None = None
@@ -155,9 +159,9 @@ class Fleet:
         suite, chosen = load_suite(workload, schedules), self._use(devices)
         self._loop.wait(check_input(self._workers, suite.workloads, chosen))
         options = RunOptions() if timeout is None else RunOptions(timeout_seconds=timeout)
-        return self._loop.wait(inspection.profile(self._workers, suite, chosen, options))
+        return self._loop.wait(profiling.profile(self._workers, suite, chosen, options))
 
-    def workers(self, devices: Names = ()) -> tuple[ActorCalls, Loop, tuple[Device, ...]]:
+    def workers(self, devices: Names = ()) -> tuple[Workers, Loop, tuple[Device, ...]]:
         """For `farm.tuning`, which drives builds and leases itself. Not part of the stable API."""
         return self._workers, self._loop, self._use(devices)
 
@@ -199,10 +203,10 @@ class Fleet:
                 address, f"{roster.token}/{key}" if roster.token else key, user_name(), priority
             )
         except client.Refused as refusal:
-            raise Unreachable(str(refusal)) from None
+            raise FarmError(str(refusal)) from None
         except (WorkerLost, *wire.BROKEN) as error:
             raise Unreachable(
-                f"connect: the tracker of {up.name} cannot be reached from here: {error}"
+                "connect", f"the tracker of {up.name} cannot be reached from here: {error}"
             ) from None
 
     async def _status(self) -> FarmStatus:
@@ -237,9 +241,9 @@ def in_service(devices: Sequence[Device], selectors: Names) -> tuple[Device, ...
     return kept or tuple(devices)
 
 
-async def _first_ready(workers: ActorCalls, devices: Sequence[Device]) -> Device:
+async def _first_ready(workers: Workers, devices: Sequence[Device]) -> Device:
     async def ready(device: Device) -> Device:
-        await workers.ready(device.name)
+        await workers.reach(device.name)
         return device
 
     attempts = [asyncio.create_task(ready(device)) for device in devices]
@@ -247,7 +251,7 @@ async def _first_ready(workers: ActorCalls, devices: Sequence[Device]) -> Device
         for attempt in asyncio.as_completed(attempts):
             with contextlib.suppress(JobError):
                 return await attempt
-        raise Unreachable(f"{devices[0].name}: {attempts[0].exception()}")
+        raise FarmError(f"{devices[0].name}: {attempts[0].exception()}")
     finally:
         for task in attempts:
             task.cancel()

@@ -1,53 +1,21 @@
-"""The client's side of a run: check its input, start it, follow it."""
+"""The client's side of a run: start it, and follow it."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import Sequence
+import logging
 
 from farm.api.connection import Connection
-from farm.cluster.actor_calls import ActorCalls
 from farm.cluster.coordinator_actor import CoordinatorActor
-from farm.core.device import Device
-from farm.core.errors import FarmError, InputError, JobError, WorkerLost
+from farm.cluster.retrying import watched
+from farm.core.errors import FarmError, WorkerLost
 from farm.core.job import Plan, Progress
-from farm.core.workload import Conv2d, Matmul, Network, Workload
-from farm.engines.fork_worker import checking
-from farm.jobs.workers import user_name
+from farm.jobs.session import user_name
 
 MAX_ATTEMPTS = 120
 
-
-async def check_input(workers: ActorCalls, workloads: Sequence[Workload], devices: Sequence[Device]) -> None:
-    """What only TVM, onnx or the device can tell, before any job runs."""
-
-    async def check_workload(workload: Workload) -> None:
-        if isinstance(workload.definition, Matmul | Conv2d | Network):  # A cached run needs no compiler.
-            await asyncio.to_thread(_check_built_in, workload)
-            return
-        # A file that crashes its checker will crash its own build too, and nobody else's.
-        with contextlib.suppress(JobError):
-            await workers.work(checking(workload))
-
-    async def check_device(device: Device) -> None:
-        with contextlib.suppress(JobError):
-            await workers.ready(device.name)
-
-    checks = [check_workload(workload) for workload in workloads]
-    checks += [check_device(d) for d in devices if d.target is not None or d.cores is not None]
-    failures = [error for error in await asyncio.gather(*checks, return_exceptions=True) if error]
-    for failure in failures:
-        if not isinstance(failure, InputError):
-            raise failure
-    if failures:
-        raise InputError("\n".join(map(str, failures)))
-
-
-def _check_built_in(workload: Workload) -> None:
-    from farm.compiler.check import check_workload  # It imports onnx, which the actors have no use for.
-
-    check_workload(workload)
+log = logging.getLogger("farm")
 
 
 class Follower:
@@ -58,8 +26,18 @@ class Follower:
         self._reopen = reopen
         self._started = False
         self._seen = 0
+        self._waiting: str | None = None
 
     async def next(self) -> Progress:
+        progress = await watched(self._ask(), self._connection.check)
+        if progress.waiting not in (None, self._waiting):
+            log.warning("%s", progress.waiting)
+        self._waiting = progress.waiting
+        # Only once the store has it: a Coordinator that is restarted before then must reopen the run too.
+        self._reopen &= not (progress.done or progress.activities)
+        return progress
+
+    async def _ask(self) -> Progress:
         """A restarted Coordinator has forgotten the run, and is asked again."""
         coordinator = self._connection.coordinator
         for _ in range(MAX_ATTEMPTS):
@@ -70,7 +48,7 @@ class Follower:
                     await coordinator.call(
                         CoordinatorActor.start, self._run_id, self._plan, user, self._reopen
                     )
-                    self._started, self._reopen, self._seen = True, False, 0
+                    self._started, self._seen = True, 0
                 progress: Progress | None = await coordinator.call(
                     CoordinatorActor.progress, self._run_id, self._seen
                 )

@@ -4,24 +4,25 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-from typing import Any
+from typing import TypeVar
 
 from farm.core.device import Target
 from farm.core.loop import Loop
 from farm.core.platform import Platform
 from farm.engines.fork_server import ForkServer
-from farm.engines.fork_worker import Work, resolving
+from farm.engines.work import Work, resolving
+
+T = TypeVar("T")
 
 _fork_server = ForkServer()
 atexit.register(_fork_server.close)
 
 
 def resolve_target(target: Target | str, probed: Platform | None) -> Platform:
-    platform: Platform = in_compiler(resolving(target, probed))
-    return platform
+    return in_compiler(resolving(target, probed))
 
 
-def in_compiler(work: Work) -> Any:
+def in_compiler(work: Work[T]) -> T:
     """In another process, where TVM can crash, hang and log without taking the caller with it."""
     with contextlib.closing(Loop()) as loop:
         return loop.wait(_fork_server.do(work))

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from farm import config
 from farm.api import discovery
-from farm.api.connection import OwnFarm, software
+from farm.api.connection import OwnFarm
 from farm.api.fleet import Fleet
 from farm.cluster.supervisor import Settings
 from farm.core.device import Device, Inventory
@@ -24,6 +24,7 @@ from farm.core.job import RunOptions
 from farm.core.loop import Loop
 from farm.core.network import is_loopback
 from farm.core.status import DeviceState, DeviceStatus, FarmStatus
+from farm.engines.versions import software
 from farm.leasing.client import Address
 
 SHORTEST_TOKEN = 8
@@ -82,12 +83,16 @@ class Standing:
     def check(self) -> None:
         """Raises once it cannot go on, so that whatever started it can start it again."""
         self._farm.check()
+        for task in self._tasks:
+            if task.done() and not task.cancelled():
+                raise FarmError(f"{task.get_name()} has failed, so the farm stops: {task.exception()!r}")
 
     @contextlib.contextmanager
     def running(self, pages: Pages) -> Iterator[Address]:
         """`pages` serves HTTP from a status, and gives its address."""
         service = self._service
         with contextlib.ExitStack() as stack:
+            build = software()  # Before it starts: the files may be edited while it stands.
             announce = stack.enter_context(discovery.serving())
             http = stack.enter_context(pages(self.status))
             self._loop = stack.enter_context(contextlib.closing(Loop()))
@@ -101,7 +106,7 @@ class Standing:
             name = self._farm.supervisor.name
             announce(
                 discovery.Served(
-                    os.getpid(), inventory, cluster.address, cluster.token_file, name, *http, software()
+                    os.getpid(), inventory, cluster.address, cluster.token_file, name, *http, build
                 )
             )
             if service.workloads:
@@ -114,9 +119,9 @@ class Standing:
         while "" not in self._farm.supervisor.status().trackers:
             await asyncio.sleep(0.02)
         self._status = self._farm.supervisor.status()
-        self._tasks = [asyncio.create_task(self._publish())]
+        self._tasks = [asyncio.create_task(self._publish(), name="publishing the status")]
         if path := self._service.inventory.path:
-            self._tasks.append(asyncio.create_task(self._follow_edits(path)))
+            self._tasks.append(asyncio.create_task(self._follow_edits(path), name="following the inventory"))
 
     async def _publish(self) -> None:
         while True:
@@ -137,9 +142,11 @@ class Standing:
         try:
             inventory = await asyncio.to_thread(config.load_inventory, path)
             await self._farm.replace(_enabled(inventory))
-        except (FarmError, OSError) as error:
-            self._inventory_error = str(error)
-            log.error("the inventory's edit is not applied, and the old one stays:\n%s", error)
+        except Exception as error:  # Whatever is wrong with one edit, the next must still be followed.
+            self._inventory_error = str(error) if isinstance(error, FarmError | OSError) else repr(error)
+            log.error(
+                "the inventory's edit is not applied, and the old one stays:\n%s", self._inventory_error
+            )
             return
         discovery.keep_inventory(inventory)
         if inventory != self._fleet.inventory or self._inventory_error:

@@ -6,14 +6,13 @@ import asyncio
 import contextlib
 import os
 import resource
-from collections.abc import Coroutine, Mapping
+from collections.abc import Mapping
 from typing import Any, Generic, TypeVar
 
 USER_HOME = "FARM_USER_HOME"
 """Ray runs with a HOME of its own (see start.py); this variable holds the real one."""
 
 Config = TypeVar("Config")
-T = TypeVar("T")
 
 
 class Actor(Generic[Config]):
@@ -30,7 +29,6 @@ class Actor(Generic[Config]):
             resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65536), most))
         self._version = -1
         self._configured = asyncio.Event()
-        self._background: set[asyncio.Task[Any]] = set()
 
     async def pid(self) -> int:
         return os.getpid()
@@ -53,9 +51,3 @@ class Actor(Generic[Config]):
 
     def _report(self) -> Any:
         return None
-
-    def _spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        task = asyncio.create_task(work)
-        self._background.add(task)
-        task.add_done_callback(self._background.discard)
-        return task

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
-import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from farm.cluster.actor import Actor
 from farm.core.artifact import Artifact, BuildRequest
 from farm.core.errors import FarmError, WorkerLost
+from farm.engines import versions
 from farm.engines.fork_server import CompilerLost, ForkServer
-from farm.engines.fork_worker import Work
+from farm.engines.work import Work
 
-MOST_AT_ONCE = 8
+T = TypeVar("T")
 
 
 class BuilderActor(Actor[bool]):
@@ -22,7 +21,6 @@ class BuilderActor(Actor[bool]):
 
     def __init__(self, environment: Mapping[str, str]) -> None:
         super().__init__(environment)
-        self._slots = asyncio.Semaphore(min(len(os.sched_getaffinity(0)), MOST_AT_ONCE))
         self._fork_server = ForkServer()
         self._tasks: dict[str, asyncio.Task[Any]] = {}
 
@@ -34,8 +32,9 @@ class BuilderActor(Actor[bool]):
         except (FarmError, OSError):  # The build meets the same trouble, and names it.
             return None
 
-    async def work(self, work_id: str, work: Work) -> Any:
-        task = self._tasks[work_id] = self._spawn(self._work(work))
+    async def work(self, work_id: str, work: Work[T]) -> T:
+        task = asyncio.create_task(self._work(work))
+        self._tasks[work_id] = task
         try:
             await asyncio.wait([task])
         finally:
@@ -61,10 +60,10 @@ class BuilderActor(Actor[bool]):
     async def _apply(self) -> None:
         if self.config:
             self._fork_server.warm_up()
+            await asyncio.to_thread(versions.loaded)  # Now, so that lookups name the code that builds.
 
-    async def _work(self, work: Work) -> Any:
-        async with self._slots if work.heavy else contextlib.nullcontext():
-            try:
-                return await self._fork_server.do(work)
-            except CompilerLost as error:
-                raise WorkerLost(str(error)) from None
+    async def _work(self, work: Work[T]) -> T:
+        try:
+            return await self._fork_server.do(work)
+        except CompilerLost as error:
+            raise WorkerLost(str(error)) from None

@@ -1,103 +1,53 @@
-"""The Coordinator actor: carries out runs, and writes their results.
-
-All it knows of a run is in the store. After its restart a client starts the run again, and only
-the jobs without a result are done.
-"""
+"""The Coordinator actor: carries out runs, and knows which devices are in use."""
 
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import secrets
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+import time
+from collections.abc import Collection, Mapping
 
 from farm.cluster.actor import Actor
 from farm.cluster.actor_calls import ActorCalls
 from farm.cluster.builder_actor import BuilderActor
 from farm.cluster.host_actor import HostActor
 from farm.cluster.roster import Roster
-from farm.core.errors import FarmError
 from farm.core.job import Plan, Progress
-from farm.core.result import Result, RunState
-from farm.jobs import control_files
-from farm.jobs.execution import Execution
-from farm.results import Store
+from farm.jobs.active_run import ActiveRun
 
-TICK_SECONDS = 0.25
 REMEMBER_SECONDS = 60.0
+IN_USE_SECONDS = 5.0
+"""How long a client's word that it is using a device holds."""
 _OWNER = "coordinator-"
-
-
-@dataclass
-class _Active:
-    plan: Plan
-    done_before: int
-    execution: Execution
-    results: list[Result]
-    task: asyncio.Task[None] = field(init=False)
-    cancelled: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class CoordinatorActor(Actor[Roster]):
     def __init__(self, environment: Mapping[str, str]) -> None:
         super().__init__(environment)
         self._owner = f"{_OWNER}{secrets.token_hex(4)}-"
-        self._workers = ActorCalls(lambda: self.config, self._owner)
-        self._runs: dict[str, _Active] = {}
+        self._workers = ActorCalls(lambda: self.config, owner=self._owner)
+        self._runs: dict[str, ActiveRun] = {}
+        self._used_by_clients: dict[str, float] = {}
 
-    async def roster(self) -> Roster:
+    async def roster(self, in_use: Collection[str]) -> Roster:
+        """`in_use` are the devices that the client is checking, profiling or tuning on."""
+        self._used_by_clients |= dict.fromkeys(in_use, time.monotonic() + IN_USE_SECONDS)
         await self._configured.wait()
         return self.config
 
     async def start(self, run_id: str, plan: Plan, user: str, reopen: bool) -> None:
         await self._configured.wait()
-        with contextlib.ExitStack() as held:
-            store = held.enter_context(Store())
-            try:
-                held.enter_context(control_files.running(run_id, reopen))
-            except OSError as error:
-                raise FarmError(f"cannot write {error.filename}: {error.strerror}") from None
-            store.create_run(plan, run_id)
-            if reopen:
-                store.reopen(run_id)
-            stored = store.run(run_id)
-            done = stored.results
-            numbers = {result.job for result in done}
-            results: list[Result] = []
-
-            def record(result: Result) -> None:
-                store.add_result(run_id, result)
-                results.append(result)
-
-            missing = [job for job in plan.jobs if job.number not in numbers]
-            first_group = max((result.group + 1 for result in done), default=0)
-            execution = Execution(self._workers, user, missing, plan.options, first_group, record)
-            active = self._runs[run_id] = _Active(plan, len(done), execution, results)
-            if stored.state is RunState.CANCELLED:
-                active.cancelled.set()
-            active.task = self._spawn(self._carry_out(run_id, active, store, held.pop_all()))
+        run = self._runs[run_id] = ActiveRun(self._workers, run_id, plan, user, reopen)
+        later = asyncio.get_running_loop().call_later
+        run.task.add_done_callback(lambda _: later(REMEMBER_SECONDS, self._forget, run_id, run))
 
     async def progress(self, run_id: str, seen: int) -> Progress | None:
-        """With the results after the first `seen`. None for a run that this process does not know."""
-        if (active := self._runs.get(run_id)) is None:
-            return None
-        await asyncio.wait([active.task], timeout=TICK_SECONDS)
-        if active.task.done():
-            active.task.result()
-        return Progress(
-            run_id,
-            active.done_before + len(active.results),
-            len(active.plan.jobs),
-            dict(active.execution.activities),
-            tuple(active.results[seen:]),
-            active.task.done(),
-        )
+        """None for a run that this process does not know."""
+        return await self._runs[run_id].progress(seen) if run_id in self._runs else None
 
     async def cancel(self, run_id: str) -> None:
-        if active := self._runs.get(run_id):
-            active.cancelled.set()
-            await asyncio.wait([active.task])
+        if run := self._runs.get(run_id):
+            await run.cancel()
 
     async def stop(self) -> None:
         await asyncio.gather(*map(self.cancel, list(self._runs)))
@@ -109,29 +59,9 @@ class CoordinatorActor(Actor[Roster]):
             host.tell(HostActor.end_orphans, _OWNER, self._owner)
 
     def _report(self) -> frozenset[str]:
-        """The devices that runs are using."""
-        return frozenset(name for active in self._runs.values() for name in active.execution.activities)
+        now = time.monotonic()
+        return self._workers.in_use | {name for name, until in self._used_by_clients.items() if until > now}
 
-    async def _carry_out(
-        self, run_id: str, active: _Active, store: Store, held: contextlib.ExitStack
-    ) -> None:
-        try:
-            with held:
-                work = asyncio.create_task(active.execution.run())
-                cancelled = asyncio.create_task(active.cancelled.wait())
-                held.callback(cancelled.cancel)
-                await asyncio.sleep(0)  # Once it has begun, cancelling it records every job.
-                while not (work.done() or cancelled.done() or control_files.cancel_wanted(run_id)):
-                    await asyncio.wait(
-                        [work, cancelled], timeout=TICK_SECONDS, return_when=asyncio.FIRST_COMPLETED
-                    )
-                work.cancel()
-                with contextlib.suppress(asyncio.CancelledError):
-                    await work
-                store.set_state(run_id, RunState.CANCELLED if work.cancelled() else RunState.FINISHED)
-        finally:
-            asyncio.get_running_loop().call_later(REMEMBER_SECONDS, self._forget, run_id, active)
-
-    def _forget(self, run_id: str, active: _Active) -> None:
-        if self._runs.get(run_id) is active:
+    def _forget(self, run_id: str, run: ActiveRun) -> None:
+        if self._runs.get(run_id) is run:
             del self._runs[run_id]

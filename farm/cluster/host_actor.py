@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -12,21 +11,16 @@ from farm.cluster.actor import Actor
 from farm.cluster.remote import Remote
 from farm.cluster.tracker_actor import TrackerActor
 from farm.core.artifact import Artifact
-from farm.core.channel import Delivery, Ending, Endpoint
+from farm.core.channel import Ending
+from farm.core.claim import Claim
 from farm.core.device import Device
-from farm.core.errors import WorkerLost
+from farm.core.errors import Unreachable, WorkerLost
 from farm.core.status import DeviceStatus
 from farm.core.telemetry import Telemetry
 from farm.devices.health import Policy
-from farm.devices.telemetry import too_hot
+from farm.hosting.claims import Claims, Staged
 from farm.hosting.device_group import DeviceGroup
-from farm.hosting.lease import Lease
 from farm.leasing.client import Address
-
-COOLING_POLL_SECONDS = 1.0
-ENDING_SECONDS = 10.0
-"""How long a lease is given to end by itself once its Runner is done."""
-FORGET_SECONDS = 120.0
 
 
 @dataclass(frozen=True)
@@ -45,35 +39,13 @@ class Readiness:
     status: DeviceStatus
     trying: bool
     misconfigured: bool
-
-
-@dataclass(frozen=True)
-class Claim:
-    """A job's request for one lease."""
-
-    id: str
-    device: str
-    user: str
-    priority: int
-    artifact: Artifact
-    rehash: bool
-    cool_down_seconds: float
-
-
-@dataclass(frozen=True)
-class Staged:
-    gateway: Address
-    ticket: str
-    delivery: Delivery | None
-    cooled_seconds: float
+    fault: Unreachable | None
 
 
 class HostActor(Actor[HostConfig]):
     def __init__(self, environment: Mapping[str, str]) -> None:
         super().__init__(environment)
         self._group: DeviceGroup | None = None
-        self._claims: dict[str, asyncio.Task[Staged]] = {}
-        self._leases: dict[str, Lease] = {}
         self._reported: dict[str, DeviceStatus] = {}
 
     async def statuses(self) -> tuple[DeviceStatus, ...]:
@@ -90,44 +62,33 @@ class HostActor(Actor[HostConfig]):
             if not monitor.trying:
                 break
             await asyncio.sleep(0.02)
-        return Readiness(monitor.status(), monitor.trying, monitor.misconfigured)
+        return Readiness(monitor.status(), monitor.trying, monitor.misconfigured, monitor.fault)
 
-    async def acquire(self, claim: Claim) -> Staged:
-        """Wait for the device and the machine's turn, send the files, and let it cool."""
-        task = self._claims[claim.id] = self._spawn(self._acquire(claim))
-        try:
-            await asyncio.wait([task])
-        finally:
-            del self._claims[claim.id]
-        if task.cancelled():
-            raise WorkerLost("the claim was released")
-        return task.result()
+    async def acquire(self, claim_id: str, claim: Claim) -> Staged:
+        await self._configured.wait()
+        return await self._claims.acquire(claim_id, claim)
 
-    async def release(self, claim_id: str, at_once: bool) -> Ending | None:
-        """End a claim at whichever stage it is. Closing its socket frees a Runner's blocked call."""
-        if task := self._claims.get(claim_id):
-            task.cancel()
-        if (lease := self._leases.pop(claim_id, None)) is None:
-            return None
-        if at_once or not lease.connected:
-            lease.end()
-        else:
-            # Its client has hung up; the agent's report, or the link's time-out, says how it ended.
-            await asyncio.wait([lease.ended], timeout=ENDING_SECONDS)
-            lease.end()
-        return await asyncio.shield(lease.ended)
+    async def end(self, claim_id: str, at_once: bool) -> Ending | None:
+        await self._configured.wait()
+        return await self._claims.end(claim_id, at_once)
+
+    async def release(self, name: str, holder: str) -> None:
+        if monitor := (await self._devices()).monitors.get(name):
+            monitor.release(holder)
 
     async def end_orphans(self, kind: str, successor: str) -> None:
-        for claim_id in {*self._claims, *self._leases}:
-            if claim_id.startswith(kind) and not claim_id.startswith(successor):
-                self._spawn(self.release(claim_id, at_once=True))
+        await self._configured.wait()
+        orphans = [
+            each for each in self._claims.ids() if each.startswith(kind) and not each.startswith(successor)
+        ]
+        await asyncio.gather(*(self._claims.end(each, at_once=True) for each in orphans))
 
     async def poll(self, name: str) -> Telemetry | None:
         monitor = (await self._devices()).monitors.get(name)
         return await monitor.poll() if monitor else None
 
-    async def holds(self, artifact: Artifact) -> Artifact | None:
-        return await asyncio.to_thread(transfer.received, artifact)
+    async def holds(self, artifact: Artifact, rehash: bool) -> Artifact | None:
+        return await asyncio.to_thread(transfer.received, artifact, rehash)
 
     async def receive(self, piece: transfer.Piece) -> None:
         await asyncio.to_thread(transfer.store, piece)
@@ -145,7 +106,7 @@ class HostActor(Actor[HostConfig]):
         if self._group is None:
             group = DeviceGroup(self._find_tracker, self.config.secret, self.config.policy)
             await group.start(self.config.listen)
-            self._group = group
+            self._group, self._claims = group, Claims(group, self.config.token)
         self._reported = {}
         self._group.set_devices(self.config.devices, self.config.drained)
 
@@ -166,30 +127,3 @@ class HostActor(Actor[HostConfig]):
         except WorkerLost as error:
             raise ConnectionError(error) from None
         return address
-
-    async def _acquire(self, claim: Claim) -> Staged:
-        group = await self._devices()
-        prefix = f"{self.config.token}/" if self.config.token else ""
-        try:
-            gateway, lease = await group.request(claim.device, prefix, claim.user, claim.priority)
-        except ConnectionError as error:
-            raise WorkerLost(str(error)) from None
-        self._leases[claim.id] = lease
-        # The Coordinator that would release it may have died.
-        forget = asyncio.get_running_loop().call_later
-        lease.ended.add_done_callback(lambda _: forget(FORGET_SECONDS, self._leases.pop, claim.id, None))
-        monitor = group.monitors[claim.device]
-        cooled = 0.0
-
-        async def prepare(endpoint: Endpoint) -> Delivery | None:
-            nonlocal cooled
-            delivery = await endpoint.send(claim.artifact.bundle, claim.artifact.folder, claim.rehash)
-            start = time.monotonic()
-            while cooled < claim.cool_down_seconds and monitor.telemetry and too_hot(monitor.telemetry):
-                await asyncio.sleep(min(COOLING_POLL_SECONDS, claim.cool_down_seconds - cooled))
-                await monitor.poll()
-                cooled = time.monotonic() - start
-            return delivery
-
-        delivery = await lease.claim(prepare)
-        return Staged(gateway, lease.ticket, delivery, cooled)

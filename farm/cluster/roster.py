@@ -12,6 +12,7 @@ from farm.cluster.remote import Remote
 from farm.cluster.runner_actor import RunnerActor
 from farm.cluster.tracker_actor import TrackerActor, TrackerReport
 from farm.core.device import Device
+from farm.core.errors import Unreachable
 from farm.core.status import WAIT_BUCKETS, DeviceState, DeviceStatus, FarmStatus
 
 
@@ -53,13 +54,13 @@ def farm_status(
     )
 
 
-def silence(device: Device) -> str:
+def silence(device: Device) -> Unreachable:
     if device.site:
-        return f'site: no Ray node with the resource "site:{device.site}" answers'
-    return "farm: the actor that looks after it is starting"
+        return Unreachable("site", f'no Ray node with the resource "site:{device.site}" answers')
+    return Unreachable("farm", "the actor that looks after it is starting")
 
 
 def _silent(device: Device, state: DeviceState) -> DeviceStatus:
     return DeviceStatus(
-        device.name, device.backend, device.pool, device.labels, state, silence(device), site=device.site
+        device.name, device.backend, device.pool, device.labels, state, str(silence(device)), site=device.site
     )

@@ -9,7 +9,7 @@ from __future__ import annotations
 import asyncio
 import importlib
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 from farm.cluster.actor import Actor
@@ -17,8 +17,9 @@ from farm.cluster.host_actor import HostActor
 from farm.cluster.remote import Remote
 from farm.core.artifact import Artifact
 from farm.core.errors import WorkerLost
+from farm.core.loop import Loop
 from farm.core.telemetry import Telemetry
-from farm.measure.tasks import Measured, Place, ProfilingTask, TimingTask
+from farm.measure.tasks import Measured, Place, Task
 
 DEVICES_PER_RUNNER = 30
 """TVM allows a process 32 RPC sessions."""
@@ -29,26 +30,27 @@ class RunnerActor(Actor[None]):
         super().__init__(environment)
         os.environ["TVM_USE_RUNTIME_LIB"] = "1"  # Half the memory, and no compiler is needed here.
         self._threads = ThreadPoolExecutor(DEVICES_PER_RUNNER)
+        self._polls = Loop("farm-polls")
         self._loaded = self._threads.submit(importlib.import_module, "farm.measure.perform")
 
     async def perform(
         self,
         place: Place,
         artifact: Artifact,
-        task: TimingTask | ProfilingTask,
+        task: Task,
         host: Remote[HostActor],
         device: str,
     ) -> Measured:
-        loop = asyncio.get_running_loop()
-
         def poll() -> Telemetry | None:
             try:
-                polled: Telemetry | None = asyncio.run_coroutine_threadsafe(
-                    host.call(HostActor.poll, device), loop
-                ).result()
+                return self._polls.wait(host.call(HostActor.poll, device))
             except WorkerLost:
                 return None
-            return polled
 
-        perform: Callable[..., Measured] = (await asyncio.wrap_future(self._loaded)).perform
-        return await loop.run_in_executor(self._threads, perform, place, artifact, task, poll)
+        def work() -> Measured:
+            from farm.measure.perform import perform
+
+            return perform(place, artifact, task, poll)
+
+        await asyncio.wrap_future(self._loaded)
+        return await asyncio.wrap_future(self._threads.submit(work))

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import logging
 import os
 import secrets
 import shutil
 import signal
 import socket
-import subprocess
 import tempfile
 import threading
 import warnings
@@ -21,11 +19,11 @@ from typing import Any
 
 import psutil
 import ray
-from ray._private import ray_constants, worker
-from ray._private.node import Node
-from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
+from farm.cluster import ray_patches
 from farm.cluster.actor import USER_HOME
+from farm.cluster.watchdog import ended_with_us
+from farm.core import locks
 from farm.core.errors import FarmError, InputError
 from farm.core.network import is_loopback, parse_address
 
@@ -91,8 +89,11 @@ def has_site(site: str) -> bool:
     return f"site:{site}" in ray.cluster_resources()
 
 
-def is_connected() -> bool:
-    return bool(ray.is_initialized())
+def can_join(address: str) -> bool:
+    """False once this process is connected to another Ray."""
+    if _Shared.users:
+        return _Shared.cluster.address == address
+    return not ray.is_initialized()
 
 
 def node_environment(folder: Path) -> dict[str, str]:
@@ -115,9 +116,7 @@ def _private() -> Iterator[Cluster]:
         token.write_text(secrets.token_hex(32))
         stack.enter_context(_settings(str(token), loopback=True))
         stack.callback(_shut_down, folder)
-        # Three Python processes that a farm has no use for, and that would double its time to start.
-        unused = _without(Node, "start_monitor", "start_log_monitor", "start_api_server")
-        with _environment(node_environment(folder)), unused:
+        with _environment(node_environment(folder)), ray_patches.without_unused_processes():
             context = _init(
                 address="local",
                 include_dashboard=False,
@@ -126,7 +125,7 @@ def _private() -> Iterator[Cluster]:
                 object_store_memory=OBJECT_STORE_BYTES,
                 _temp_dir=str(folder),
             )
-        stack.enter_context(_ended_with_us(_started(folder)))
+        stack.enter_context(ended_with_us(process.pid for process in _started(folder)))
         yield Cluster(context.address_info["gcs_address"], str(token))
 
 
@@ -146,11 +145,10 @@ def _joined(cluster: Cluster) -> Iterator[Cluster]:
 
 
 def _init(**arguments: Any) -> Any:
-    AuthenticationTokenLoader.instance().reset_cache()
+    ray_patches.forget_token()
     on_terminate = signal.getsignal(signal.SIGTERM)
     try:
-        # That listener prints to stdout, which may be a JSON document, whenever an actor or node dies.
-        with warnings.catch_warnings(), _without(worker, "listen_error_messages"):
+        with warnings.catch_warnings(), ray_patches.without_error_listener():
             warnings.simplefilter("ignore")
             return ray.init(
                 namespace=NAMESPACE, logging_level=logging.CRITICAL, log_to_driver=False, **arguments
@@ -171,23 +169,7 @@ def _settings(token_file: str | None, loopback: bool) -> Iterator[None]:
     if loopback:
         # Whatever its name says, this is what makes Ray bind 127.0.0.1 on Linux too.
         variables["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
-    # Ray has read these two from the environment when it was imported.
-    before = ray_constants.ENABLE_RAY_CLUSTER, ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV
-    ray_constants.ENABLE_RAY_CLUSTER, ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = not loopback, False
-    try:
-        with _environment(variables):
-            yield
-    finally:
-        ray_constants.ENABLE_RAY_CLUSTER, ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = before
-
-
-@contextlib.contextmanager
-def _without(owner: object, *functions: str) -> Iterator[None]:
-    """`ray.init` has no arguments for these, which is why pyproject.toml holds Ray to one minor version."""
-    with contextlib.ExitStack() as stack:
-        for name in functions:
-            stack.callback(setattr, owner, name, getattr(owner, name))
-            setattr(owner, name, lambda *_, **__: None)
+    with ray_patches.offline(loopback), _environment(variables):
         yield
 
 
@@ -212,25 +194,16 @@ def _temporary_folder() -> Iterator[Path]:
     Its lock keeps systemd from cleaning it under a farm that stands for months, and shows which
     folders were left by a farm that was killed.
     """
-    for old in Path("/tmp").glob(f"{_FOLDER_PREFIX}*"):
-        with contextlib.suppress(OSError), _locked(old):
+    for old in Path("/tmp").glob(f"{_FOLDER_PREFIX}*/"):
+        with contextlib.suppress(OSError, locks.LockHeld):
             if (old / "token").exists() and old.stat().st_uid == os.getuid():
-                shutil.rmtree(old)
+                with locks.locked(old, locks.give_up_after(0)):
+                    shutil.rmtree(old)
     with (
         tempfile.TemporaryDirectory(prefix=_FOLDER_PREFIX, dir="/tmp", ignore_cleanup_errors=True) as name,
-        _locked(Path(name), wait=True),
+        locks.locked(Path(name)),
     ):
         yield Path(name)
-
-
-@contextlib.contextmanager
-def _locked(folder: Path, wait: bool = False) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-        yield
-    finally:
-        os.close(descriptor)
 
 
 def _started(folder: Path) -> list[psutil.Process]:
@@ -249,20 +222,3 @@ def _shut_down(folder: Path) -> None:
     for process in started:
         with contextlib.suppress(psutil.Error):
             process.kill()
-
-
-@contextlib.contextmanager
-def _ended_with_us(processes: list[psutil.Process]) -> Iterator[None]:
-    """Should this process be killed, two of Ray's would linger for a minute, trying to report it."""
-    command = ["/bin/sh", "-c", 'read -r _ || kill -9 "$@"', "sh", *(str(p.pid) for p in processes)]
-    with subprocess.Popen(
-        command,
-        stdin=subprocess.PIPE,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-        start_new_session=True,
-    ) as watchdog:
-        try:
-            yield
-        finally:
-            watchdog.kill()

@@ -27,10 +27,9 @@ from farm.cluster.roster import Post, Roster, farm_status
 from farm.cluster.runner_actor import DEVICES_PER_RUNNER, RunnerActor
 from farm.cluster.tracker_actor import TrackerActor, TrackerConfig
 from farm.core.device import Device
-from farm.core.errors import FarmError, InputError, WorkerLost
+from farm.core.errors import FarmError, FarmStopped, InputError, WorkerLost
 from farm.core.status import DeviceState, DeviceStatus, FarmStatus
 from farm.devices.health import Policy
-from farm.hosting.monitor import same_connection
 from farm.jobs import control_files
 from farm.leasing.client import Address
 
@@ -103,7 +102,7 @@ class Supervisor:
     def check(self) -> None:
         """The Coordinator cannot leave this node, so its lasting silence means that Ray itself has died."""
         if self._silent_seconds > (LOST_SECONDS if self.coordinator.version >= 0 else START_SECONDS):
-            raise FarmError("Ray has stopped answering, so the farm stops; `farm resume` continues a run")
+            raise FarmStopped("Ray has stopped answering, so the farm stops; `farm resume` continues a run")
 
     def status(self) -> FarmStatus:
         """From the latest pings, so it never waits."""
@@ -145,7 +144,7 @@ class Supervisor:
         devices = dict(self._wanted)
         for name in self.coordinator.report or ():
             old = self._posts[name].device if name in self._posts else None
-            if old and not (name in devices and same_connection(old, devices[name])):
+            if old and not (name in devices and old.connects_like(devices[name])):
                 devices[name] = old
         drained = control_files.drained()
         if drained == self._drained and devices == {name: post.device for name, post in self._posts.items()}:

@@ -12,7 +12,8 @@ from pathlib import Path
 
 from farm.core import folders
 from farm.core.artifact import EXPECTED, Artifact
-from farm.core.errors import BuildFailed, Unreachable
+from farm.core.bundle import file_sha256
+from farm.core.errors import ArtifactLost, Unreachable
 
 PIECE_BYTES = 16 * 1024 * 1024
 LIMIT_BYTES = 4 * 1024**3
@@ -37,7 +38,7 @@ def pieces(artifact: Artifact) -> Iterator[Piece]:
                     last = start + PIECE_BYTES >= size
                     yield Piece(_folder(artifact).name, name, transfer, file.read(PIECE_BYTES), last)
     except OSError as error:
-        raise BuildFailed(f"{error.filename} has left the cache; run again") from None
+        raise ArtifactLost(f"{error.filename} has left the cache") from None
 
 
 def store(piece: Piece) -> None:
@@ -52,14 +53,16 @@ def store(piece: Piece) -> None:
         if piece.last:
             part.replace(folder / piece.name)
     except OSError as error:
-        raise Unreachable(f"disk: the site's node cannot write {folder}: {error.strerror}") from None
+        raise Unreachable("disk", f"the site's node cannot write {folder}: {error.strerror}") from None
 
 
-def received(artifact: Artifact) -> Artifact | None:
+def received(artifact: Artifact, rehash: bool) -> Artifact | None:
     """The artifact as it lies on this node, if it is all here."""
     folder = _folder(artifact)
     try:
         sizes = {name: (folder / name).stat().st_size for name in _names(artifact)}
+        if rehash and any(file_sha256(folder / f.name) != f.sha256 for f in artifact.bundle.files):
+            return None
         os.utime(folder)
     except OSError:
         return None
@@ -76,7 +79,7 @@ def _root() -> Path:
 
 
 def _folder(artifact: Artifact) -> Path:
-    return _root() / f"{artifact.key[:32]}-{artifact.bundle.digest}"
+    return _root() / f"{artifact.key[:32]}-{artifact.bundle.digest}-{artifact.build_id}"
 
 
 def _evict() -> None:

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import fcntl
 import json
 import os
 import re
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,6 +18,7 @@ from farm.config import document
 from farm.config.inventory import parse_inventory
 from farm.config.text import Encoding, read_text
 from farm.config.validation import resolve
+from farm.core import locks
 from farm.core.device import Device
 from farm.core.errors import InputError
 
@@ -32,7 +31,8 @@ def append_device(path: str | Path, name: str, entry: Mapping[str, Any]) -> None
     try:
         file = path.resolve()
         file.parent.mkdir(parents=True, exist_ok=True)
-        with _locked(file.parent):
+        # The file itself is replaced, so its folder holds the lock against other `farm add` commands.
+        with locks.locked(file.parent.resolve()):
             text, encoding = _present(path)
             _replace(file, encoding.encode(_with_device(text, path, name, entry)))
     except OSError as error:
@@ -167,17 +167,6 @@ def _add_lines(text: str, index: int, addition: Any, column: int) -> str:
         head += newline
     dumped = yaml.safe_dump(addition, sort_keys=False, allow_unicode=True, width=_UNWRAPPED)
     return head + "".join(" " * column + line + newline for line in dumped.split("\n")[:-1]) + text[index:]
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """Lets `farm add` run many times at once. The file itself is replaced, so it cannot hold the lock."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)
 
 
 def _replace(file: Path, data: bytes) -> None:

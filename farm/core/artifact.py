@@ -11,8 +11,11 @@ Its folder holds:
 
 from __future__ import annotations
 
+import hashlib
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from pathlib import Path
 from typing import Literal
 
@@ -26,6 +29,15 @@ KERNELS = "kernels.so"
 EXPECTED = "expected.npz"
 
 
+class Reuse(Enum):
+    """When an artifact in the cache is taken instead of a new build."""
+
+    UNTOUCHED = auto()
+    """Its files have their sizes and times."""
+    HASHED = auto()
+    """Its files have their content, which takes longer to find out."""
+
+
 @dataclass(frozen=True)
 class BuildRequest:
     workload: Workload
@@ -35,6 +47,7 @@ class BuildRequest:
     """Also link KERNELS, so that each of `Artifact.kernels` can be timed alone."""
     records: Path | None = None
     """The folder of tuning records for all targets, which the `tuned` schedule reads."""
+    reuse: Reuse = Reuse.UNTOUCHED
 
 
 @dataclass(frozen=True)
@@ -92,6 +105,14 @@ class Artifact:
     cached: bool = False
     """Whether this build was found in the cache."""
     warnings: tuple[str, ...] = ()
+    build_id: str = ""
+    """New with each build, also of the same files."""
+
+    @property
+    def digest(self) -> str:
+        """Names what is timed: the files, and how they are called."""
+        called = [self.bundle.digest, self.kind, self.entry, [[arg.shape, arg.dtype] for arg in self.args]]
+        return hashlib.sha256(json.dumps(called).encode()).hexdigest()[:32]
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Literal, Protocol
 
 from farm.core.bundle import Bundle
+from farm.core.errors import Unreachable
 from farm.core.platform import Facts
 from farm.core.telemetry import Telemetry
 
@@ -22,6 +23,12 @@ class Ending:
 
     how: Literal["finished", "crashed", "deadline", "lost", "cancelled"]
     detail: str = ""
+    fault: Unreachable | None = None
+    """Where it is `lost`."""
+
+    @classmethod
+    def lost(cls, fault: Unreachable) -> Ending:
+        return cls("lost", str(fault), fault)
 
 
 @dataclass(frozen=True)
@@ -50,11 +57,13 @@ class Endpoint(Protocol):
     async def connect(self) -> Facts | None:
         """Make it ready for leases. None where it cannot be probed."""
 
-    async def lost(self) -> str:
+    async def lost(self) -> Unreachable:
         """Wait until the connection breaks, and say how."""
 
-    async def take(self) -> Channel:
-        """Wait for the machine's turn."""
+    async def take(self, more: bool = False) -> Channel:
+        """Wait for the machine. With `more`, nobody else gets it before the next `take`, or `release`."""
+
+    def release(self) -> None: ...
 
     async def spare(self) -> Channel | None:
         """A channel for a health check, or None where that would disturb someone."""

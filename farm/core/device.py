@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from pathlib import Path
 from typing import Any, Literal
@@ -91,6 +91,10 @@ class Device:
     def managed(self) -> bool:
         """Whether the farm runs its own agent there."""
         return isinstance(self.address, Local | Ssh)
+
+    def connects_like(self, other: Device) -> bool:
+        """Whether the two differ only in what needs no new connection."""
+        return replace(self, pool=other.pool, labels=other.labels) == other
 
     def locate(self, problem: str) -> str:
         """A problem with its entry, behind the entry's place."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 from collections.abc import Iterable
 from enum import StrEnum
+from typing import Literal
 
 
 class Status(StrEnum):
@@ -61,10 +62,34 @@ class OutOfMemory(JobError):
     status = Status.OUT_OF_MEMORY
 
 
+class ArtifactLost(BuildFailed):
+    """Its files have left the cache, or are no longer the ones that were built."""
+
+
+FailedStep = Literal[
+    "inventory", "drained", "farm", "site",
+    "name", "connect", "host key", "login", "link",
+    "probe", "disk", "runtime", "gpu", "busy",
+]  # fmt: skip
+
+
 class Unreachable(JobError):
-    """The device's own fault, not the workload's. The message starts with the step that failed."""
+    """The device's own fault, not the workload's."""
 
     status = Status.UNREACHABLE
+
+    def __init__(self, step: FailedStep, detail: str, timed_out: bool = False) -> None:
+        super().__init__(step, detail, timed_out)
+        self.step = step
+        self.detail = detail
+        self.timed_out = timed_out
+
+    def __str__(self) -> str:
+        return f"{self.step}: {self.detail}"
+
+
+class FarmStopped(FarmError):
+    """The farm that did the work is gone for good."""
 
 
 class WorkerLost(Exception):

@@ -16,6 +16,10 @@ def home() -> Path:
     return _folder("FARM_HOME", platformdirs.user_data_path("tvm-farm"))
 
 
+def store() -> Path:
+    return home() / "results.db"
+
+
 def records() -> Path:
     """Tuning records."""
     return home() / "tuning"

@@ -69,3 +69,5 @@ class Progress:
     """What each busy device is doing."""
     new_results: tuple[Result, ...]
     ended: bool
+    waiting: str | None = None
+    """What holds the whole run up."""

@@ -1,31 +1,37 @@
-"""An event loop on a thread of its own, behind the blocking Python API."""
+"""The bridge between blocking code and an event loop on a thread of its own."""
 
 from __future__ import annotations
 
 import asyncio
+import logging
 import threading
 from collections.abc import Coroutine
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from farm.core.errors import FarmError
+from farm.core.errors import FarmError, WorkerLost
 
 T = TypeVar("T")
 
+log = logging.getLogger("farm")
+
 
 class Loop:
-    def __init__(self) -> None:
+    def __init__(self, name: str = "farm") -> None:
         self._loop = asyncio.new_event_loop()
-        # Calls that were given up on end in errors that nobody wants to read.
-        self._loop.set_exception_handler(lambda _loop, _context: None)
-        self._thread = threading.Thread(target=self._loop.run_forever, name="farm", daemon=True)
+        self._loop.set_exception_handler(_report)
+        self._thread = threading.Thread(target=self._loop.run_forever, name=name, daemon=True)
         self._thread.start()
 
-    def wait(self, work: Coroutine[Any, Any, T]) -> T:
-        """Ctrl-C cancels the work."""
+    def start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         if self._loop.is_closed():
             work.close()
             raise FarmError("this Fleet is closed; use it inside its `with` block, or connect again")
-        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        return asyncio.run_coroutine_threadsafe(work, self._loop)
+
+    def wait(self, work: Coroutine[Any, Any, T]) -> T:
+        """Ctrl-C cancels the work."""
+        future = self.start(work)
         try:
             return future.result()
         finally:
@@ -36,6 +42,13 @@ class Loop:
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()
+
+
+def _report(_loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """Work that was given up on ends in the farm's usual errors. Any other is a fault that must be seen."""
+    error = context.get("exception")
+    expected = error is None or isinstance(error, FarmError | WorkerLost | ConnectionError)
+    log.log(logging.DEBUG if expected else logging.ERROR, "%s: %r", context["message"], error)
 
 
 async def _cancel_others() -> None:

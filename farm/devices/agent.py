@@ -30,13 +30,20 @@ class Agent:
         agent.niceness = await agent._expect("ready", ANSWER_SECONDS)
         return agent
 
+    @classmethod
+    async def reserve(cls, transport: Transport, command: str, owner: str) -> Agent:
+        """Returns once only agents that lock as `reserved` can get the machine, which lasts until it ends."""
+        agent = cls(await Script.start(transport, f"{command} {owner} {WAIT_SECONDS}\nexit"))
+        await agent._expect("reserved", WAIT_SECONDS)
+        return agent
+
     async def machine_is_taken(self) -> bool:
         await self._script.write(b"peek\n")
         return bool(await self._expect("taken", ANSWER_SECONDS))
 
-    async def lock(self, owner: str) -> None:
+    async def lock(self, owner: str, reserved: bool = False) -> None:
         """Wait for the machine's turn. A holder with the same `owner` is ours, abandoned, and is ended."""
-        await self._script.write(f"lock {owner} {WAIT_SECONDS}\n".encode())
+        await self._script.write(f"lock {owner} {WAIT_SECONDS} {reserved:d}\n".encode())
         await self._expect("locked", WAIT_SECONDS)
 
     async def serve(self, seconds: float) -> None:
@@ -66,9 +73,11 @@ class Agent:
                             on_failure.pop_all()
                             return int(answer[2])
             except TimeoutError:
-                raise Unreachable(f"runtime: the agent was not {word} within {seconds:g} s") from None
+                raise Unreachable(
+                    "runtime", f"the agent was not {word} within {seconds:g} s", timed_out=True
+                ) from None
             said = _last_words(await self._script.end())
-            raise Unreachable(f"runtime: the agent ended before it was {word}: {said or 'no message'}")
+            raise Unreachable("runtime", f"the agent ended before it was {word}: {said or 'no message'}")
 
 
 def parse_ending(stderr: str) -> Ending:
@@ -76,7 +85,7 @@ def parse_ending(stderr: str) -> Ending:
     said = _last_words(stderr)
     output = f"; its last output: {said}" if said else ""
     if not reports:
-        return Ending("lost", f"link: the agent or the link to it was lost{output}")
+        return Ending.lost(Unreachable("link", f"the agent or the link to it was lost{output}"))
     how, number = reports[-1][0], int(reports[-1][1])
     if how == "signal":
         name = signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"
@@ -84,7 +93,7 @@ def parse_ending(stderr: str) -> Ending:
     if how == "exit" and number:
         return Ending("crashed", f"the process on the device exited with status {number}{output}")
     if how == "terminated":
-        return Ending("lost", "link: the agent was told to stop, as at a shutdown")
+        return Ending.lost(Unreachable("link", "the agent was told to stop, as at a shutdown"))
     return Ending("deadline" if how == "deadline" else "finished")
 
 

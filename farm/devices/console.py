@@ -8,6 +8,7 @@ import secrets
 import shlex
 from collections.abc import Iterable
 
+from farm.core.errors import Unreachable
 from farm.devices.shell import ANSWER_SECONDS, Script, Transport
 
 _TOOLS = 'PATH="$PATH:/usr/bin:/bin"; LC_ALL=C; export LC_ALL; umask 077'
@@ -37,7 +38,7 @@ class Console:
         try:
             return await self._answer(shell, seconds, keep=True)
         except EOFError:
-            raise ScriptFailed("the link was lost") from None
+            raise Unreachable("link", "the link to the device was lost") from None
 
     async def feed(self, text: str, blocks: Iterable[bytes], seconds: float) -> None:
         """Run a script that reads these from its stdin, in a shell of its own."""
@@ -52,9 +53,9 @@ class Console:
                 script.end_input()
                 await self._answer(script, seconds, keep=False)
             except TimeoutError:
-                raise ScriptFailed("the upload has stalled") from None
+                raise Unreachable("link", "an upload has stalled", timed_out=True) from None
             except EOFError:
-                raise ScriptFailed("the link was lost") from None
+                raise Unreachable("link", "the link to the device was lost") from None
 
     def close(self) -> None:
         if self._idle:

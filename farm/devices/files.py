@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import hashlib
 import posixpath
 import secrets
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from farm.core.bundle import Bundle, BundleFile
 from farm.core.channel import Delivery
-from farm.core.errors import BuildFailed, Unreachable
+from farm.core.errors import ArtifactLost, Unreachable
 from farm.devices.console import Console, ScriptFailed
 from farm.devices.shell import ANSWER_SECONDS
 
 BLOCK_BYTES = 1024 * 1024
 SLOWEST_BYTES_PER_SECOND = 2 * 1024 * 1024
 """Of hashing on a device, or of writing out to an SD card."""
+_IN_USE = ".in-use"
 
 
 async def deliver(
@@ -25,13 +27,17 @@ async def deliver(
     sources: Mapping[str, Path],
     cache: str,
     limit_bytes: int,
+    user: str,
     rehash: bool = True,
 ) -> Delivery:
-    """Send what the device lacks. Without `rehash`, a file of the right size is taken to be right."""
+    """Send what the device lacks. Without `rehash`, a file of the right size is taken to be right.
+
+    The bundle is safe from eviction until the same `user`, a file's name, is sent another.
+    """
     folder = posixpath.join(cache, bundle.digest)
     patience = ANSWER_SECONDS + bundle.size / SLOWEST_BYTES_PER_SECOND
     try:
-        listing = await console.run(_list(bundle, folder, rehash), patience)
+        listing = await console.run(_list(bundle, cache, user, rehash), patience)
         found = {tuple(line.split(maxsplit=1)) for line in listing.decode(errors="replace").splitlines()}
         missing = [f for f in bundle.files if (f.sha256 if rehash else str(f.size), f.name) not in found]
         if missing:
@@ -39,14 +45,18 @@ async def deliver(
         for file in missing:
             await _upload(console, file, sources[file.name], folder, patience)
     except ScriptFailed as error:
-        raise Unreachable(f"disk: cannot store {bundle.size / 1e6:.1f} MB in {cache}: {error}") from None
+        raise Unreachable("disk", f"cannot store {bundle.size / 1e6:.1f} MB in {cache}: {error}") from None
     return Delivery(folder, sum(file.size for file in missing))
 
 
-def _list(bundle: Bundle, folder: str, rehash: bool) -> str:
+def _list(bundle: Bundle, cache: str, user: str, rehash: bool) -> str:
     names = shlex.join(file.name for file in bundle.files)
     return f"""
-        folder={shlex.quote(folder)}
+        cache={shlex.quote(cache)}
+        folder=$cache/{bundle.digest}
+        [ -d "$cache/{_IN_USE}" ] || mkdir -p "$cache/{_IN_USE}" || exit
+        # On a full disk this fails, and making room must still be tried.
+        echo {bundle.digest} >"$cache/{_IN_USE}/{user}"
         [ -d "$folder" ] || mkdir -p "$folder" && cd "$folder" && {"touch ." if rehash else "true"} || exit
         set --
         for file in {names}; do [ ! -f "$file" ] || set -- "$@" "$file"; done
@@ -58,12 +68,22 @@ def _make_room(cache: str, bundle: Bundle, limit_bytes: int) -> str:
     return f"""
         cd {shlex.quote(cache)} || exit
         used={bundle.size // 1024}
-        find . -name '*.part-*' -mmin +60 -exec rm -f {{}} + 2>/dev/null
+        find . \\( -name '*.part-*' -o -path './{_IN_USE}/*' \\) -mmin +60 \\
+            -prune -exec rm -rf {{}} + 2>/dev/null
+        in_use() {{ grep -qs "$1" {_IN_USE}/*; }}
         for folder in $(ls -t | grep '^[0-9a-f]\\{{32\\}}$'); do
             [ "$folder" = {bundle.digest} ] && continue
             set -- $(du -sk "$folder" 2>/dev/null) 0
             used=$((used + $1))
-            [ "$used" -le {limit_bytes // 1024} ] || rm -rf "$folder"
+            [ "$used" -le {limit_bytes // 1024} ] || in_use "$folder" || {{
+                # A neighbour may have asked for it just now, so it is set aside and looked up again.
+                mv "$folder" "$folder.part-$$" || continue
+                if in_use "$folder" && [ ! -e "$folder" ]; then
+                    mv "$folder.part-$$" "$folder"
+                else
+                    rm -rf "$folder.part-$$"
+                fi
+            }}
         done
         true"""
 
@@ -78,9 +98,22 @@ async def _upload(console: Console, file: BundleFile, source: Path, folder: str,
         rm -f {part}
         df -Pk . | {{ read -r _; read -r disk _ _ free _ && echo "($disk has $free kB free)"; }} >&2
         exit 1"""
+    await console.feed(text, _blocks(file, source), patience)
+
+
+def _blocks(file: BundleFile, source: Path) -> Iterator[bytes]:
+    """The last block is held back unless all were right, so that the device keeps no wrong file."""
+    digest = hashlib.sha256()
     try:
-        content = source.open("rb")
+        with source.open("rb") as content:
+            block = content.read(BLOCK_BYTES)
+            while following := content.read(BLOCK_BYTES):
+                digest.update(block)
+                yield block
+                block = following
     except OSError as error:
-        raise BuildFailed(f"{source} has left the cache ({error.strerror}); run again") from None
-    with content:
-        await console.feed(text, iter(lambda: content.read(BLOCK_BYTES), b""), patience)
+        raise ArtifactLost(f"{source} has left the cache ({error.strerror})") from None
+    digest.update(block)
+    if digest.hexdigest() != file.sha256:
+        raise ArtifactLost(f"{source} has changed since it was built")
+    yield block

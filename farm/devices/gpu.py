@@ -43,8 +43,9 @@ def gpu_platform(device: Device, described: str, host: Platform) -> Platform:
         gpu = _read_gpu(dict(_FACT.findall(described)))
     except (KeyError, ValueError):
         raise Unreachable(
-            f"runtime: the description of the GPU is incomplete ({described.strip()[-200:]!r}); "
-            "check the GPU's driver with clinfo or nvidia-smi"
+            "runtime",
+            f"the description of the GPU is incomplete ({described.strip()[-200:]!r}); "
+            "check the GPU's driver with clinfo or nvidia-smi",
         ) from None
     target = _target(device.backend, gpu) | {"host": host.target}
     return Platform(target, host.arch, device.backend, gpu)

@@ -8,8 +8,9 @@ import os
 import signal
 from dataclasses import dataclass, field
 
+from farm.core.errors import Unreachable
+
 POWER_CYCLE_SECONDS = 120.0
-_CURABLE = ("connect:", "link:", "runtime: no answer", "runtime: the agent was not")
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class Health:
     def served(self) -> None:
         self._strikes.clear()
 
-    def failed(self, now: float, was_up: bool, reason: str) -> Recovery:
+    def failed(self, now: float, was_up: bool, fault: Unreachable) -> Recovery:
         policy = self.policy
         if was_up:
             self._strikes = [*(t for t in self._strikes if now - t < policy.strike_memory_seconds), now]
@@ -60,7 +61,7 @@ class Health:
             self._down_since = now
         # Cutting the power mends no wrong name, key, login or folder, and may hit someone's work.
         curable = self.can_power_cycle and (
-            reason.startswith(_CURABLE) or (was_up and reason.startswith("runtime:"))
+            fault.step in ("connect", "link") or (fault.step == "runtime" and (was_up or fault.timed_out))
         )
         long_outage = curable and now - self._down_since >= policy.outage_seconds
         quarantined = len(self._strikes) >= policy.strikes or long_outage

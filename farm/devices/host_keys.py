@@ -30,21 +30,24 @@ class HostKey:
 
 class UntrustedHost(Unreachable):
     def __init__(self, key: HostKey) -> None:
-        super().__init__(key)
+        super().__init__("host key", _advice(key))
         self.key = key
 
-    def __str__(self) -> str:
-        key = self.key
-        if key.changed:
-            forget = shlex.join(["ssh-keygen", "-R", key.pattern, "-f", str(key.file)])
-            return (
-                f"host key: the key of {key.pattern} has changed, to {key.fingerprint}. If the device "
-                f"was reinstalled, run `{forget}` and then `farm check` to approve the new key"
-            )
+    def __reduce__(self) -> tuple[type[UntrustedHost], tuple[HostKey]]:
+        return UntrustedHost, (self.key,)
+
+
+def _advice(key: HostKey) -> str:
+    if key.changed:
+        forget = shlex.join(["ssh-keygen", "-R", key.pattern, "-f", str(key.file)])
         return (
-            f"host key: {key.pattern} is not in {key.file}. Its fingerprint is {key.fingerprint}; "
-            "run `farm check` in a terminal to approve it"
+            f"the key of {key.pattern} has changed, to {key.fingerprint}. If the device "
+            f"was reinstalled, run `{forget}` and then `farm check` to approve the new key"
         )
+    return (
+        f"{key.pattern} is not in {key.file}. Its fingerprint is {key.fingerprint}; "
+        "run `farm check` in a terminal to approve it"
+    )
 
 
 def read_known_hosts(files: Sequence[Path]) -> bytes:

@@ -8,7 +8,7 @@ import shlex
 from dataclasses import dataclass, replace
 
 from farm.core.device import Backend, Device
-from farm.core.errors import FarmError, Unreachable
+from farm.core.errors import FailedStep, FarmError, Unreachable
 from farm.core.folders import MACHINE_LOCK
 from farm.core.platform import Facts
 from farm.devices import cpu, files, gpu, snapshot
@@ -37,6 +37,13 @@ class Installation:
     workdir: str
     """Absolute."""
     agent_command: str
+    reserve_command: str | None
+    """None for a device that does not take turns with the others of its machine."""
+
+
+def file_name(device: Device) -> str:
+    """Tells its files from those of other devices with the same `workdir`."""
+    return hashlib.sha256(device.name.encode()).hexdigest()[:16]
 
 
 def sensing(device: Device, script: str) -> str:
@@ -52,19 +59,19 @@ async def install(console: Console, device: Device) -> Installation:
     seen = await take_snapshot(console, device)
     system, _, native_arch = seen.get("uname.txt", "").strip().partition(" ")
     if system != "Linux":
-        raise Unreachable(f"probe: the device runs {system or 'an unknown system'}; the agent needs Linux")
+        raise Unreachable("probe", f"the device runs {system or 'an unknown system'}; the agent needs Linux")
     arch = device.arch or native_arch
     if arch != native_arch and not device.emulator:
         raise Unreachable(
-            f"probe: the inventory says {arch}, but the device is {native_arch}; set `emulator`"
+            "probe", f"the inventory says {arch}, but the device is {native_arch}; set `emulator`"
         )
     workdir = await _make_workdir(console, device)
     try:
         needed = await asyncio.to_thread(runtime.runtime, arch, device.backend, bool(device.runtime_dir))
     except FarmError as error:
-        raise Unreachable(f"runtime: {error}") from None
+        raise Unreachable("runtime", f"{error}") from None
     sent = await files.deliver(
-        console, needed.bundle, needed.sources, f"{workdir}/runtimes", RUNTIME_CACHE_BYTES
+        console, needed.bundle, needed.sources, f"{workdir}/runtimes", RUNTIME_CACHE_BYTES, file_name(device)
     )
 
     def program(name: str, *arguments: str) -> str:
@@ -85,10 +92,15 @@ async def install(console: Console, device: Device) -> Installation:
         libraries = _OWN_LIBRARIES.format(folder=quote_path(device.runtime_dir), backend=device.backend)
     else:
         libraries = f"set -- {shlex.join(f'{sent.folder}/{name}' for name in needed.libraries)}\n"
-    own_lock = f"{workdir}/leases/{hashlib.sha256(device.name.encode()).hexdigest()[:16]}.lock"
+    own_lock = f"{workdir}/leases/{file_name(device)}.lock"
     lock = MACHINE_LOCK if device.exclusive else own_lock
     serve = program(runtime.AGENT, "serve", lock, f"{workdir}/leases", ",".join(map(str, facts.cores)))
-    return Installation(facts, workdir, f'{_exports(device, facts.threads)}{libraries}exec {serve} "$@"')
+    reserve = (
+        f"{_exports(device)}exec {program(runtime.AGENT, 'reserve', lock)}" if device.exclusive else None
+    )
+    return Installation(
+        facts, workdir, f'{_exports(device, facts.threads)}{libraries}exec {serve} "$@"', reserve
+    )
 
 
 def _exports(device: Device, threads: int | None = None) -> str:
@@ -110,8 +122,8 @@ async def _make_workdir(console: Console, device: Device) -> str:
     return (await _step("disk", console, text)).decode(errors="surrogateescape").removesuffix("\n")
 
 
-async def _step(name: str, console: Console, text: str) -> bytes:
+async def _step(step: FailedStep, console: Console, text: str) -> bytes:
     try:
         return await console.run(text, 2 * ANSWER_SECONDS)
     except ScriptFailed as error:
-        raise Unreachable(f"{name}: {error}") from None
+        raise Unreachable(step, str(error)) from None

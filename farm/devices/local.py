@@ -10,6 +10,7 @@ import subprocess
 import threading
 from pathlib import Path
 
+from farm.core.errors import Unreachable
 from farm.devices.shell import CHUNK_BYTES, Pipes
 
 # Ray gives its workers OMP_NUM_THREADS=1 and the like, which must not reach a timing.
@@ -48,8 +49,8 @@ class LocalTransport:
 
         return Pipes(stdin, stdout, stderr, close)
 
-    async def lost(self) -> str:
-        return await asyncio.Future[str]()
+    async def lost(self) -> Unreachable:
+        return await asyncio.Future[Unreachable]()
 
     async def close(self) -> None:
         return None

@@ -16,7 +16,7 @@ from farm.core.telemetry import Telemetry
 from farm.devices import files, snapshot, telemetry
 from farm.devices.agent import Agent
 from farm.devices.console import Console, ScriptFailed
-from farm.devices.install import install, sensing
+from farm.devices.install import file_name, install, sensing
 from farm.devices.local import LocalTransport
 from farm.devices.shell import Transport
 from farm.devices.ssh import SshTransport
@@ -36,6 +36,7 @@ class ManagedDevice:
         self._owner = owner
         self._opened = contextlib.AsyncExitStack()
         self._standby: asyncio.Task[Agent] | None = None
+        self._reserving: Agent | None = None
         limit = device.env.get("FARM_DEVICE_CACHE_MB", str(DEFAULT_CACHE_MB))
         if not limit.isdecimal():
             raise InputError(f'env: FARM_DEVICE_CACHE_MB must be a whole number, not "{limit}"')
@@ -49,15 +50,27 @@ class ManagedDevice:
         self._standby = self._start_agent()
         return replace(self._installation.facts, niceness=(await self._standby).niceness)
 
-    async def lost(self) -> str:
+    async def lost(self) -> Unreachable:
         return await self._transport.lost()
 
-    async def take(self) -> Agent:
+    async def take(self, more: bool = False) -> Agent:
         agent, _ = await self._ready_agent()
         # The next one starts while this lease is still loading, long before it times anything.
         self._standby = self._standby or self._start_agent()
-        await agent.lock(self._owner)
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(agent.abandon)
+            if more and not self._reserving and (command := self._installation.reserve_command):
+                self._reserving = await Agent.reserve(self._transport, command, self._owner)
+            await agent.lock(self._owner, reserved=self._reserving is not None)
+            on_failure.pop_all()
+        if not more:
+            self.release()
         return agent
+
+    def release(self) -> None:
+        if self._reserving:
+            self._reserving.abandon()
+            self._reserving = None
 
     async def spare(self) -> Agent | None:
         agent, taken = await self._ready_agent()
@@ -73,16 +86,19 @@ class ManagedDevice:
     async def poll(self) -> Telemetry | None:
         try:
             output = await self._console.run(sensing(self._device, snapshot.poll_script()), POLL_SECONDS)
-        except ScriptFailed:
+        except (ScriptFailed, Unreachable):
             return None
         return telemetry.read(snapshot.parse(output), self._device)
 
     async def send(self, bundle: Bundle, folder: Path, rehash: bool) -> Delivery:
         sources = {file.name: folder / file.name for file in bundle.files}
         cache = f"{self._installation.workdir}/artifacts"
-        return await files.deliver(self._console, bundle, sources, cache, self._cache_bytes, rehash)
+        return await files.deliver(
+            self._console, bundle, sources, cache, self._cache_bytes, file_name(self._device), rehash
+        )
 
     async def close(self) -> None:
+        self.release()
         standby, self._standby = self._standby, None
         if standby and not standby.cancel() and not standby.cancelled() and not standby.exception():
             standby.result().abandon()

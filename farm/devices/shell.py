@@ -47,7 +47,7 @@ class Transport(Protocol):
     async def shell(self) -> Pipes:
         """Start `sh`."""
 
-    async def lost(self) -> str:
+    async def lost(self) -> Unreachable:
         """Wait until the link breaks, and say how."""
 
     async def close(self) -> None: ...
@@ -76,11 +76,11 @@ class Script:
                     on_failure.callback(script.close)
                     # Whatever comes first was printed by the login's start-up files.
                     if not (await script.read_until(_BEGIN)).endswith(_BEGIN):
-                        raise Unreachable(f"login: cannot run sh: {await script.end() or 'link lost'}")
+                        raise Unreachable("login", f"cannot run sh: {await script.end() or 'link lost'}")
                     on_failure.pop_all()
                 return script
         except TimeoutError:
-            raise Unreachable(f"login: sh did not start within {ANSWER_SECONDS:g} s") from None
+            raise Unreachable("login", f"sh did not start within {ANSWER_SECONDS:g} s") from None
 
     async def read(self) -> bytes:
         data, self._unread = self._unread, b""

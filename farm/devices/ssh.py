@@ -14,6 +14,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from farm.core.errors import FailedStep
+
 with warnings.catch_warnings():
     # Its import warns about DSA with a current `cryptography`.
     warnings.simplefilter("ignore")
@@ -71,14 +73,14 @@ class SshTransport:
                 "exec sh", encoding=None, request_pty=False
             )
         except (asyncssh.Error, OSError) as error:
-            raise Unreachable(f"link: cannot start a command: {error}") from None
+            raise Unreachable("link", f"cannot start a command: {error}") from None
         return Pipes(
             process.stdin, process.stdout, process.stderr, process.channel.abort, (OSError, asyncssh.Error)
         )
 
-    async def lost(self) -> str:
+    async def lost(self) -> Unreachable:
         await self._client.ended.wait()
-        return f"link: {self._client.error or 'the device closed the connection'}"
+        return Unreachable("link", str(self._client.error or "the device closed the connection"))
 
     async def close(self) -> None:
         for connection in reversed(self._connections):
@@ -91,7 +93,7 @@ class SshTransport:
                 return
             except (asyncssh.ConnectionLost, ConnectionResetError, BrokenPipeError) as error:
                 if attempt == LOGIN_ATTEMPTS:
-                    raise Unreachable(f"connect: {hop.host} hung up before the login ({error})") from None
+                    raise Unreachable("connect", f"{hop.host} hung up before the login ({error})") from None
                 await asyncio.sleep(random.uniform(0.1, 0.5) * attempt)
 
     async def _log_in(self, hop: Ssh) -> asyncssh.SSHClientConnection:
@@ -104,7 +106,7 @@ class SshTransport:
         try:
             known = asyncssh.import_known_hosts(read_known_hosts(files).decode(errors="replace"))
         except (OSError, ValueError) as error:
-            raise Unreachable(f"host key: cannot read {files[0]}: {error}") from None
+            raise Unreachable("host key", f"cannot read {files[0]}: {error}") from None
         try:
             async with _login_slot(where), asyncio.timeout(CONNECT_SECONDS):
                 return await asyncssh.connect(
@@ -122,29 +124,29 @@ class SshTransport:
         except (asyncssh.ConnectionLost, ConnectionResetError, BrokenPipeError):
             raise
         except socket.gaierror as error:
-            raise Unreachable(f"name: cannot resolve {options.host}: {error.strerror}") from None
+            raise Unreachable("name", f"cannot resolve {options.host}: {error.strerror}") from None
         except TimeoutError:
-            raise Unreachable(f"connect: no answer from {where} within {CONNECT_SECONDS:g} s") from None
+            raise Unreachable("connect", f"no answer from {where} within {CONNECT_SECONDS:g} s") from None
         except ConnectionRefusedError:
             raise Unreachable(
-                f"connect: {where} refused the connection. Is it on, with sshd running?"
+                "connect", f"{where} refused the connection. Is it on, with sshd running?"
             ) from None
         except asyncssh.HostKeyNotVerifiable as error:
             if (key := client.refused_key) is None:
-                raise Unreachable(f"host key: {where}: {error}") from None
+                raise Unreachable("host key", f"{where}: {error}") from None
             pattern = f"[{name}]:{port}" if port else name
             text = key.export_public_key().decode().strip()
             changed = bool(known.match(name, "", port)[0])
             raise UntrustedHost(HostKey(pattern, text, key.get_fingerprint(), files[0], changed)) from None
         except asyncssh.KeyExchangeFailed as error:
-            step = "host key" if "host key" in str(error) else "connect"
-            raise Unreachable(f"{step}: {where} and {files[0]} have nothing in common: {error}") from None
+            step: FailedStep = "host key" if "host key" in str(error) else "connect"
+            raise Unreachable(step, f"{where} and {files[0]} have nothing in common: {error}") from None
         except asyncssh.PermissionDenied:
             raise Unreachable(
-                f"login: {where} refused {options.username}. {_login_advice(hop, options)}"
+                "login", f"{where} refused {options.username}. {_login_advice(hop, options)}"
             ) from None
         except (asyncssh.Error, OSError, ValueError) as error:
-            raise Unreachable(f"connect: {where}: {error}") from None
+            raise Unreachable("connect", f"{where}: {error}") from None
 
 
 @contextlib.asynccontextmanager
@@ -176,19 +178,19 @@ def _options(hop: Ssh) -> asyncssh.SSHClientConnectionOptions:
     try:
         return asyncssh.SSHClientConnectionOptions(host=hop.host, config=(), **_settings(hop))
     except OSError as error:
-        raise Unreachable(f"login: cannot read {error.filename}: {error.strerror}") from None
+        raise Unreachable("login", f"cannot read {error.filename}: {error.strerror}") from None
     except asyncssh.KeyImportError as error:
         raise Unreachable(
-            f"login: {hop.identity_file or 'IdentityFile'} is no private key: {error}"
+            "login", f"{hop.identity_file or 'IdentityFile'} is no private key: {error}"
         ) from None
     except ValueError as error:
-        raise Unreachable(f"name: ~/.ssh/config: {error}") from None
+        raise Unreachable("name", f"~/.ssh/config: {error}") from None
 
 
 def _route(address: Ssh, depth: int = 0) -> list[Ssh]:
     """Each hop is ours to open: asyncssh would give jump hosts no keepalive and not our known_hosts."""
     if depth > MAX_HOPS:
-        raise Unreachable(f"name: the ProxyJump lines of ~/.ssh/config go in a circle at {address.host}")
+        raise Unreachable("name", f"the ProxyJump lines of ~/.ssh/config go in a circle at {address.host}")
     jumps = list(address.jump)
     if not jumps and isinstance(configured := _options(address).tunnel, str):
         for text in configured.split(","):

@@ -10,12 +10,14 @@ import socket
 import struct
 import subprocess
 import sys
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from farm.core.errors import BuildFailed, FarmError
-from farm.engines.fork_worker import Work
+from farm.engines.work import Work
 
 START_SECONDS = 180.0
+MOST_AT_ONCE = 8
+T = TypeVar("T")
 _LENGTH = struct.Struct("!i")
 
 
@@ -26,6 +28,9 @@ class CompilerLost(BuildFailed):
 class ForkServer:
     def __init__(self) -> None:
         self._warm: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+        # Light work has places of its own, so that it does not queue behind builds that wait for a timing.
+        places = min(len(os.sched_getaffinity(0)), MOST_AT_ONCE)
+        self._places = {heavy: asyncio.Semaphore(places) for heavy in (True, False)}
 
     def warm_up(self) -> socket.socket:
         if self._warm is None or self._warm[0].poll() is not None:
@@ -45,8 +50,12 @@ class ForkServer:
             self._warm = (process, ours)
         return self._warm[1]
 
-    async def do(self, work: Work) -> Any:
+    async def do(self, work: Work[T]) -> T:
         """Cancelling this kills the work."""
+        async with self._places[work.heavy]:
+            return cast(T, await self._do(work))
+
+    async def _do(self, work: Work[Any]) -> object:
         ours, theirs = socket.socketpair()
         reader, writer = await asyncio.open_unix_connection(sock=ours)
         with contextlib.closing(writer):

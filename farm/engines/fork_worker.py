@@ -19,41 +19,17 @@ import sys
 import tempfile
 import time
 import traceback
-from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import IO, Any, NoReturn
 
 from farm.core.channel import WAIT_SECONDS
-from farm.core.device import Target
 from farm.core.errors import BuildFailed, FarmError
 from farm.core.locks import compiling
-from farm.core.platform import Platform
-from farm.core.workload import Workload
-
-CHECK_SECONDS = 120.0
+from farm.engines import versions
+from farm.engines.work import Work
 
 _PR_SET_PDEATHSIG = 1
 _TAIL_BYTES = 600
-
-
-@dataclass(frozen=True)
-class Work:
-    function: str
-    """As `module:name`, so that whoever asks need not import TVM."""
-    arguments: tuple[Any, ...]
-    seconds: float
-    heavy: bool = True
-    """Whether it must wait for timings on this machine, and they for it."""
-    warm_up: tuple[str, ...] = ()
-    """Modules to keep imported for later work."""
-
-
-def resolving(target: Target | str, probed: Platform | None) -> Work:
-    return Work("farm.compiler.targets:resolve", (target, probed), CHECK_SECONDS, heavy=False)
-
-
-def checking(workload: Workload) -> Work:
-    return Work("farm.compiler.check:check_workload", (workload,), CHECK_SECONDS, heavy=False)
 
 
 class _HungUp(Exception):
@@ -63,21 +39,30 @@ class _HungUp(Exception):
 def main() -> None:
     control = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    for module in ("engines.tvm", "compiler.explain", "compiler.targets"):
-        importlib.import_module(f"farm.{module}")
+    _import_compiler()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while descriptors := socket.recv_fds(control, 1, 1)[1]:
         with Connection(descriptors[0]) as client, contextlib.suppress(EOFError, OSError):
-            work: Work = client.recv()
-            for module in work.warm_up:
-                with contextlib.suppress(ImportError):  # The worker meets it again, and reports it.
-                    importlib.import_module(module)
+            work: Work[Any] = client.recv()
+            with contextlib.suppress(ImportError):  # The worker meets it again, and reports it.
+                importlib.import_module(work.function.partition(":")[0])
             if os.fork() == 0:
                 control.close()
                 _watch(client, work)
 
 
-def _watch(client: Connection, work: Work) -> NoReturn:
+def _import_compiler() -> None:
+    """All of it at once, so that the name under which its artifacts are cached is that of the code in use."""
+    toolset = versions.loaded()
+    for pattern in versions.COMPILER_SOURCES:
+        for file in versions.PACKAGE.glob(pattern):
+            parts = file.relative_to(versions.PACKAGE.parent).with_suffix("").parts
+            importlib.import_module(".".join(parts).removesuffix(".__init__"))
+    if versions.on_disk() != toolset:
+        sys.exit("the compiler was edited while it was being imported")
+
+
+def _watch(client: Connection, work: Work[Any]) -> NoReturn:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     give_up = time.monotonic() + WAIT_SECONDS
 
@@ -99,7 +84,7 @@ def _watch(client: Connection, work: Work) -> NoReturn:
         os._exit(0)
 
 
-def _supervise(client: Connection, work: Work) -> bytes:
+def _supervise(client: Connection, work: Work[Any]) -> bytes:
     with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as answer:
         worker = os.fork()
         if worker == 0:
@@ -130,7 +115,7 @@ def _await_exit(worker: int, client: Connection, seconds: float) -> bool:
     return True
 
 
-def _work(work: Work, output: IO[bytes], answer: IO[bytes]) -> NoReturn:
+def _work(work: Work[Any], output: IO[bytes], answer: IO[bytes]) -> NoReturn:
     status = 1
     try:
         os.setpgid(0, 0)

@@ -18,7 +18,7 @@ from farm.core.artifact import EXPECTED, KERNELS, LIBRARY, Artifact, BuildReques
 from farm.core.bundle import Bundle
 from farm.core.errors import BuildFailed, InputError
 from farm.core.workload import Library
-from farm.engines import cache
+from farm.engines import cache, versions
 from farm.workloads import tensors
 from farm.workloads.tensors import Array
 
@@ -77,7 +77,7 @@ def _build(request: BuildRequest, key: str, folder: Path) -> Artifact:
         program.reference,
         kernels=kernels,
         build_seconds=stages.seconds,
-        tvm_build=cache.tvm_build(),
+        tvm_build=versions.loaded().tvm_build,
         warnings=program.warnings,
     )
     return _with_sizes(artifact, program, weights)

@@ -5,14 +5,16 @@ from __future__ import annotations
 import asyncio
 import collections
 import contextlib
+import functools
 from collections.abc import Awaitable, Callable, Collection, Sequence
 
+from farm.core.claim import Claim
 from farm.core.device import Device
-from farm.core.errors import Unreachable
+from farm.core.errors import Unreachable, WorkerLost
 from farm.core.network import dialable
 from farm.devices.health import Policy
 from farm.hosting.lease import Lease
-from farm.hosting.monitor import Monitor, same_connection
+from farm.hosting.monitor import Monitor
 from farm.leasing import client, wire
 from farm.leasing.client import Address
 from farm.leasing.gateway import Client, Gateway
@@ -54,7 +56,7 @@ class DeviceGroup:
         self._drained = drained
         for name, monitor in self.monitors.items():
             wanted = self._wanted.get(name)
-            if name not in self._retiring and not (wanted and same_connection(monitor.device, wanted)):
+            if name not in self._retiring and not (wanted and monitor.device.connects_like(wanted)):
                 self._retiring[name] = asyncio.create_task(self._replace(monitor))
         for name, device in self._wanted.items():
             if name not in self.monitors:
@@ -68,18 +70,29 @@ class DeviceGroup:
         """Its monitor, unless that is about to be replaced."""
         return None if name in self._retiring else self.monitors.get(name)
 
-    async def request(self, name: str, prefix: str, user: str, priority: int) -> tuple[Address, Lease]:
-        """Queue for a device like any client, and say where the gateway is."""
+    @property
+    def gateway_port(self) -> int:
+        return int(self._gateway.sockets[0].getsockname()[1])
+
+    async def request(self, claim: Claim, token: str | None) -> tuple[Address, Lease, bool]:
+        """Where the gateway is, the lease, and whether it directly follows the holder's last one."""
+        monitor = self.monitors.get(claim.device)
+        if monitor and claim.follows and (lease := await monitor.lease_again(claim.holder, claim.user)):
+            return (self._tracker[0], self.gateway_port), lease, True
+        # A holder lets go only once it stands in the queue again. Priority then decides, not a race.
+        let_go = functools.partial(monitor.release, claim.holder) if monitor else None
+        key = f"{token}/{claim.device}" if token else claim.device
         try:
             await asyncio.wait_for(self._linked.wait(), wire.STALL_SECONDS)
-            grant = await client.request(self._tracker, prefix + name, user, priority)
+            grant = await client.request(self._tracker, key, claim.user, claim.priority, let_go)
         except client.Refused as refusal:
-            raise Unreachable(str(refusal)) from None
+            raise Unreachable("farm", str(refusal)) from None
         except wire.BROKEN as error:
-            raise ConnectionError(f"the tracker is away ({error!r})") from None
-        if found := self._lease_of(grant.ticket, user):
-            return (grant.host, grant.port), found[1]
-        raise ConnectionError("the device was withdrawn as it was granted, or a stock server has its name")
+            raise WorkerLost(f"the tracker is away ({error!r})") from None
+        if found := self._lease_of(grant.ticket, claim.user):
+            self.monitors[found[0]].reserve(claim.holder)
+            return (grant.host, grant.port), found[1], False
+        raise WorkerLost("the device was withdrawn as it was granted, or a stock server has its name")
 
     async def _replace(self, monitor: Monitor) -> None:
         await monitor.retire(patient=True)
@@ -116,7 +129,7 @@ class DeviceGroup:
             await asyncio.sleep(RELINK_SECONDS)
 
     async def _use_link(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        writer.write(wire.encode([Code.HOST, self._secret, self._gateway.sockets[0].getsockname()[1]]))
+        writer.write(wire.encode([Code.HOST, self._secret, self.gateway_port]))
         self._link, self._offered = writer, {}
         try:
             for monitor in self.monitors.values():

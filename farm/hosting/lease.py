@@ -18,8 +18,9 @@ RUNNER_SECONDS = 45.0
 
 
 @dataclass(frozen=True)
-class _Claim:
+class _Preparation:
     prepare: Callable[[Endpoint], Awaitable[Delivery | None]]
+    more: bool
     done: asyncio.Future[Delivery | None]
 
 
@@ -30,11 +31,11 @@ class Lease:
         self.since = time.monotonic()
         self.ended: asyncio.Future[Ending] = asyncio.Future()
         self._endpoint = endpoint
-        self._arrivals: asyncio.Queue[Client | _Claim] = asyncio.Queue()
+        self._arrivals: asyncio.Queue[Client | _Preparation] = asyncio.Queue()
         self._client: Client | None = None
-        self._claim: _Claim | None = None
+        self._claim: _Preparation | None = None
         self._channel: Channel | None = None
-        self._verdict = Ending("cancelled", "the lease was cancelled")
+        self._ending = Ending("cancelled", "the lease was cancelled")
         self._work = asyncio.create_task(self._serve())
         self._closing = asyncio.create_task(self._close())
 
@@ -50,23 +51,25 @@ class Lease:
         self._arrivals.put_nowait(client)
         return True
 
-    async def claim(self, prepare: Callable[[Endpoint], Awaitable[Delivery | None]]) -> Delivery | None:
+    async def claim(
+        self, prepare: Callable[[Endpoint], Awaitable[Delivery | None]], more: bool
+    ) -> Delivery | None:
         """Run `prepare` once it is this machine's turn, so that sending files disturbs no timing."""
         if self._work.done():
-            raise Unreachable("link: the lease ended before it was used")
-        self._claim = _Claim(prepare, asyncio.Future())
+            raise Unreachable("link", "the lease ended before it was used")
+        self._claim = _Preparation(prepare, more, asyncio.Future())
         self._arrivals.put_nowait(self._claim)
         return await asyncio.shield(self._claim.done)
 
-    def end(self, verdict: Ending | None = None) -> None:
-        self._verdict = verdict or self._verdict
+    def end(self, ending: Ending | None = None) -> None:
+        self._ending = ending or self._ending
         self._work.cancel()
 
     async def _serve(self) -> Ending:
         try:
             arrival = await asyncio.wait_for(self._arrivals.get(), CONNECT_SECONDS)
             self._channel = await self._take(arrival)
-            if isinstance(arrival, _Claim):
+            if isinstance(arrival, _Preparation):
                 arrival.done.set_result(await arrival.prepare(self._endpoint))
                 arrival = await asyncio.wait_for(self._arrivals.get(), RUNNER_SECONDS)
         except TimeoutError:
@@ -74,9 +77,9 @@ class Lease:
         assert isinstance(arrival, Client)
         return await arrival.relay(self._channel)
 
-    async def _take(self, arrival: Client | _Claim) -> Channel:
-        if isinstance(arrival, _Claim):
-            return await self._endpoint.take()
+    async def _take(self, arrival: Client | _Preparation) -> Channel:
+        if isinstance(arrival, _Preparation):
+            return await self._endpoint.take(arrival.more)
         watch = asyncio.create_task(arrival.hung_up())
         watch.add_done_callback(lambda _: None if watch.cancelled() else self.end())
         try:
@@ -89,13 +92,13 @@ class Lease:
         error = None if self._work.cancelled() else self._work.exception()
         if error:
             # A full disk fails the job that needed the room; a smaller one may still run.
-            own_fault = isinstance(error, Unreachable) and not str(error).startswith("disk:")
-            ending = Ending("lost" if own_fault else "cancelled", str(error))
+            fault = error if isinstance(error, Unreachable) and error.step != "disk" else None
+            ending = Ending.lost(fault) if fault else Ending("cancelled", str(error))
         else:
-            ending = self._verdict if self._work.cancelled() else self._work.result()
+            ending = self._ending if self._work.cancelled() else self._work.result()
         if self._claim and not self._claim.done.done():
             self._claim.done.set_exception(
-                error if isinstance(error, JobError) else Unreachable(ending.detail)
+                error if isinstance(error, JobError) else ending.fault or Unreachable("farm", ending.detail)
             )
             self._claim.done.exception()  # Its caller may be gone.
         try:

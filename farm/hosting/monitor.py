@@ -8,7 +8,6 @@ import random
 import secrets
 import time
 from collections.abc import Callable
-from dataclasses import replace
 
 from farm.core.channel import Ending, Endpoint
 from farm.core.device import Device, RpcServer, TrackerKey
@@ -24,6 +23,8 @@ from farm.leasing.foreign import ForeignDevice
 from farm.leasing.wire import ProtocolError
 
 CHECK_SECONDS = 15.0
+RESERVED_SECONDS = 5.0
+"""How long a device waits for its holder's next claim."""
 
 
 def endpoint_of(device: Device, owner: str) -> Endpoint:
@@ -42,9 +43,13 @@ async def check(endpoint: Endpoint) -> bool:
             await channel.serve(CHECK_SECONDS)
             await rpc.check(channel)
     except TimeoutError:
-        raise Unreachable(f"runtime: no answer to an RPC call within {CHECK_SECONDS:g} s") from None
+        raise Unreachable(
+            "runtime", f"no answer to an RPC call within {CHECK_SECONDS:g} s", timed_out=True
+        ) from None
     except ProtocolError as error:
-        raise Unreachable(f"runtime: an RPC call failed: {(await channel.close()).detail or error}") from None
+        raise Unreachable(
+            "runtime", f"an RPC call failed: {(await channel.close()).detail or error}"
+        ) from None
     finally:
         await channel.close()
     return True
@@ -63,6 +68,10 @@ class Monitor:
         self.trying = True
         """Whether an attempt to connect is under way, or about to be."""
         self.misconfigured = False
+        self.fault: Unreachable | None = None
+        """Why it is down."""
+        self._holder: str | None = None
+        self._lapse: asyncio.TimerHandle | None = None
         self._health = Health(policy)
         self._changed = changed
         self._log = log
@@ -76,7 +85,7 @@ class Monitor:
         self._busy_seconds = 0.0
         self._logged = (DeviceState.STARTING, "connecting")
         self._woken = asyncio.Event()
-        self._fault: asyncio.Future[str] = asyncio.Future()
+        self._failed: asyncio.Future[Unreachable] = asyncio.Future()
         self._task = asyncio.create_task(self._keep())
 
     def status(self) -> DeviceStatus:
@@ -118,13 +127,29 @@ class Monitor:
     def grant(self, ticket: str, user: str) -> Lease | None:
         """The lease of this ticket. The tracker's word and its client may arrive in either order."""
         if self._endpoint and self.ticket and secrets.compare_digest(ticket.encode(), self.ticket.encode()):
-            self.lease = Lease(self._endpoint, ticket, user)
-            self.lease.ended.add_done_callback(self._lease_ended)
-            self._settle()
+            self._begin_lease(self._endpoint, ticket, user)
         if self.lease and secrets.compare_digest(ticket.encode(), self.lease.ticket.encode()):
             self.lease.user = user or self.lease.user
             return self.lease
         return None
+
+    def reserve(self, holder: str) -> None:
+        """After the present lease the device is offered to nobody, until `release`."""
+        if self.lease:
+            self._holder = holder
+
+    def release(self, holder: str | None) -> None:
+        if holder and holder == self._holder:
+            self._end_reservation()
+            self._settle()
+
+    async def lease_again(self, holder: str, user: str) -> Lease | None:
+        """Without the tracker, if the device is still reserved for this holder and in service."""
+        if self._holder == holder and self.lease:
+            await asyncio.shield(self.lease.ended)
+        if self._holder != holder or self.lease or not self._endpoint or self._drained or self._retiring:
+            return None
+        return self._begin_lease(self._endpoint, _new_ticket(), user)
 
     def renew_ticket(self) -> None:
         self.ticket = None
@@ -156,41 +181,61 @@ class Monitor:
 
     def _settle(self) -> None:
         state, reason = self._state()
-        free = state is DeviceState.IDLE and not self.lease and not self._retiring
-        self.ticket = (self.ticket or f"farm:{secrets.token_hex(16)}") if free else None
+        free = state is DeviceState.IDLE and not (self.lease or self._holder or self._retiring)
+        self.ticket = (self.ticket or _new_ticket()) if free else None
         if state is not DeviceState.BUSY and (state, reason) != self._logged:
             why = reason or ("undrained" if self._logged[0] is DeviceState.DRAINED else "its check passed")
             self._log(f"{self.device.name}: {self._logged[0]} -> {state}: {why}")
             self._logged = (state, reason)
         self._changed(self)
 
+    def _begin_lease(self, endpoint: Endpoint, ticket: str, user: str) -> Lease:
+        if self._lapse:
+            self._lapse.cancel()
+        lease = self.lease = Lease(endpoint, ticket, user)
+        lease.ended.add_done_callback(self._lease_ended)
+        self._settle()
+        return lease
+
+    def _end_reservation(self) -> None:
+        self._holder = None
+        if self._lapse:
+            self._lapse.cancel()
+        if self._endpoint:
+            self._endpoint.release()
+
     def _lease_ended(self, ended: asyncio.Future[Ending]) -> None:
         assert self.lease
         self._busy_seconds += time.monotonic() - self.lease.since
         self.lease = None
-        if ended.result().how != "lost":
+        if self._holder:
+            self._lapse = asyncio.get_running_loop().call_later(RESERVED_SECONDS, self.release, self._holder)
+        else:
+            self._end_reservation()
+        if (fault := ended.result().fault) is None:
             self._health.served()
-        elif not self._fault.done():
-            self._fault.set_result(ended.result().detail)
-            self._go_down(DeviceState.DOWN, ended.result().detail)
+        elif not self._failed.done():
+            self._failed.set_result(fault)
+            self._go_down(DeviceState.DOWN, fault)
         self._settle()
 
-    def _go_down(self, state: DeviceState, reason: str) -> None:
+    def _go_down(self, state: DeviceState, fault: Unreachable) -> None:
+        self._end_reservation()
         self._endpoint = self.telemetry = None
-        self._trouble = (state, reason)
+        self.fault, self._trouble = fault, (state, str(fault))
 
     async def _keep(self) -> None:
         while True:
-            was_up, reason = await self._connect_and_watch()
+            was_up, fault = await self._connect_and_watch()
             # A drained device may be down because someone is working on it.
             self._health.can_power_cycle = self.device.power_cycle is not None and not self._drained
-            recovery = self._health.failed(time.monotonic(), was_up, reason)
-            self._go_down(DeviceState.QUARANTINED if recovery.quarantined else DeviceState.DOWN, reason)
+            recovery = self._health.failed(time.monotonic(), was_up, fault)
+            self._go_down(DeviceState.QUARANTINED if recovery.quarantined else DeviceState.DOWN, fault)
             self.trying = False
             self._woken.clear()
             self._settle()
             if lease := self.lease:
-                lease.end(Ending("lost", reason))
+                lease.end(Ending.lost(fault))
                 await asyncio.shield(lease.ended)
             if recovery.power_cycle and self.device.power_cycle:
                 self._log(f"{self.device.name}: {await power_cycle(self.device.power_cycle)}")
@@ -198,7 +243,7 @@ class Monitor:
                 await asyncio.wait_for(self._woken.wait(), recovery.retry_seconds)
             self.trying = True
 
-    async def _connect_and_watch(self) -> tuple[bool, str]:
+    async def _connect_and_watch(self) -> tuple[bool, Unreachable]:
         """Returns once it fails: whether it had come up, and why."""
         was_up = self.misconfigured = False
         try:
@@ -208,29 +253,31 @@ class Monitor:
                 self._facts = await endpoint.connect()
                 if await check(endpoint):
                     self.telemetry = await endpoint.poll()
-                was_up, self.trying, self._endpoint, self._fault = True, False, endpoint, asyncio.Future()
+                was_up, self.trying, self._endpoint, self._failed = True, False, endpoint, asyncio.Future()
                 self._health.came_up()
                 self._settle()
                 watches = [asyncio.create_task(endpoint.lost()), asyncio.create_task(self._check(endpoint))]
-                for watch in (*watches, self._fault):
+                for watch in (*watches, self._failed):
                     stack.callback(watch.cancel)
-                await asyncio.wait([*watches, self._fault], return_when=asyncio.FIRST_COMPLETED)
-                return True, next(watch.result() for watch in (*watches, self._fault) if watch.done())
+                await asyncio.wait([*watches, self._failed], return_when=asyncio.FIRST_COMPLETED)
+                return True, next(watch.result() for watch in (*watches, self._failed) if watch.done())
         except InputError as error:
             self.misconfigured = True
-            return was_up, f"probe: {error}"
+            return was_up, Unreachable("probe", str(error))
+        except Unreachable as error:
+            return was_up, error
         except FarmError as error:
-            return was_up, str(error)
+            return was_up, Unreachable("runtime", str(error))
         except Exception as error:
             # A device that answers nonsense must not end the task that would bring it back.
-            return was_up, f"probe: unexpected {error!r}"
+            return was_up, Unreachable("probe", f"unexpected {error!r}")
 
-    async def _check(self, endpoint: Endpoint) -> str:
+    async def _check(self, endpoint: Endpoint) -> Unreachable:
         while True:
             await asyncio.sleep(self.check_every_seconds * random.uniform(0.7, 1.3))
-            if not self.lease and await check(endpoint) and not self.lease:
+            if not (self.lease or self._holder) and await check(endpoint) and not self.lease:
                 await self.poll()
 
 
-def same_connection(old: Device, new: Device) -> bool:
-    return replace(old, pool=new.pool, labels=new.labels) == new
+def _new_ticket() -> str:
+    return f"farm:{secrets.token_hex(16)}"

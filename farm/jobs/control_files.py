@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import hashlib
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO
 
-from farm.core import folders
+from farm.core import folders, locks
 from farm.core.errors import FarmError, InputError
 
 CANCEL_SECONDS = 30.0
@@ -44,37 +42,19 @@ def running(run_id: str, afresh: bool) -> Iterator[None]:
     """
     path = _run_file(run_id, "lock")
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("a") as file:
-        if not lock_soon(file):
-            raise InputError(f"run {run_id} is still running; `farm cancel {run_id}` stops it")
+    with contextlib.ExitStack() as held:
+        try:
+            held.enter_context(locks.locked(path, locks.give_up_after(locks.LOOK_SECONDS), remove=True))
+        except locks.LockHeld:
+            raise InputError(f"run {run_id} is still running; `farm cancel {run_id}` stops it") from None
         if afresh:
             _run_file(run_id, "cancel").unlink(missing_ok=True)
-        try:
-            yield
-        finally:
-            _run_file(run_id, "cancel").unlink(missing_ok=True)
-            path.unlink(missing_ok=True)
-
-
-def lock_soon(file: IO[str]) -> bool:
-    """Whoever only looks at a lock holds it for a moment too."""
-    for _ in range(10):
-        with contextlib.suppress(BlockingIOError):
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return True
-        time.sleep(0.01)
-    return False
+        held.callback(_run_file(run_id, "cancel").unlink, missing_ok=True)
+        yield
 
 
 def is_running(run_id: str) -> bool:
-    try:
-        with _run_file(run_id, "lock").open() as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
-    except FileNotFoundError:
-        pass
-    return False
+    return locks.is_locked(_run_file(run_id, "lock"))
 
 
 def cancel_wanted(run_id: str) -> bool:

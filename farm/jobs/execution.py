@@ -6,23 +6,24 @@ import asyncio
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from farm.core import folders
 from farm.core.artifact import Artifact, BuildRequest
-from farm.core.errors import FarmError, InputError, JobError, Status, Unreachable
+from farm.core.errors import FarmError, InputError, JobError, Status
 from farm.core.job import Job, RunOptions
 from farm.core.platform import Facts
 from farm.core.result import Result, Stopped
 from farm.core.workload import Schedule
 from farm.jobs.job_state import JobState
-from farm.jobs.workers import Workers, refuse_oversized
+from farm.jobs.rotation import rotate
+from farm.jobs.session import DeviceSession
+from farm.jobs.workers import Workers
 from farm.results import leaving
 from farm.workloads import identity
 
 GROUP_SIZE = 8
 """Jobs interleaved at once. More would hold results back for long, and crowd the device's cache."""
-MAX_LOSSES = 3
 
 
 def groups(jobs: Sequence[Job]) -> Iterator[list[Job]]:
@@ -38,6 +39,14 @@ def groups(jobs: Sequence[Job]) -> Iterator[list[Job]]:
         yield group
 
 
+@dataclass(frozen=True)
+class _Build:
+    request: BuildRequest
+    task: asyncio.Task[tuple[Artifact, str]]
+    shared: bool
+    """Whether another job had asked for it first."""
+
+
 class Execution:
     def __init__(
         self,
@@ -48,7 +57,7 @@ class Execution:
         first_group: int,
         record: Callable[[Result], None],
     ) -> None:
-        self.activities: dict[str, str] = {}
+        self._sessions: dict[str, DeviceSession] = {}
         self._workers = workers
         self._user = user
         self._options = options
@@ -60,6 +69,10 @@ class Execution:
             numbered = enumerate(groups(list(its_jobs)), first_group)
             self._by_device[device] = [[JobState(job, options, n) for job in group] for n, group in numbered]
             self._open |= {t.job.number: t for group in self._by_device[device] for t in group}
+
+    @property
+    def activities(self) -> dict[str, str]:
+        return {name: session.activity for name, session in self._sessions.items()}
 
     async def run(self) -> None:
         """When cancelled, it still records each job: with the processes that it has, or as cancelled."""
@@ -85,103 +98,62 @@ class Execution:
 
     async def _run_device(self, name: str, states: list[list[JobState]]) -> None:
         everything = [state for group in states for state in group]
+        session = self._sessions[name] = DeviceSession(self._workers, name, self._options, self._user)
         try:
-            self.activities[name] = "connecting"
-            for state in everything:
-                state.device = self._workers.device(name)
-            facts = await self._workers.ready(name)
-            builds = {state.job.number: self._start_build(state.job, facts) for state in everything}
-            for group in states:
-                for state in group:
-                    state.facts = facts
-                    self.activities[name] = f"compiling {state.job.workload.name} ({state.job.schedule})"
-                    await self._take_build(state, facts, *builds[state.job.number])
-                await self._interleave(name, facts, group)
+            with session:
+                for state in everything:
+                    state.device = self._workers.device(name)
+                facts = await session.ready()
+                builds = {state.job.number: self._start_build(state.job, facts) for state in everything}
+                for group in states:
+                    for state in group:
+                        await self._deploy(session, state, builds[state.job.number])
+                    await self._interleave(session, group)
         except (JobError, InputError) as error:
             status = error.status if isinstance(error, JobError) else Status.UNSUPPORTED
             for state in everything:
                 if state.job.number in self._open:
                     self._close(state.failed(status, str(error)))
         finally:
-            del self.activities[name]
+            del self._sessions[name]
 
-    def _start_build(self, job: Job, facts: Facts) -> tuple[asyncio.Task[tuple[Artifact, str]], bool]:
-        """The build, and whether another job had asked for it first."""
+    def _start_build(self, job: Job, facts: Facts) -> _Build:
+        records = folders.records() if job.schedule is Schedule.TUNED else None
+        request = BuildRequest(job.workload, job.schedule, facts.platform, records=records)
         key = repr((job.workload.definition, job.schedule, facts.platform))
         shared = key in self._builds
         if not shared:
-            self._builds[key] = asyncio.create_task(self._build(job, facts))
-        return self._builds[key], shared
+            self._builds[key] = asyncio.create_task(self._build(request))
+        return _Build(request, self._builds[key], shared)
 
-    async def _build_again(self, state: JobState, facts: Facts) -> None:
-        """The cache was emptied, or a long sweep pushed this artifact out of it."""
-        build = self._builds[f"again {state.job.number}"] = asyncio.create_task(self._build(state.job, facts))
-        await self._take_build(state, facts, build, shared=False)
-
-    async def _build(self, job: Job, facts: Facts) -> tuple[Artifact, str]:
-        records = folders.records() if job.schedule is Schedule.TUNED else None
-        request = BuildRequest(job.workload, job.schedule, facts.platform, records=records)
+    async def _build(self, request: BuildRequest) -> tuple[Artifact, str]:
         artifact = await self._workers.build(request, self._options.build_timeout_seconds)
         with contextlib.suppress(FarmError, OSError):  # Its file went away after the build.
             return artifact, await asyncio.to_thread(identity.digest, request.workload)
         return artifact, ""
 
-    async def _take_build(
-        self, state: JobState, facts: Facts, build: asyncio.Task[tuple[Artifact, str]], shared: bool
-    ) -> None:
+    async def _deploy(self, session: DeviceSession, state: JobState, build: _Build) -> None:
+        state.facts = session.facts
+        session.activity = f"compiling {state.job.workload.name} ({state.job.schedule})"
         try:
-            artifact, state.digest = await asyncio.shield(build)
-            state.artifact = replace(artifact, cached=artifact.cached or shared)
-            refuse_oversized(artifact, facts)
+            artifact, state.digest = await asyncio.shield(build.task)
+            state.built = artifact = replace(artifact, cached=artifact.cached or build.shared)
+            state.start(session.deploy(artifact, build.request))
         except FarmError as error:
             status = error.status if isinstance(error, JobError) else Status.BUILD_FAILED
             self._close(state.failed(status, str(error)))
 
-    async def _interleave(self, name: str, facts: Facts, group: list[JobState]) -> None:
-        for turn in itertools.count():
-            waiting = [state for state in group if state.job.number in self._open]
-            if not waiting:
-                return
-            # Back and forth, so that neither of two variants is always the one that goes first.
-            for state in waiting[:: -1 if turn % 2 else 1]:
-                if state.job.number in self._open:
-                    await self._measure(name, facts, state, turn)
-                    self._close_finished(group)
-
-    def _close_finished(self, group: list[JobState]) -> None:
-        waiting = [state for state in group if state.job.number in self._open]
-        reasons = leaving([state.processes for state in waiting], self._options.sampling)
-        for state, reason in zip(waiting, reasons, strict=True):
-            if reason:
-                self._close(state.finished(reason))
-
-    async def _measure(self, name: str, facts: Facts, state: JobState, number: int) -> None:
-        job = state.job
-        assert state.artifact
-        rehash = number == 0
-        while True:
-            self.activities[name] = f"timing {job.workload.name} ({job.schedule}), process {number + 1}"
-            try:
-                turn = await self._workers.measure(
-                    name, state.artifact, state.next_task(), self._user, state.next_options(), rehash
-                )
-            except JobError as error:
-                state.losses += 1
-                if state.losses < MAX_LOSSES and not state.artifact.folder.exists():
-                    await self._build_again(state, facts)
-                    if job.number in self._open:
-                        continue
-                    return None
-                if not isinstance(error, Unreachable) or state.losses == MAX_LOSSES:
-                    return self._close(state.failed(error.status, str(error)))
-                self.activities[name] = "waiting for the device to come back"
-                rehash = True
-                if (
-                    await self._workers.ready(name, self._options.reconnect_seconds)
-                ).platform != facts.platform:
-                    raise Unreachable("probe: it came back as another device; run `farm resume`") from None
-                continue
-            return state.add(turn, number)
+    async def _interleave(self, session: DeviceSession, group: list[JobState]) -> None:
+        states = {state.side: state for state in group if state.side}
+        async for side in rotate(session, list(states)):
+            if side.error:
+                self._close(states[side].failed(side.error.status, str(side.error)))
+            active = [each for each in states if not each.done]
+            reasons = leaving([states[each].processes for each in active], self._options.sampling)
+            for each, reason in zip(active, reasons, strict=True):
+                if reason:
+                    each.done = True
+                    self._close(states[each].finished(reason))
 
 
 def _device(job: Job) -> str:

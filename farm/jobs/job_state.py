@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from farm.core.artifact import Artifact
 from farm.core.device import Device
@@ -11,6 +11,8 @@ from farm.core.errors import Status
 from farm.core.job import Job, RunOptions
 from farm.core.platform import Facts
 from farm.core.result import Process, Result, Stopped
+from farm.jobs.rotation import Side
+from farm.jobs.session import Deployment
 from farm.jobs.workers import LeaseOutcome
 from farm.measure.tasks import TimingTask
 from farm.results import timing_warnings
@@ -27,57 +29,55 @@ class JobState:
     group: int = 0
     device: Device | None = None
     facts: Facts | None = None
-    artifact: Artifact | None = None
     digest: str = ""
-    losses: int = 0
-    """How often the device was lost under it."""
-    processes: list[Process] = field(default_factory=list)
-    _call_seconds: float | None = None
-    _max_abs_error: float | None = None
-    _bytes_sent: int = 0
-    _cooled_seconds: float = 0.0
-    _retaken: int = 0
+    side: Side | None = None
+    """Once the device has taken what was `built`."""
+    built: Artifact | None = None
 
-    def next_task(self) -> TimingTask:
-        memory = self.facts.memory_bytes if self.facts else None
-        flush = min(COLD_CACHE_BYTES, memory // 16) if memory else COLD_CACHE_BYTES
-        return TimingTask(self._call_seconds, flush if self.options.sampling.cold_cache else 0)
+    def start(self, deployment: Deployment) -> None:
+        title = f"{self.job.workload.name} ({self.job.schedule})"
+        self.side = Side(title, deployment, self._next_task, self.options.cool_down_seconds)
 
-    def next_options(self) -> RunOptions:
-        return replace(self.options, cool_down_seconds=self.options.cool_down_seconds - self._cooled_seconds)
-
-    def add(self, turn: LeaseOutcome, number: int) -> None:
-        measured = turn.measured
-        self._bytes_sent += turn.bytes_sent
-        self._cooled_seconds += turn.cooled_seconds
-        if not self.processes:
-            self._call_seconds = measured.call_seconds
-        if measured.max_abs_error is not None:
-            self._max_abs_error = max(self._max_abs_error or 0.0, measured.max_abs_error)
-        if (process := measured.process) is None:
-            return
-        if self._retaken < MAX_RETAKES and any(t and t.throttled for t in (process.before, process.after)):
-            self._retaken += 1
-            return
-        self.processes.append(
-            replace(process, started_at=turn.started_at, device_seconds=turn.seconds, turn=number)
-        )
+    @property
+    def processes(self) -> list[Process]:
+        """Without the first few that were throttled."""
+        taken = self._taken()
+        retaken = [process for process in taken if _throttled(process)][:MAX_RETAKES]
+        return [process for process in taken if not any(process is other for other in retaken)]
 
     def finished(self, stopped: Stopped) -> Result:
+        errors = [o.measured.max_abs_error for o in self._outcomes() if o.measured.max_abs_error is not None]
         result = replace(
             self._described(Status.OK),
             processes=tuple(self.processes),
             stopped=stopped,
-            verified=self._max_abs_error is not None,
-            max_abs_error=self._max_abs_error,
+            verified=bool(errors),
+            max_abs_error=max(errors, default=None),
         )
         return replace(result, warnings=result.warnings + timing_warnings(result))
 
     def failed(self, status: Status, error: str) -> Result:
         return replace(self._described(status), error=error)
 
+    def _outcomes(self) -> list[LeaseOutcome]:
+        return list(self.side.outcomes.values()) if self.side else []
+
+    def _taken(self) -> list[Process]:
+        return [
+            replace(process, started_at=outcome.started_at, device_seconds=outcome.seconds, turn=turn)
+            for turn, outcome in (self.side.outcomes.items() if self.side else ())
+            if (process := outcome.measured.process)
+        ]
+
+    def _next_task(self) -> TimingTask:
+        memory = self.facts.memory_bytes if self.facts else None
+        flush = min(COLD_CACHE_BYTES, memory // 16) if memory else COLD_CACHE_BYTES
+        estimate = next((outcome.measured.call_seconds for outcome in self._outcomes()), None)
+        return TimingTask(estimate, flush if self.options.sampling.cold_cache else 0)
+
     def _described(self, status: Status) -> Result:
-        job, device, facts, artifact = self.job, self.device, self.facts, self.artifact
+        job, device, facts = self.job, self.device, self.facts
+        artifact = self.side.deployment.artifact if self.side else self.built
         result = Result(
             job.number,
             job.device,
@@ -86,10 +86,10 @@ class JobState:
             status,
             group=self.group,
             cold_cache=self.options.sampling.cold_cache,
-            retaken=self._retaken,
-            cooled_seconds=self._cooled_seconds,
+            retaken=len(self._taken()) - len(self.processes),
+            cooled_seconds=self.side.cooled_seconds if self.side else 0.0,
             workload_digest=self.digest,
-            bytes_sent=self._bytes_sent,
+            bytes_sent=sum(outcome.bytes_sent for outcome in self._outcomes()),
             finished_at=time.time(),
         )
         if device:
@@ -118,3 +118,7 @@ class JobState:
                 warnings=result.warnings + artifact.warnings,
             )
         return result
+
+
+def _throttled(process: Process) -> bool:
+    return any(reading and reading.throttled for reading in (process.before, process.after))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 from farm.core.channel import WAIT_SECONDS
@@ -31,8 +32,11 @@ async def connect(address: Address) -> tuple[asyncio.StreamReader, asyncio.Strea
     return reader, writer
 
 
-async def request(address: Address, key: str, user: str, priority: int) -> Grant:
-    match await _ask(address, [Code.REQUEST, key, user, priority], WAIT_SECONDS):
+async def request(
+    address: Address, key: str, user: str, priority: int, queued: Callable[[], None] | None = None
+) -> Grant:
+    """`queued` is called once the request stands in the queue, unless it is answered at once."""
+    match await _ask(address, [Code.REQUEST, key, user, priority], WAIT_SECONDS, queued):
         case [str(host), int(port), str(ticket)]:
             return Grant(host, port, ticket)
     raise ProtocolError("its answer names no server")
@@ -45,12 +49,18 @@ async def registered_keys(address: Address) -> set[str]:
     raise ProtocolError("its summary lists no servers")
 
 
-async def _ask(address: Address, message: list[object], seconds: float) -> Any:
+async def _ask(
+    address: Address, message: list[object], seconds: float, heard: Callable[[], None] | None = None
+) -> Any:
     reader, writer = await connect(address)
     with contextlib.closing(writer):
-        writer.write(wire.encode(message))
+        # A tracker handles messages in order, so a ping's answer shows that it has heard the one before.
+        writer.write(wire.encode(message) + (wire.encode([Code.PING]) if heard else b""))
         async with asyncio.timeout(seconds):
             reply = await wire.receive(reader, wire.MAX_REPLY_BYTES)
+            if heard and reply == Code.SUCCESS:
+                heard()
+                reply = await wire.receive(reader, wire.MAX_REPLY_BYTES)
     match reply:
         case [Code.SUCCESS, answer]:
             return answer

@@ -38,8 +38,9 @@ class ForeignChannel:
                 await asyncio.wait_for(rpc.read_greeting(self._reader, self._writer), ANSWER_SECONDS)
             except TimeoutError:
                 raise Unreachable(
-                    f"busy: the RPC server at {grant.host}:{grant.port} takes the connection but does not "
-                    "answer. Another client has it, or a crash has left it hung and it needs a restart"
+                    "busy",
+                    f"the RPC server at {grant.host}:{grant.port} takes the connection but does not "
+                    "answer. Another client has it, or a crash has left it hung and it needs a restart",
                 ) from None
         self._deadline = asyncio.get_running_loop().time() + seconds
 
@@ -49,7 +50,7 @@ class ForeignChannel:
         except ConnectionResetError:
             data = b""
         except OSError as error:
-            self._ending = Ending("lost", f"link: {error.strerror or error}")
+            self._ending = Ending.lost(Unreachable("link", f"{error.strerror or error}"))
             return b""
         if not data:
             self._ending = Ending("crashed", "the RPC server ended the session; its own log says why")
@@ -86,10 +87,10 @@ class ForeignDevice:
     async def connect(self) -> None:
         return None
 
-    async def lost(self) -> str:
-        return await asyncio.Future[str]()
+    async def lost(self) -> Unreachable:
+        return await asyncio.Future[Unreachable]()
 
-    async def take(self) -> ForeignChannel:
+    async def take(self, more: bool = False) -> ForeignChannel:
         address = self._address
         grant = Grant(address.host, address.port, address.key)
         if isinstance(address, TrackerKey):
@@ -97,6 +98,9 @@ class ForeignDevice:
                 grant = await client.request((address.host, address.port), address.key, "farm", 1)
         await self._turn.acquire()
         return ForeignChannel(grant, self._turn)
+
+    def release(self) -> None:
+        return None
 
     async def spare(self) -> ForeignChannel | None:
         address = self._address
@@ -107,7 +111,7 @@ class ForeignDevice:
             keys = await client.registered_keys((address.host, address.port))
         if address.key not in keys and address.key.partition("/")[2] not in keys:
             known = ", ".join(sorted(keys)) or "none"
-            raise Unreachable(f"connect: no server on that tracker has the key; its keys are: {known}")
+            raise Unreachable("connect", f"no server on that tracker has the key; its keys are: {known}")
         return None
 
     async def poll(self) -> None:
@@ -125,6 +129,6 @@ def _reaching(what: str, host: str, port: int) -> Iterator[None]:
     try:
         yield
     except TimeoutError:
-        raise Unreachable(f"connect: {what} at {host}:{port} does not answer") from None
+        raise Unreachable("connect", f"{what} at {host}:{port} does not answer") from None
     except (*wire.BROKEN, client.Refused) as error:
-        raise Unreachable(f"connect: {what} at {host}:{port}: {error}") from None
+        raise Unreachable("connect", f"{what} at {host}:{port}: {error}") from None

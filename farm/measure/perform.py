@@ -9,10 +9,10 @@ from farm.core.errors import WrongResult
 from farm.measure import session
 from farm.measure.profile import profile
 from farm.measure.sample import Poll, sample
-from farm.measure.tasks import Measured, Place, ProfilingTask, SessionFailed, TimingTask
+from farm.measure.tasks import Measured, Place, SessionFailed, Task, TimingTask
 
 
-def perform(place: Place, artifact: Artifact, task: TimingTask | ProfilingTask, poll: Poll) -> Measured:
+def perform(place: Place, artifact: Artifact, task: Task, poll: Poll) -> Measured:
     failure: Exception
     try:
         return _perform(place, artifact, task, poll)
@@ -25,7 +25,7 @@ def perform(place: Place, artifact: Artifact, task: TimingTask | ProfilingTask, 
     raise failure
 
 
-def _perform(place: Place, artifact: Artifact, task: TimingTask | ProfilingTask, poll: Poll) -> Measured:
+def _perform(place: Place, artifact: Artifact, task: Task, poll: Poll) -> Measured:
     library = task.library if isinstance(task, TimingTask) else LIBRARY
     with session.loaded(place, artifact, library) as program:
         return sample(program, task, poll) if isinstance(task, TimingTask) else profile(program)

@@ -13,7 +13,9 @@ from tvm import rpc
 from tvm.runtime.vm import VirtualMachine
 
 from farm.core.artifact import EXPECTED, KERNELS, LIBRARY, TENSOR_INDEX, Artifact
+from farm.core.bundle import file_sha256
 from farm.core.device import Backend
+from farm.core.errors import ArtifactLost
 from farm.core.parsing import despite_other_threads
 from farm.core.workload import Tensor
 from farm.measure.tasks import Place
@@ -128,7 +130,9 @@ class Loaded:
 
     def _upload(self) -> str:
         for file in self.artifact.bundle.files:
-            self._remote.upload(str(self.artifact.folder / file.name))
+            if file_sha256(path := self.artifact.folder / file.name) != file.sha256:
+                raise ArtifactLost(f"{path} has changed since it was built")
+            self._remote.upload(str(path))
             self.bytes_uploaded += file.size
         return str(self._global("tvm.rpc.server.workpath")(""))
 

@@ -42,6 +42,9 @@ class ProfilingTask:
     """Verify an artifact, then time it whole and each kernel alone."""
 
 
+Task = TimingTask | ProfilingTask
+
+
 @dataclass(frozen=True)
 class KernelTime:
     kernel: Kernel

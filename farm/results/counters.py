@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from farm.core.errors import Status
 from farm.core.result import Result
 from farm.results.conditions import marks
-from farm.results.documents import storable
+from farm.results.documents import mapping, storable
 
 BUILD_BUCKETS = (0.1, 0.5, 1.0, 2.5, 5.0, 15.0, 30.0, 60.0, 120.0, 300.0, 900.0, math.inf)
 
@@ -91,7 +91,14 @@ def read(db: sqlite3.Connection) -> Counters:
     )
     series = tuple(
         Latest(
-            device, workload, schedule, status != "ok", latency, at, tuple(names.split()), json.loads(stages)
+            device,
+            workload,
+            schedule,
+            status != "ok",
+            latency,
+            at,
+            tuple(names.split()),
+            mapping(stages, (float, int)),
         )
         for device, workload, schedule, status, latency, at, names, stages in rows
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+from enum import StrEnum
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from farm.core.job import Plan
@@ -12,6 +13,8 @@ from farm.core.result import Result
 if TYPE_CHECKING:
     from pydantic import TypeAdapter
 
+T = TypeVar("T")
+Word = TypeVar("Word", bound=StrEnum)
 Stored = TypeVar("Stored", Plan, Result)
 
 
@@ -34,6 +37,24 @@ def decode(kind: type[Stored], text: str) -> Stored:
         return cast(Stored, _adapter(cast(type, kind)).validate_json(text))
     except ValueError as error:
         raise Unreadable(f"a stored {kind.__name__.lower()} cannot be read") from error
+
+
+def mapping(text: str, values: type[T] | tuple[type[T], ...]) -> dict[str, T]:
+    """A column that holds one flat JSON object. Not through pydantic, which is slow to import."""
+    try:
+        found = json.loads(text)
+    except (ValueError, TypeError) as error:
+        raise Unreadable(f"a stored column is not JSON ({error})") from error
+    if not isinstance(found, dict) or not all(isinstance(value, values) for value in found.values()):
+        raise Unreadable("a stored column holds the wrong kind of JSON")
+    return found
+
+
+def word(kind: type[Word], text: str) -> Word:
+    try:
+        return kind(text)
+    except ValueError as error:
+        raise Unreadable(f"a stored column is damaged ({error})") from error
 
 
 def storable(text: str) -> str:

@@ -41,13 +41,13 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
 )
 
 
-def connect(path: Path) -> sqlite3.Connection:
+def connect(path: Path, busy_seconds: float = BUSY_SECONDS) -> sqlite3.Connection:
     """Open the file at the current version, creating or migrating it as needed."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    db = sqlite3.connect(path, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+    db = sqlite3.connect(path, timeout=busy_seconds, isolation_level=None, check_same_thread=False)
     try:
         if _version(db, path) < len(MIGRATIONS):
-            _log_ahead(db)
+            _log_ahead(db, busy_seconds)
             _migrate(db, path)
         db.execute("PRAGMA synchronous = NORMAL")
         db.execute("PRAGMA foreign_keys = ON")
@@ -75,9 +75,9 @@ def _version(db: sqlite3.Connection, path: Path) -> int:
     return version
 
 
-def _log_ahead(db: sqlite3.Connection) -> None:
+def _log_ahead(db: sqlite3.Connection, busy_seconds: float) -> None:
     """SQLite ignores the busy time-out for this change, and two first runs can make it at once."""
-    deadline = time.monotonic() + BUSY_SECONDS
+    deadline = time.monotonic() + busy_seconds
     while True:
         try:
             db.execute("PRAGMA journal_mode = WAL")

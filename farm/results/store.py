@@ -23,7 +23,7 @@ from farm.core.result import Result, Run, RunState
 from farm.results import counters, schema
 from farm.results.conditions import conditions, marks
 from farm.results.counters import Counters
-from farm.results.documents import Unreadable, decode, encode, storable
+from farm.results.documents import Unreadable, decode, encode, mapping, storable, word
 from farm.results.figures import timing
 from farm.results.series import Point, Series
 
@@ -37,6 +37,10 @@ _ADVICE = {
     sqlite3.SQLITE_CANTOPEN: _WRITABLE,
 }
 _EARLIER = re.compile(r"(.+)~([0-9]{1,9})")
+
+
+class StoreBusy(FarmError):
+    """Another program holds the file."""
 
 
 @dataclass(frozen=True)
@@ -58,11 +62,11 @@ def new_run_id() -> str:
 
 
 class Store:
-    def __init__(self, path: Path | None = None) -> None:
-        self.path = path or folders.home() / "results.db"
+    def __init__(self, path: Path | None = None, *, busy_seconds: float = schema.BUSY_SECONDS) -> None:
+        self.path = path or folders.store()
         self._lock = threading.Lock()
         with self._explained():
-            self._db = schema.connect(self.path)
+            self._db = schema.connect(self.path, busy_seconds)
 
     def __enter__(self) -> Self:
         return self
@@ -146,7 +150,7 @@ class Store:
             ).fetchone()
             rows = db.execute("SELECT result FROM results WHERE run = ? ORDER BY job", (run_id,))
             results = tuple(decode(Result, text) for (text,) in rows)
-        return Run(run_id, label, RunState(state), started_at, finished_at, jobs, results)
+        return Run(run_id, label, word(RunState, state), started_at, finished_at, jobs, results)
 
     def runs(self, limit: int = 20) -> list[RunSummary]:
         """Newest first."""
@@ -158,7 +162,7 @@ class Store:
                 FROM runs ORDER BY number DESC LIMIT ?""",
                 (limit,),
             )
-            return [RunSummary(id, label, RunState(state), *rest) for id, label, state, *rest in rows]
+            return [RunSummary(id, label, word(RunState, state), *rest) for id, label, state, *rest in rows]
 
     def workloads(self) -> list[str]:
         """The names that have a history."""
@@ -202,10 +206,19 @@ class Store:
             ORDER BY results.finished_at DESC LIMIT ?""",
             (*key, until, limit),
         ).fetchall()
-        parsed = functools.cache(json.loads)  # Conditions seldom change along a series.
+        parsed = functools.cache(
+            functools.partial(mapping, values=str)
+        )  # Conditions seldom change along a series.
         return tuple(
             Point(
-                run, label, at, Status(status), median, low and (low, high), (*names.split(),), parsed(text)
+                run,
+                label,
+                at,
+                word(Status, status),
+                median,
+                low and (low, high),
+                (*names.split(),),
+                parsed(text),
             )
             for run, label, at, status, median, low, high, names, text in reversed(rows)
         )
@@ -260,7 +273,8 @@ class Store:
             raise  # Our mistake, not the file's.
         except (sqlite3.DatabaseError, Unreadable) as error:
             # The low byte of an extended result code is the primary one.
-            advice = _ADVICE.get(getattr(error, "sqlite_errorcode", 0) & 0xFF, _DAMAGED)
-            raise FarmError(f"{self.path}: {error}. {advice}") from error
+            code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+            kind = StoreBusy if code == sqlite3.SQLITE_BUSY else FarmError
+            raise kind(f"{self.path}: {error}. {_ADVICE.get(code, _DAMAGED)}") from error
         except OSError as error:
             raise FarmError(f"{self.path}: {error.strerror}. {_WRITABLE}") from error

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
+import itertools
 import threading
 from collections.abc import Callable, Sequence
 from concurrent import futures
@@ -11,13 +13,11 @@ from importlib import util
 from typing import TYPE_CHECKING
 
 from farm.api.fleet import Fleet, Names, Workloads, load_suite
-from farm.api.following import check_input
 from farm.compiler import records
-from farm.core.device import Device
 from farm.core.errors import FarmError, InputError, JobError
 from farm.core.job import RunOptions
-from farm.core.platform import Facts
-from farm.jobs.workers import Workers
+from farm.jobs.input_check import check_input
+from farm.jobs.session import DeviceSession, user_name
 from farm.tuning.outcome import Tuning, TuningFailed, TuningInterrupted, TuningProgress
 from farm.tuning.pool import Pool
 
@@ -51,19 +51,21 @@ def tune(
 
     suite = load_suite(workload)
     workers, loop, chosen = fleet.workers(devices)
-    loop.wait(check_input(workers, suite.workloads, chosen))
-    targets, absent = loop.wait(_by_target(workers, chosen))
-    left_out = tuple(f"{name} was left out: {why}" for name, why in absent.items())
-    if not targets:
-        raise TuningFailed(
-            [Tuning(w.name, (name,), error=why) for w in suite.workloads for name, why in absent.items()]
-        )
     tunings: list[Tuning] = []
-    for each in suite.workloads:
-        for group in targets:
-            emulated = any(device.emulator for device in chosen if device.name in group)
+    with contextlib.ExitStack() as held:
+        user, options = f"{user_name()}, tuning", options or RunOptions()
+        sessions = [held.enter_context(DeviceSession(workers, d.name, options, user)) for d in chosen]
+        loop.wait(check_input(workers, suite.workloads, chosen))
+        targets, absent = loop.wait(_by_target(sessions))
+        left_out = tuple(f"{name} was left out: {why}" for name, why in absent.items())
+        if not targets:
+            raise TuningFailed(
+                [Tuning(w.name, (name,), error=why) for w in suite.workloads for name, why in absent.items()]
+            )
+        for each, group in itertools.product(suite.workloads, targets):
+            emulated = any(member.device.emulator for member in group)
             warnings = left_out + (("these times are an emulator's, not a device's",) if emulated else ())
-            pool = Pool(workers, loop, group, options or RunOptions())
+            pool = Pool(workers, loop, group)
             session = TuningSession(pool, each, Effort(trials, budget, batches))
             try:
                 found = session.outcome(_follow(session, pool, on_progress))
@@ -80,28 +82,24 @@ def require_extra() -> None:
         raise InputError(f"tuning needs {' and '.join(missing)}; run `pip install '.[tune]'`")
 
 
-async def _by_target(
-    workers: Workers, devices: Sequence[Device]
-) -> tuple[list[dict[str, Facts]], dict[str, str]]:
-    """The devices of each target, and why any other is left out."""
-    targets: dict[str, dict[str, Facts]] = {}
-    absent = {}
-    answers = await asyncio.gather(
-        *(workers.ready(device.name) for device in devices), return_exceptions=True
-    )
-    real_first = sorted(zip(devices, answers, strict=True), key=lambda pair: bool(pair[0].emulator))
-    real = {device.name for device in devices if not device.emulator}
-    for device, answer in real_first:
+async def _by_target(sessions: Sequence[DeviceSession]) -> tuple[list[list[DeviceSession]], dict[str, str]]:
+    """The sessions of each target, and why any other is left out."""
+    targets: dict[str, list[DeviceSession]] = {}
+    absent, ready = {}, []
+    answers = await asyncio.gather(*(session.ready() for session in sessions), return_exceptions=True)
+    for session, answer in zip(sessions, answers, strict=True):
         if isinstance(answer, JobError):
-            absent[device.name] = str(answer)
+            absent[session.name] = str(answer)
         elif isinstance(answer, BaseException):
             raise answer
         else:
-            group = targets.setdefault(records.target_name(answer.platform), {})
-            if device.emulator and real & group.keys():
-                absent[device.name] = "it is emulated, and a real device has the same target"
-            else:
-                group[device.name] = answer
+            ready.append(session)
+    for session in sorted(ready, key=lambda each: bool(each.device.emulator)):
+        group = targets.setdefault(records.target_name(session.facts.platform), [])
+        if session.device.emulator and group and not group[0].device.emulator:
+            absent[session.name] = "it is emulated, and a real device has the same target"
+        else:
+            group.append(session)
     return list(targets.values()), absent
 
 

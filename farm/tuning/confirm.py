@@ -6,8 +6,12 @@ import asyncio
 import math
 import statistics
 from collections.abc import Sequence
+from dataclasses import replace
 
-from farm.core.artifact import LIBRARY, Artifact
+from farm.core.artifact import LIBRARY
+from farm.core.errors import Unreachable
+from farm.jobs.rotation import Side, rotate
+from farm.jobs.session import Deployment, DeviceSession
 from farm.measure.sample import batches
 from farm.measure.tasks import TimingTask
 from farm.results import ratios
@@ -18,6 +22,7 @@ PAIRS = 10
 LEAST_GAIN = 0.02
 _MISS = 0.01
 _HOPELESS_PAIRS = 3
+_MOST_ROUNDS_A_PAIR = 2
 _PROCESS_SECONDS = 0.05
 
 
@@ -36,34 +41,52 @@ def is_hopeless(steps: Sequence[float]) -> bool:
 
 
 async def compare(
-    pool: Pool, default: Artifact, tuned: Artifact, call_seconds: float, library: str = LIBRARY
+    pool: Pool, default: Deployment, tuned: Deployment, call_seconds: float, library: str = LIBRARY
 ) -> RecordComparison:
     """In pairs of fresh processes, each of which verifies its outputs."""
-    pool.require_devices()
     counts = batches(call_seconds, _PROCESS_SECONDS)
-    sides = [
-        (-1, default, TimingTask(batches=counts)),
-        (1, tuned, TimingTask(batches=counts, library=library)),
-    ]
 
-    async def on(device: str) -> list[float]:
-        steps: list[float] = []
-        for pair in range(PAIRS):
-            step = 0.0
-            for sign, artifact, task in sides[:: -1 if pair % 2 else 1]:
-                seconds = (await pool.turn(device, artifact, task)).measured.call_seconds
-                step += sign * math.log(max(seconds, 1e-9))
-            steps.append(step)
-            if is_hopeless(steps):
-                break
-        return steps
+    async def on(session: DeviceSession) -> list[float] | None:
+        first = Side("the default rule", replace(default), lambda: TimingTask(batches=counts))
+        second = Side("a record", replace(tuned), lambda: TimingTask(batches=counts, library=library))
+        try:
+            return await _steps(session, first, second)
+        except Unreachable:
+            if session.lost:
+                return None
+            raise
+        finally:
+            session.release()
 
-    timings = [asyncio.create_task(on(device)) for device in pool.devices]
+    timings = [asyncio.create_task(on(session)) for session in pool.sessions]
     try:
-        return summarise(await asyncio.gather(*timings))
+        found = [steps for steps in await asyncio.gather(*timings) if steps]
     finally:
         for timing in timings:
             timing.cancel()
+    pool.require_devices()
+    return summarise(found)
+
+
+async def _steps(session: DeviceSession, first: Side, second: Side) -> list[float]:
+    """The log ratio of each pair."""
+    steps: list[float] = []
+    async for side in rotate(session, [first, second]):
+        if side.error:
+            raise side.error
+        before, after = (
+            {
+                turn: math.log(max(outcome.measured.call_seconds, 1e-9))
+                for turn, outcome in each.outcomes.items()
+            }
+            for each in (first, second)
+        )
+        steps = [after[turn] - before[turn] for turn in before if turn in after]
+        if len(steps) < PAIRS and len(before) == len(after) >= _MOST_ROUNDS_A_PAIR * PAIRS:
+            # A server that is shared with others may never give two leases back to back.
+            return [b - a for a, b in zip(before.values(), after.values(), strict=True)]
+        first.done = second.done = len(steps) >= PAIRS or is_hopeless(steps)
+    return steps
 
 
 def _upper_end(comparison: RecordComparison) -> float:

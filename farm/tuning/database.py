@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 from collections.abc import Iterator
 from pathlib import Path
 
 from tvm.s_tir import meta_schedule as ms
 
 from farm.compiler.stages import sentence
+from farm.core import locks
 from farm.core.errors import FarmError
 
 
 @contextlib.contextmanager
 def opened(folder: Path) -> Iterator[ms.Database]:
     folder.mkdir(parents=True, exist_ok=True)
-    with (folder / "lock").open("w") as lock:
+    with contextlib.ExitStack() as held:
         try:
             # A record names its kernel by a line number, so two writers would mix their records up.
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+            held.enter_context(locks.locked(folder / "lock", locks.give_up_after(0)))
+        except locks.LockHeld:
             raise FarmError(f"another `farm tune` is using {folder}; wait for it to end") from None
         for file in folder.glob("database_*.json"):
             _drop_torn_line(file)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+import queue
 import shutil
 import tempfile
-import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import CancelledError, Future
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import tvm
 from tvm.s_tir import meta_schedule as ms
@@ -19,12 +21,12 @@ from farm.compiler.stages import sentence
 from farm.core.artifact import LIBRARY, Artifact
 from farm.core.errors import JobError, Status, Unreachable
 from farm.core.locks import compiling
-from farm.jobs.workers import refuse_oversized
+from farm.jobs.session import Deployment
 from farm.measure.tasks import TimingTask
 from farm.tuning import confirm, trials, worker
 from farm.tuning.limits import Pace
 from farm.tuning.outcome import KernelTuning, RecordComparison
-from farm.tuning.pool import Pool
+from farm.tuning.pool import NoDevicesLeft, Pool
 from farm.tuning.search import Search
 
 NOTHING_FASTER = "tuning found nothing faster"
@@ -32,7 +34,8 @@ UNCONFIRMED = "its records are not confirmed yet"
 CONTENDERS = 3
 _CONTENDING = 1.1  # A trial is one noisy measurement, so one that looks a little slower may still win.
 _FIRST_BATCHES = (1, 7)
-_POLL_SECONDS = 0.05
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -86,16 +89,15 @@ class TunedKernel:
 
     async def time_default(self, default: Artifact, batches: tuple[int, int] | None) -> None:
         try:
-            refuse_oversized(default, self._pool.facts)
-            turn = await self._pool.turn_anywhere(default, TimingTask(batches=_FIRST_BATCHES))
+            outcome = await self._pool.measure(default, lambda: (TimingTask(batches=_FIRST_BATCHES), None))
         except Unreachable:
             raise
         except JobError as error:
             self.obstacle = f"alone under the default rule it ends as {error.status}: {error}"
             return
-        seconds = turn.measured.call_seconds
+        seconds = outcome.measured.call_seconds
         best = min(seconds, self.search.best_seconds or seconds)
-        overhead = max(0.0, turn.seconds - math.prod(_FIRST_BATCHES) * seconds)
+        overhead = max(0.0, outcome.seconds - math.prod(_FIRST_BATCHES) * seconds)
         self.baseline = Baseline(default, seconds, Pace(best, overhead, self._pool.platform.backend, batches))
 
     def keep_default(self, reason: str) -> None:
@@ -108,22 +110,18 @@ class TunedKernel:
             return
         default, pace = self.baseline.artifact, self.baseline.pace
         folder = Path(tempfile.mkdtemp(dir=self._scratch))
-        builder = trials.FleetBuilder(self._pool, default, folder)
-        target = self.search.target
-        built = builder.build([ms.builder.BuilderInput(each.sch.mod, target) for each in candidates])
-        running = trials.FleetRunner(self._pool, builder, pace).run(
-            [
-                ms.runner.RunnerInput(result.artifact_path, target.kind.name, candidate.args_info)
-                for result, candidate in zip(built, candidates, strict=True)
-            ]
-        )
-        for index in _as_done(running):
-            result = running[index].result()
-            status, _, message = str(result.error_msg or Status.OK).partition(": ")
-            if status not in (Status.CANCELLED, Status.UNREACHABLE):  # They say nothing about the candidate.
-                self.search.learn(candidates[index], result)
-            if status != Status.CANCELLED:
-                yield Status(status), message
+        funcs = [tvm.ir.save_json(candidate.sch.mod["main"]) for candidate in candidates]
+        running = dict(zip(trials.start(self._pool, default, funcs, pace, folder), candidates, strict=True))
+        for trial in _as_done(running):
+            try:
+                self.search.learn(running[trial], trial.result())
+                yield Status.OK, ""
+            except (CancelledError, NoDevicesLeft):
+                continue
+            except JobError as error:
+                if not isinstance(error, Unreachable):  # That says nothing about the candidate.
+                    self.search.learn(running[trial], None)
+                yield error.status, str(error)
         self._pool.pause()
         self._pool.require_devices()
         shutil.rmtree(folder)
@@ -158,7 +156,8 @@ class TunedKernel:
             if library in built.failures:
                 continue
             try:
-                both = confirm.compare(pool, built.artifact, built.artifact, baseline.seconds, library)
+                deployed = Deployment(built.artifact, hashed=True)
+                both = confirm.compare(pool, deployed, deployed, baseline.seconds, library)
                 compared.append((pool.wait(both), trace))
             except Unreachable:
                 raise
@@ -179,10 +178,11 @@ class TunedKernel:
         return candidates
 
 
-def _as_done(running: Sequence[ms.runner.RunnerFuture]) -> Iterator[int]:
-    waiting = set(range(len(running)))
-    while waiting:
-        time.sleep(_POLL_SECONDS)
-        done = [index for index in sorted(waiting) if running[index].done()]
-        waiting.difference_update(done)
-        yield from done
+def _as_done(trials: Iterable[Future[T]]) -> Iterator[Future[T]]:
+    """`concurrent.futures.as_completed` never yields a future that was cancelled from outside an executor."""
+    done: queue.SimpleQueue[Future[T]] = queue.SimpleQueue()
+    waiting = list(trials)
+    for trial in waiting:
+        trial.add_done_callback(done.put)
+    for _ in waiting:
+        yield done.get()

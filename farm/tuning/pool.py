@@ -1,23 +1,20 @@
-"""The Builders, and the devices of one target, as a search uses them."""
+"""The Builder, and the devices of one target, as a search uses them."""
 
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import threading
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import CancelledError, Future
-from dataclasses import replace
 from typing import Any, TypeVar
 
 from farm.core.artifact import Artifact
 from farm.core.errors import FarmError, Unreachable
-from farm.core.job import RunOptions
 from farm.core.loop import Loop
-from farm.core.platform import Facts
-from farm.engines.fork_worker import Work
-from farm.jobs.workers import LeaseOutcome, Workers, user_name
+from farm.engines.work import work
+from farm.jobs.session import DeviceSession
+from farm.jobs.workers import LeaseOutcome, Workers
 from farm.measure.tasks import TimingTask
 
 T = TypeVar("T")
@@ -28,35 +25,40 @@ class NoDevicesLeft(FarmError):
 
 
 class Pool:
-    def __init__(
-        self, workers: Workers, loop: Loop, devices: Mapping[str, Facts], options: RunOptions
-    ) -> None:
-        self.workers = workers
-        self.options = options
-        self.facts = next(iter(devices.values()))
+    def __init__(self, workers: Workers, loop: Loop, sessions: Sequence[DeviceSession]) -> None:
+        self.options = sessions[0].options
+        self.facts = sessions[0].facts
         self.platform = self.facts.platform
-        self.devices = dict(devices)
-        """Without those that were lost for good."""
-        self.lost: dict[str, str] = {}
+        self.all_sessions = sessions
         self.trials_by_device: Counter[str] = Counter()
         self.stopped = threading.Event()
-        self._loop = loop.wait(_running_loop())
+        self._workers = workers
+        self._loop = loop
         self._started: set[Future[Any]] = set()
-        self._idle: asyncio.Queue[str | None] = asyncio.Queue()
-        for name in devices:
-            self._idle.put_nowait(name)
+        self._idle = list(self.sessions)
+        self._changed = asyncio.Condition()
+        self._wanted = 0
 
-    def start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+    @property
+    def sessions(self) -> list[DeviceSession]:
+        """Without those whose device was lost for good."""
+        return [session for session in self.all_sessions if not session.lost]
+
+    @property
+    def losses(self) -> list[str]:
+        return [f"{session.name} was lost: {session.lost}" for session in self.all_sessions if session.lost]
+
+    def start(self, step: Coroutine[Any, Any, T]) -> Future[T]:
         """From any thread. Once the pool is stopped, each future is cancelled."""
-        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        future = self._loop.start(step)
         self._started.add(future)
         future.add_done_callback(self._started.discard)
         if self.stopped.is_set():
             future.cancel()
         return future
 
-    def wait(self, work: Coroutine[Any, Any, T]) -> T:
-        return self.start(work).result()
+    def wait(self, step: Coroutine[Any, Any, T]) -> T:
+        return self.start(step).result()
 
     def stop(self) -> None:
         self.stopped.set()
@@ -69,63 +71,50 @@ class Pool:
             raise CancelledError
 
     def require_devices(self) -> None:
-        if not self.devices:
-            raise NoDevicesLeft("; ".join(f"{name} was lost: {why}" for name, why in self.lost.items()))
+        if not self.sessions:
+            raise NoDevicesLeft("; ".join(self.losses))
 
-    async def work(self, function: Callable[..., T], *arguments: Any, seconds: float | None = None) -> T:
-        """Call a module's function in a Builder."""
-        module, limit = function.__module__, seconds or self.options.build_timeout_seconds
-        done: T = await self.workers.work(
-            Work(f"{module}:{function.__name__}", arguments, limit, True, (module,))
-        )
-        return done
+    async def work(self, function: Callable[..., T], *arguments: object, seconds: float | None = None) -> T:
+        """Call a module's function in a fork of the Builder's compiler."""
+        limit = seconds or self.options.build_timeout_seconds
+        return await self._workers.work(work(function, *arguments, seconds=limit))
 
-    async def turn(
-        self, device: str, artifact: Artifact, task: TimingTask, seconds: float | None = None
+    async def measure(
+        self, artifact: Artifact, plan: Callable[[], tuple[TimingTask, float | None]], trial: bool = False
     ) -> LeaseOutcome:
-        options = replace(self.options, timeout_seconds=seconds or self.options.timeout_seconds)
-        # Hashing a bundle anew for each of its trials would cost more than they do, and outputs are verified.
-        return await self.workers.measure(device, artifact, task, f"{user_name()}, tuning", options, False)
+        """On the first free device, and on another should that be lost.
 
-    async def turn_anywhere(self, artifact: Artifact, task: TimingTask) -> LeaseOutcome:
-        """On another device, should one be lost meanwhile."""
-        for _ in range(len(self.devices)):
-            with contextlib.suppress(Unreachable):
-                async with self.free_device() as device:
-                    return await self.turn(device, artifact, task)
-        async with self.free_device() as device:
-            return await self.turn(device, artifact, task)
+        `plan` gives the task and its time limit once there is a device, for both follow the trials before.
+        """
+        while True:
+            session = await self._take()
+            try:
+                deployment = session.deploy(artifact)
+                # Hashing a bundle anew for each of its trials would cost more than they do.
+                deployment.hashed = True
+                task, seconds = plan()
+                return await session.measure(deployment, task, timeout_seconds=seconds)
+            except Unreachable:
+                if not session.lost:
+                    raise
+            finally:
+                self.trials_by_device[session.name] += trial and not session.lost
+                await self._give_back(session)
 
-    @contextlib.asynccontextmanager
-    async def free_device(self) -> AsyncIterator[str]:
-        name = await self._idle.get()
-        if name is None:
-            self._idle.put_nowait(None)
-            self.require_devices()
-        assert name
-        reachable = True
+    async def _take(self) -> DeviceSession:
+        self._wanted += 1
         try:
-            yield name
-        except Unreachable:
-            reachable = False
-            raise
+            async with self._changed:
+                await self._changed.wait_for(lambda: any(not s.lost for s in self._idle) or not self.sessions)
+                self.require_devices()
+                self._idle.remove(session := next(each for each in self._idle if not each.lost))
+                return session
         finally:
-            if reachable:
-                self._idle.put_nowait(name)
-            else:
-                self.start(self._recover(name))
+            self._wanted -= 1
 
-    async def _recover(self, name: str) -> None:
-        try:
-            if (await self.workers.ready(name, self.options.reconnect_seconds)).platform != self.platform:
-                raise Unreachable("probe: it came back as another device")
-            self._idle.put_nowait(name)
-        except FarmError as error:
-            self.lost = self.lost | {name: str(error)}
-            self.devices = {other: facts for other, facts in self.devices.items() if other != name}
-            if not self.devices:
-                self._idle.put_nowait(None)
-
-
-async def _running_loop() -> asyncio.AbstractEventLoop:
-    return asyncio.get_running_loop()
+    async def _give_back(self, session: DeviceSession) -> None:
+        if not self._wanted:
+            session.release()
+        async with self._changed:
+            self._idle.append(session)
+            self._changed.notify_all()

@@ -105,17 +105,17 @@ class Search:
             guided = False
         return found
 
-    def learn(self, candidate: ms.MeasureCandidate, result: ms.runner.RunnerResult) -> None:
-        """The record is on disk when this returns."""
-        seconds = result.run_secs or [FAILED_SECONDS]
+    def learn(self, candidate: ms.MeasureCandidate, samples: Sequence[float] | None) -> None:
+        """The record is on disk when this returns. A trial that failed has no samples."""
+        seconds = list(samples or [FAILED_SECONDS])
         record = ms.database.TuningRecord(
             candidate.sch.trace, self._workload, seconds, self.target, candidate.args_info
         )
         self._database.commit_tuning_record(record)
         self._records.append(record)
-        self._unlearned.append((candidate, result))
+        self._unlearned.append((candidate, ms.runner.RunnerResult(seconds, None)))
         self.trials += 1
-        if result.run_secs:
+        if samples:
             self.best_seconds = min(self.best_seconds or FAILED_SECONDS, mean_seconds(record))
 
     def _recall(self, check: Callable[[], None]) -> set[int]:

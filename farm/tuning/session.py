@@ -17,9 +17,10 @@ from tvm.s_tir import meta_schedule as ms
 from farm.compiler import records
 from farm.compiler.records import Choices
 from farm.core import folders
-from farm.core.artifact import Artifact, BuildRequest
+from farm.core.artifact import BuildRequest
 from farm.core.errors import FarmError, JobError, Status, Unreachable
 from farm.core.workload import Schedule, Workload
+from farm.jobs.session import Deployment
 from farm.tuning import confirm, database, search, worker
 from farm.tuning.kernel import UNCONFIRMED, TunedKernel
 from farm.tuning.outcome import RecordComparison, Tuning, TuningProgress
@@ -44,7 +45,7 @@ class TuningSession:
         self._pool = pool
         self._workload = workload
         self._effort = effort
-        self._devices = tuple(pool.devices)
+        self._devices = tuple(session.name for session in pool.all_sessions)
         self._request = BuildRequest(workload, Schedule.TUNED, pool.platform, records=folders.records())
         self._folder = folders.records() / records.target_name(pool.platform)
         self._scratch = self._folder / "scratch"
@@ -91,14 +92,14 @@ class TuningSession:
             self._folder,
             endings.total(),
             self._earlier,
-            dict(self._pool.trials_by_device),
+            dict(+self._pool.trials_by_device),
             {str(status): count for status, count in endings.most_common() if status is not Status.OK},
             dict(self._first_failures),
             tuple(kernel.describe() for kernel in self._kernels),
             self._whole,
             time.monotonic() - self._started,
             (
-                *(f"{name} was lost: {why}" for name, why in self._pool.lost.items()),
+                *self._pool.losses,
                 *(f"{k.source.name} has no untried schedule left" for k in self._kernels if k.exhausted),
             ),
             error,
@@ -141,7 +142,7 @@ class TuningSession:
             kernel = self._current = max(
                 open_kernels, key=lambda k: k.seconds / (k.search.trials + ROUND / 2)
             )
-            count = min(left, max(ROUND, ROUND_PER_DEVICE * len(self._pool.devices)))
+            count = min(left, max(ROUND, ROUND_PER_DEVICE * len(self._pool.sessions)))
             for status, message in kernel.try_candidates(count, model):
                 if status is not Status.OK:
                     self._first_failures.setdefault(str(status), message)
@@ -197,8 +198,8 @@ class TuningSession:
             return f"with its records the whole workload ended as {error.status}"
         return None if self._whole.ratio < 1 else "its record did not speed up the whole workload"
 
-    def _build(self, request: BuildRequest) -> Artifact:
-        return self._pool.wait(self._pool.workers.build(request, self._pool.options.build_timeout_seconds))
+    def _build(self, request: BuildRequest) -> Deployment:
+        return self._pool.wait(self._pool.all_sessions[0].build(request))
 
     def _write_choices(self) -> None:
         self._write(folders.records(), {kernel.source.digest: kernel.choice for kernel in self._kernels})

@@ -1,8 +1,4 @@
-"""MetaSchedule's builder and runner for one kernel, backed by the fleet.
-
-Neither waits. The builder answers with the paths that the libraries will have, and the runner times each
-once it is there, so building overlaps measuring. A failed build therefore shows as a failed run.
-"""
+"""A round of trials of one kernel. Each is timed once it is built, so building overlaps measuring."""
 
 from __future__ import annotations
 
@@ -11,22 +7,18 @@ import contextlib
 import os
 import statistics
 import tempfile
-from collections.abc import Mapping, Sequence
-from concurrent.futures import CancelledError, Future
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import tvm
-from tvm.ir.utils import derived_object
-from tvm.s_tir import meta_schedule as ms
-
 from farm.core.artifact import EXPECTED, LIBRARY, Artifact
 from farm.core.bundle import Bundle
-from farm.core.errors import JobError, Status, TimedOut
+from farm.core.errors import JobError, TimedOut
 from farm.measure.tasks import TimingTask
 from farm.tuning import worker
 from farm.tuning.limits import Pace
-from farm.tuning.pool import NoDevicesLeft, Pool
+from farm.tuning.pool import Pool
 
 BUILD_SECONDS = 30.0
 LIBRARIES_PER_BUNDLE = 8
@@ -60,80 +52,43 @@ async def build_together(pool: Pool, default: Artifact, funcs: Mapping[str, str]
     return Built(replace(default, folder=folder, bundle=bundle), failures)
 
 
-@derived_object
-class FleetBuilder(ms.builder.PyBuilder):
-    def __init__(self, pool: Pool, default: Artifact, scratch: Path) -> None:
-        self.builds: dict[Path, Future[Built]] = {}
-        self._pool = pool
-        self._default = default
-        self._scratch = scratch
-
-    def build(self, build_inputs: Sequence[ms.builder.BuilderInput]) -> list[ms.builder.BuilderResult]:
-        funcs = [tvm.ir.save_json(each.mod["main"]) for each in build_inputs]
-        results = []
-        for first in range(0, len(funcs), LIBRARIES_PER_BUNDLE):
-            folder = Path(tempfile.mkdtemp(dir=self._scratch))
-            named = {f"{n}-{LIBRARY}": f for n, f in enumerate(funcs[first : first + LIBRARIES_PER_BUNDLE])}
-            self.builds[folder] = self._pool.start(build_together(self._pool, self._default, named, folder))
-            results += [ms.builder.BuilderResult(str(folder / library), None) for library in named]
-        return results
+def start(
+    pool: Pool, default: Artifact, funcs: Sequence[str], pace: Pace, scratch: Path
+) -> list[Future[tuple[float, ...]]]:
+    """For each function, its samples or the `JobError` of its build or its run."""
+    builds: dict[str, Future[Built]] = {}
+    for first in range(0, len(funcs), LIBRARIES_PER_BUNDLE):
+        named = {f"{n}-{LIBRARY}": funcs[n] for n in range(len(funcs))[first : first + LIBRARIES_PER_BUNDLE]}
+        build = pool.start(build_together(pool, default, named, Path(tempfile.mkdtemp(dir=scratch))))
+        builds |= dict.fromkeys(named, build)
+    # Builds and timings on one machine take turns, and each change of turn leaves cores idle.
+    before = set(builds.values()) if _all_on_this_machine(pool) else set()
+    return [pool.start(_time(pool, pace, before, build, library)) for library, build in builds.items()]
 
 
-@derived_object
-class FleetRunner(ms.runner.PyRunner):
-    """A failed trial's message starts with its status and a colon."""
+async def _time(
+    pool: Pool, pace: Pace, before: Iterable[Future[Built]], build: Future[Built], library: str
+) -> tuple[float, ...]:
+    for other in before:
+        await asyncio.wrap_future(other)
+    built = await asyncio.wrap_future(build)
+    if library in built.failures:
+        raise built.failures[library]
 
-    def __init__(self, pool: Pool, builder: FleetBuilder, pace: Pace) -> None:
-        self._pool = pool
-        self._builds = builder.builds
-        self._pace = pace
+    def plan() -> tuple[TimingTask, float]:
+        return TimingTask(batches=pace.batches, library=library), pace.limit_seconds
 
-    def run(self, runner_inputs: Sequence[ms.runner.RunnerInput]) -> list[ms.runner.RunnerFuture]:
-        paths = [Path(each.artifact_path) for each in runner_inputs]
-        builds = {folder: self._builds.pop(folder) for folder in {path.parent for path in paths}}
-        # Builds and timings on one machine take turns, and each change of turn leaves cores idle.
-        first = list(builds.values()) if _all_on_this_machine(self._pool) else []
-        return [_Trial(self._pool.start(self._time(first, builds[p.parent], p.name))) for p in paths]
-
-    async def _time(
-        self, first: Sequence[Future[Built]], build: Future[Built], library: str
-    ) -> tuple[float, ...]:
-        for other in first:
-            await asyncio.wrap_future(other)
-        built = await asyncio.wrap_future(build)
-        if library in built.failures:
-            raise built.failures[library]
-        async with self._pool.free_device() as device:
-            self._pool.trials_by_device[device] += 1
-            task, limit = TimingTask(batches=self._pace.batches, library=library), self._pace.limit_seconds
-            try:
-                process = (await self._pool.turn(device, built.artifact, task, limit)).measured.process
-            except TimedOut:
-                raise TimedOut(f"it hung, or was too slow to be worth more than {limit:g} s") from None
-        assert process
-        self._pace.best_seconds = min(self._pace.best_seconds, statistics.fmean(process.samples_seconds))
-        return process.samples_seconds
-
-
-@derived_object
-class _Trial(ms.runner.PyRunnerFuture):
-    def __init__(self, future: Future[tuple[float, ...]]) -> None:
-        self._future = future
-
-    def done(self) -> bool:
-        return self._future.done()
-
-    def result(self) -> ms.runner.RunnerResult:
-        try:
-            return ms.runner.RunnerResult(list(self._future.result()), None)
-        except JobError as error:
-            return ms.runner.RunnerResult(None, f"{error.status}: {error}")
-        except (CancelledError, NoDevicesLeft):
-            return ms.runner.RunnerResult(None, f"{Status.CANCELLED}: it was not run")
+    try:
+        process = (await pool.measure(built.artifact, plan, trial=True)).measured.process
+    except TimedOut:
+        raise TimedOut(f"it hung, or was too slow to be worth more than {pace.limit_seconds:g} s") from None
+    assert process
+    pace.best_seconds = min(pace.best_seconds, statistics.fmean(process.samples_seconds))
+    return process.samples_seconds
 
 
 def _all_on_this_machine(pool: Pool) -> bool:
     with contextlib.suppress(OSError):
         here = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        return all(facts.machine == here for facts in pool.devices.values())
+        return all(session.facts.machine == here for session in pool.sessions)
     return False

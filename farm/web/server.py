@@ -5,13 +5,13 @@ from __future__ import annotations
 import asyncio
 import errno
 import socket
-import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 
 from aiohttp import web
 
 from farm.core.errors import InputError
+from farm.core.loop import Loop
 from farm.core.status import FarmStatus
 from farm.web.routes import application
 
@@ -23,18 +23,17 @@ def serve_http(host: str, port: int, status: Callable[[], FarmStatus]) -> Iterat
     """Serve until the block ends, and yield the address bound. `status` must not block."""
     with ExitStack() as stack:
         listener = stack.enter_context(_listen(host, port))
-        # With a factory, the calling thread's own event loop is left alone.
-        loop = stack.enter_context(asyncio.Runner(loop_factory=asyncio.new_event_loop)).get_loop()
-        thread = threading.Thread(target=loop.run_forever, name="farm-http", daemon=True)
-        thread.start()
-        stack.callback(thread.join)
-        stack.callback(loop.call_soon_threadsafe, loop.stop)
-
+        loop = stack.enter_context(closing(Loop("farm-http")))
         runner = web.AppRunner(application(status), access_log=None, shutdown_timeout=_SHUTDOWN_SECONDS)
-        asyncio.run_coroutine_threadsafe(runner.setup(), loop).result()
-        stack.callback(lambda: asyncio.run_coroutine_threadsafe(runner.cleanup(), loop).result())
-        asyncio.run_coroutine_threadsafe(web.SockSite(runner, listener).start(), loop).result()
+        loop.wait(runner.setup())
+        stack.callback(lambda: loop.wait(_stop(runner)))
+        loop.wait(web.SockSite(runner, listener).start())
         yield listener.getsockname()[:2]
+
+
+async def _stop(runner: web.AppRunner) -> None:
+    await runner.cleanup()
+    await asyncio.get_running_loop().shutdown_default_executor()
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -16,7 +16,7 @@ from farm.core.platform import Facts, Platform
 from farm.core.result import Stopped
 from farm.core.workload import Schedule
 from farm.engines import cache
-from farm.jobs.workers import refuse_oversized
+from farm.jobs.session import refuse_oversized
 from tests.support import lab
 from tests.support.lab import QUICK, SMALL_MATMUL, kernel, write
 from tests.support.sshd import free_port

@@ -7,23 +7,25 @@ from pathlib import Path
 import pytest
 
 from farm.core.bundle import Bundle
-from farm.core.errors import Unreachable
+from farm.core.errors import ArtifactLost, Unreachable
 from farm.devices import files
 from farm.devices.console import Console
 from farm.devices.local import LocalTransport
+from farm.devices.ssh import SshTransport
 from tests.support.programs import lacking
+from tests.support.sshd import Sshd
 
 KB = 1024
 
 
-def deliver(folder, cache, content, limit=10**9, rehash=True, source=None):
+def deliver(folder, cache, content, limit=10**9, rehash=True, source=None, user="pi"):
     (folder / "data").write_bytes(content)
     bundle = Bundle.of([folder / "data"])
     sources = {"data": source or folder / "data"}
 
     async def send():
         with contextlib.closing(Console(LocalTransport())) as console:
-            return await files.deliver(console, bundle, sources, str(cache), limit, rehash)
+            return await files.deliver(console, bundle, sources, str(cache), limit, user, rehash)
 
     return asyncio.run(send())
 
@@ -36,7 +38,12 @@ def test_the_least_recently_used_bundles_go_first_and_nothing_else(tmp_path):
     os.utime(second.folder, (2, 2))
     assert deliver(tmp_path, cache, b"a" * 400 * KB).bytes_sent == 0
     third = deliver(tmp_path, cache, b"c" * 400 * KB, limit=1000 * KB)
-    assert set(cache.iterdir()) == {Path(first.folder), Path(third.folder), cache / "my notes"}
+    assert set(cache.iterdir()) == {
+        Path(first.folder),
+        Path(third.folder),
+        cache / "my notes",
+        cache / ".in-use",
+    }
 
 
 @pytest.mark.parametrize("rehash", [True, False])
@@ -47,11 +54,12 @@ def test_a_file_cut_short_is_sent_again(tmp_path, rehash):
     assert there.read_bytes() == b"x" * 1000
 
 
-def test_an_upload_that_ends_early_leaves_no_file(tmp_path):
-    (tmp_path / "half").write_bytes(b"x" * 500)
-    with pytest.raises(Unreachable, match=r"^disk: "):
+@pytest.mark.parametrize("content", [b"x" * 500, b"y" * 1000], ids=["cut short", "replaced"])
+def test_a_source_that_is_not_what_was_built_leaves_no_file(tmp_path, content):
+    (tmp_path / "half").write_bytes(content)
+    with pytest.raises(ArtifactLost, match="has changed since it was built"):
         deliver(tmp_path, tmp_path / "cache", b"x" * 1000, source=tmp_path / "half")
-    assert [path for path in (tmp_path / "cache").rglob("*") if path.is_file()] == []
+    assert not list((tmp_path / "cache").rglob("data"))
 
 
 def test_a_full_disk_is_named(tmp_path):
@@ -64,3 +72,31 @@ def test_a_full_disk_is_named(tmp_path):
         assert deliver(tmp_path, disk, b"small").bytes_sent == 5
     finally:
         subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+def test_a_neighbour_does_not_evict_what_a_device_was_just_sent(tmp_path):
+    cache = tmp_path / "cache"
+    ours = Path(deliver(tmp_path, cache, b"a" * 400 * KB, user="cpu").folder)
+    deliver(tmp_path, cache, b"b" * 400 * KB, limit=1, user="gpu")
+    assert (ours / "data").exists()
+    deliver(tmp_path, cache, b"c" * 400 * KB, limit=1, user="cpu")
+    assert not ours.exists()
+
+
+def test_a_link_that_is_lost_in_an_upload_is_not_called_a_disk(tmp_path, monkeypatch):
+    with Sshd(tmp_path / "sshd") as server:
+
+        def blocks(*_):
+            yield b"x"
+            server.stop()
+            yield b"x"
+
+        async def send():
+            (source := tmp_path / "data").write_bytes(b"xxx")
+            console = Console(await SshTransport.open(server.address))
+            await files.deliver(console, Bundle.of([source]), {"data": source}, str(tmp_path), 10**9, "pi")
+
+        monkeypatch.setattr(files, "_blocks", blocks)
+        with pytest.raises(Unreachable) as caught:
+            asyncio.run(send())
+    assert caught.value.step == "link"

@@ -11,7 +11,7 @@ from farm.core.bundle import Bundle
 from farm.core.errors import BuildFailed, InputError
 from farm.core.platform import Platform
 from farm.core.workload import Matmul, Schedule, Tensor, Workload
-from farm.engines import cache
+from farm.engines import cache, versions
 
 SIZE = 100_000
 
@@ -24,6 +24,9 @@ def own_cache(tmp_path, monkeypatch):
         (libraries / name).write_text(name)
     monkeypatch.setenv("TVM_LIBRARY_PATH", str(libraries))
     monkeypatch.setenv("FARM_CACHE", str(tmp_path / "cache"))
+    versions.loaded.cache_clear()
+    yield
+    versions.loaded.cache_clear()
 
 
 def request(m=1):
@@ -65,6 +68,7 @@ def test_all_that_changes_the_code_changes_the_key(tmp_path):
         cache.key(replace(request(), platform=Platform({"kind": "llvm", "mcpu": "haswell"}, "x86_64"))),
     ]
     (tmp_path / "tvm/libtvm_compiler.so").write_text("my own build")
+    versions.loaded.cache_clear()  # As in a new process.
     assert len({*keys, cache.key(request())}) == 5
 
 

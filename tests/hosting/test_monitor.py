@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from farm.core.device import Device
+from farm.core.errors import Unreachable
 from farm.core.locks import compiling
 from farm.devices.health import Health, Policy
 from farm.leasing import client, rpc
@@ -126,7 +127,7 @@ def test_repeated_failures_quarantine_and_power_cycle_but_bad_kernels_do_not(ser
 
 def test_back_off_grows_and_only_a_long_curable_outage_cuts_the_power():
     health = Health(Policy(), can_power_cycle=True)
-    assert [health.failed(0, False, "connect: no").retry_seconds for _ in range(8)] == [
+    assert [health.failed(0, False, Unreachable("connect", "no")).retry_seconds for _ in range(8)] == [
         0.5,
         1,
         2,
@@ -136,9 +137,9 @@ def test_back_off_grows_and_only_a_long_curable_outage_cuts_the_power():
         30,
         30,
     ]
-    for reason in ("login: no", "disk: full", "gpu: no library", "busy: in use", "runtime: pip cannot fetch"):
-        assert not health.failed(100, False, reason).power_cycle
-    assert [health.failed(at, False, "connect: no").power_cycle for at in (100, 200, 800)] == [
+    for step in ("login", "disk", "gpu", "busy", "runtime"):
+        assert not health.failed(100, False, Unreachable(step, "no")).power_cycle
+    assert [health.failed(at, False, Unreachable("connect", "no")).power_cycle for at in (100, 200, 800)] == [
         True,
         False,
         True,

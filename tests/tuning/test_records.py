@@ -34,7 +34,7 @@ def searching(func, platform, opened):
 def with_trials(func, platform, opened, count):
     found = searching(func, platform, opened)
     for number, candidate in enumerate(found.propose(count, search.cost_model(), lambda: None), 1):
-        found.learn(candidate, ms.runner.RunnerResult([float(number)], None))
+        found.learn(candidate, [float(number)])
     return found
 
 

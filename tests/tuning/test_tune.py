@@ -12,6 +12,7 @@ from tvm.s_tir import meta_schedule as ms
 import farm
 from farm.core.job import RunOptions
 from farm.core.workload import Schedule
+from farm.jobs.session import DeviceSession
 from farm.tuning import api, confirm, trials, worker
 from farm.tuning.limits import Pace
 from farm.tuning.outcome import RecordComparison
@@ -135,22 +136,24 @@ def test_an_interrupted_search_keeps_its_trials_and_the_next_goes_on(fleet, suit
 
 def test_each_bad_candidate_costs_one_trial(fleet, suite, tmp_path):
     workers, loop, _ = fleet.workers("here")
-    pool = Pool(workers, loop, {"here": loop.wait(workers.ready("here"))}, RunOptions())
+    session = DeviceSession(workers, "here", RunOptions())
+    loop.wait(session.ready())
+    pool = Pool(workers, loop, [session])
     (workload,) = farm.load_workloads([suite("root")]).workloads
     (source,) = worker.sources(workload, pool.platform)
     default = pool.wait(pool.work(worker.prepare, source, pool.platform, tmp_path / "default"))
     names = ("crashes", "hangs", "wrong", "does_not_compile", "root")
-    target = tvm.target.Target(dict(pool.platform.target))
-    builder, pace = trials.FleetBuilder(pool, default, tmp_path), Pace(1e-3, 0.5, pool.platform.backend)
-    built = builder.build(
-        [ms.builder.BuilderInput(tvm.IRModule({"main": getattr(kernels, name)()}), target) for name in names]
-    )
-    inputs = [ms.runner.RunnerInput(result.artifact_path, "llvm", []) for result in built]
-    *bad, good = [future.result() for future in trials.FleetRunner(pool, builder, pace).run(inputs)]
-    causes = [str(result.error_msg).split(":")[0] for result in bad]
-    assert causes == ["crashed", "timeout", "wrong_result", "build_failed"]
-    assert good.error_msg is None and len(good.run_secs) == 3
-    assert pace.best_seconds == pytest.approx(np.mean([float(seconds) for seconds in good.run_secs]))
+    funcs = [tvm.ir.save_json(getattr(kernels, name)()) for name in names]
+    pace = Pace(1e-3, 0.5, pool.platform.backend)
+    *bad, good = trials.start(pool, default, funcs, pace, tmp_path)
+    assert [trial.exception().status for trial in bad] == [
+        "crashed",
+        "timeout",
+        "wrong_result",
+        "build_failed",
+    ]
+    assert len(good.result()) == 3
+    assert pace.best_seconds == pytest.approx(np.mean(good.result()))
 
 
 def test_a_search_in_which_all_fail_is_an_error(fleet, suite, monkeypatch):

@@ -25,7 +25,8 @@ Event wait_event(double deadline, int input);
 
 /* turn.c: taking turns on a machine. */
 bool turn_is_taken(const char* lock_path);
-Event take_turn(const char* lock_path, const char* owner, double deadline);
+Event take_turn(const char* lock_path, const char* owner, double deadline, bool reserved);
+void reserve_machine(const char* lock_path, const char* owner, double deadline);
 void end_turn(void);
 
 /* server.c: the child, which holds TVM. */

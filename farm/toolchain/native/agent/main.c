@@ -17,6 +17,7 @@
 enum {
   LINE_SIZE = 128,
   FIRST_LIBRARY_ARGUMENT = 5,
+  RESERVE_ARGUMENTS = 5,
   /* A farm replaces its waiting agent far more often, so this ends only those that lost their link. */
   STANDBY_SECONDS = 900,
   PREPARING_SECONDS = 3600,
@@ -54,12 +55,13 @@ static Event follow_commands(const Options* options, int control) {
   char line[LINE_SIZE];
   char owner[LINE_SIZE];
   double seconds;
+  int reserved;
   while ((event = read_line(line, deadline)) == EVENT_INPUT) {
     if (strcmp(line, "peek") == 0) {
       deadline = now() + STANDBY_SECONDS;
       say("taken", turn_is_taken(options->lock_path));
-    } else if (sscanf(line, "lock %s %lf", owner, &seconds) == 2) {
-      event = take_turn(options->lock_path, owner, now() + seconds);
+    } else if (sscanf(line, "lock %s %lf %d", owner, &seconds, &reserved) == 3) {
+      event = take_turn(options->lock_path, owner, now() + seconds, reserved);
       if (event != EVENT_NONE) break;
       deadline = now() + PREPARING_SECONDS;
       say("locked", 1);
@@ -150,8 +152,13 @@ int main(int count, char** arguments) {
     describe_cpu();
     return 0;
   }
+  if (count == RESERVE_ARGUMENTS && strcmp(arguments[1], "reserve") == 0) {
+    watch_signals();
+    reserve_machine(arguments[2], arguments[3], now() + atof(arguments[4]));
+    return 0;
+  }
   if (count <= FIRST_LIBRARY_ARGUMENT || strcmp(arguments[1], "serve") != 0) {
-    fail("usage: farm-agent cpu | farm-agent serve LOCK SCRATCH CORES LIBRARY...");
+    fail("usage: farm-agent cpu | reserve LOCK OWNER SECONDS | serve LOCK SCRATCH CORES LIBRARY...");
   }
   Options options = {
       .lock_path = arguments[2],

@@ -14,7 +14,7 @@
 
 #include "agent.h"
 
-enum { FOR_EVERYONE = 0666, CHECK_EVERY_US = 100000, TEXT_SIZE = 128 };
+enum { FOR_EVERYONE = 0666, CHECK_EVERY_US = 100000, UNUSED_SECONDS = 10, TEXT_SIZE = 128 };
 
 static int held = -1;
 
@@ -85,13 +85,32 @@ static Event await_lock(int file, const char* lock_path, const char* owner, doub
   return EVENT_NONE;
 }
 
-Event take_turn(const char* lock_path, const char* owner, double deadline) {
+static int open_gate(const char* lock_path) {
   char gate_path[PATH_MAX];
   snprintf(gate_path, sizeof gate_path, "%s.gate", lock_path);
-  int gate = open_lock(gate_path);
+  return open_lock(gate_path);
+}
+
+/* Holds the gate, so that only `reserved` leases get the lock. Should the link be lost, it lets go once
+ * the machine has stood unused for a while. */
+void reserve_machine(const char* lock_path, const char* owner, double deadline) {
+  interrupt_every(CHECK_EVERY_US);
+  if (await_lock(open_gate(lock_path), lock_path, owner, deadline) != EVENT_NONE) return;
+  interrupt_every(0);
+  dprintf(STDOUT_FILENO, "farm-agent reserved 1\n");
+  int unused_seconds = 0;
+  while (unused_seconds < UNUSED_SECONDS && wait_event(now() + 1, -1) == EVENT_DEADLINE) {
+    int lock = open_lock(lock_path);
+    unused_seconds = flock(lock, LOCK_EX | LOCK_NB) == 0 ? unused_seconds + 1 : 0;
+    close(lock);
+  }
+}
+
+Event take_turn(const char* lock_path, const char* owner, double deadline, bool reserved) {
+  int gate = open_gate(lock_path);
   int lock = open_lock(lock_path);
   interrupt_every(CHECK_EVERY_US);
-  Event event = await_lock(gate, lock_path, owner, deadline);
+  Event event = reserved ? EVENT_NONE : await_lock(gate, lock_path, owner, deadline);
   if (event == EVENT_NONE) event = await_lock(lock, lock_path, owner, deadline);
   interrupt_every(0);
   close(gate);

@@ -1,0 +1,99 @@
+"""Which code makes the artifacts. Imports neither tvm nor onnx."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from importlib import metadata, util
+from pathlib import Path
+
+from farm.core import folders
+from farm.core.bundle import file_sha256
+from farm.core.errors import BuildFailed
+
+PACKAGE = Path(__file__).parent.parent
+COMPILER_SOURCES = (
+    "compiler/**/*.py",
+    "workloads/*.py",
+    "engines/tvm.py",
+    "core/artifact.py",
+    "toolchain/zig.py",
+)
+_HELPERS = ("numpy", "onnx", "onnxruntime", "ziglang")
+"""They fold constants, make inputs and references, and link."""
+
+
+@dataclass(frozen=True)
+class Toolset:
+    tvm_build: str
+    compiler_build: str
+    """A hash of the farm's compiler, of TVM's Python, and of the versions of what they call."""
+
+
+def on_disk() -> Toolset:
+    files = [*_matching(PACKAGE, COMPILER_SOURCES), *_matching(_tvm_package(), ["**/*.py"])]
+    return Toolset(tvm_build(), _hash(files, *map(metadata.version, _HELPERS)))
+
+
+@functools.cache
+def loaded() -> Toolset:
+    """That of this process and its forks, which stays as it is when the files are edited."""
+    return on_disk()
+
+
+def software() -> str:
+    """A client joins only a farm whose own is the same."""
+    sources = _hash(_matching(PACKAGE, ["**/*.py", "toolchain/native/*/*"]))
+    toolset = on_disk()
+    return f"farm {sources}, compiler {toolset.compiler_build}, TVM {toolset.tvm_build}"
+
+
+def tvm_build() -> str:
+    """TVM's version and a hash of the libraries that `import tvm` would load."""
+    libraries = [_tvm_library(name) for name in ("libtvm_compiler.so", "libtvm_runtime.so")]
+    stamps = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in libraries]
+    memo = folders.cache() / "tvm-builds" / hashlib.sha256(repr(stamps).encode()).hexdigest()[:32]
+    with contextlib.suppress(OSError):
+        if known := memo.read_text():
+            return known
+    content = hashlib.sha256("".join(map(file_sha256, libraries)).encode()).hexdigest()[:12]
+    name = f"{metadata.version('apache-tvm')}+{content}"
+    memo.parent.mkdir(parents=True, exist_ok=True)
+    draft = memo.with_suffix(f".{os.getpid()}")
+    draft.write_text(name)
+    with contextlib.suppress(FileNotFoundError):  # Another thread moved it.
+        draft.replace(memo)
+    return name
+
+
+def _tvm_library(name: str) -> Path:
+    package = _tvm_package()
+    places = [package / "lib", package.parent.parent / "build/lib", package.parent.parent / "lib"]
+    if chosen := os.environ.get("TVM_LIBRARY_PATH"):
+        places.insert(0, Path(chosen))
+    for place in places:
+        if (place / name).is_file():
+            return (place / name).resolve()
+    raise BuildFailed(f"TVM's {name} is in none of {', '.join(map(str, places))}; install TVM again")
+
+
+def _tvm_package() -> Path:
+    spec = util.find_spec("tvm")
+    if spec is None or spec.origin is None:
+        raise BuildFailed("TVM is not installed; run `pip install apache-tvm`")
+    return Path(spec.origin).parent
+
+
+def _matching(folder: Path, patterns: Iterable[str]) -> list[Path]:
+    return sorted(file for pattern in patterns for file in folder.glob(pattern))
+
+
+def _hash(files: Iterable[Path], *words: str) -> str:
+    digest = hashlib.sha256(" ".join(words).encode())
+    for file in files:
+        digest.update(file.read_bytes())
+    return digest.hexdigest()[:12]

@@ -1,0 +1,70 @@
+"""Work for the fork server. Asking for it imports no compiler: only the fork that does it needs one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from farm.core.artifact import Artifact, BuildRequest, Explanation
+from farm.core.device import Target
+from farm.core.platform import Platform
+from farm.core.workload import Workload
+
+CHECK_SECONDS = 120.0
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Work(Generic[T]):
+    function: str
+    """As `module:name`, so that the actors that pass it on need not import it."""
+    arguments: tuple[Any, ...]
+    seconds: float
+    heavy: bool
+    """Whether it must wait for timings on this machine, and they for it."""
+
+
+def work(function: Callable[..., T], *arguments: object, seconds: float, heavy: bool = True) -> Work[T]:
+    return Work(f"{function.__module__}:{function.__name__}", arguments, seconds, heavy)
+
+
+def building(request: BuildRequest, seconds: float) -> Work[Artifact]:
+    return work(_build, request, seconds=seconds)
+
+
+def explaining(request: BuildRequest, source: bool, seconds: float) -> Work[Explanation]:
+    return work(_explain, request, source, seconds=seconds)
+
+
+def resolving(target: Target | str, probed: Platform | None) -> Work[Platform]:
+    return work(_resolve, target, probed, seconds=CHECK_SECONDS, heavy=False)
+
+
+def checking(workload: Workload) -> Work[None]:
+    return work(_check, workload, seconds=CHECK_SECONDS, heavy=False)
+
+
+def _build(request: BuildRequest) -> Artifact:
+    from farm.engines.tvm import build
+
+    return build(request)
+
+
+def _explain(request: BuildRequest, source: bool) -> Explanation:
+    from farm.compiler.explain import explain
+
+    return explain(request, source)
+
+
+def _resolve(target: Target | str, probed: Platform | None) -> Platform:
+    from farm.compiler.targets import resolve
+
+    return resolve(target, probed)
+
+
+def _check(workload: Workload) -> None:
+    from farm.compiler.check import check_workload
+
+    check_workload(workload)

@@ -1,0 +1,173 @@
+"""One user's work on one device. Runs, checks, profiles and tuning all go through this."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import getpass
+import secrets
+import time
+from dataclasses import dataclass, replace
+from typing import Self
+
+from farm.core.artifact import Artifact, BuildRequest, Reuse
+from farm.core.claim import Claim
+from farm.core.device import Device
+from farm.core.errors import JobError, OutOfMemory, Unreachable
+from farm.core.job import RunOptions
+from farm.core.platform import Facts
+from farm.jobs.workers import LeaseOutcome, Workers
+from farm.measure.tasks import Task
+
+MAX_SETBACKS = 3
+RETRY_SECONDS = 1.0
+
+
+@dataclass(eq=False)
+class Deployment:
+    """An artifact on its way to, or on, a session's device."""
+
+    artifact: Artifact
+    request: BuildRequest | None = None
+    """To build it again, should the cache lose or damage it. None for one that is not in the cache."""
+    hashed: bool = False
+    """Whether the device's copy is known to be right."""
+    setbacks: int = 0
+    """How often the device or the artifact was lost under it."""
+
+
+class DeviceSession:
+    device: Device
+    facts: Facts
+
+    def __init__(self, workers: Workers, name: str, options: RunOptions, user: str | None = None) -> None:
+        self.name = name
+        self.options = options
+        self.activity = "connecting"
+        self.lost: Unreachable | None = None
+        """Why the device is gone for good."""
+        self._workers = workers
+        self._user = user or user_name()
+        self._holder = secrets.token_hex(8)
+        self._held = contextlib.ExitStack()
+
+    def __enter__(self) -> Self:
+        self._held.enter_context(self._workers.using(self.name))
+        self._held.callback(self.release)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._held.close()
+
+    async def ready(self) -> Facts:
+        """A device that is off at the start is not waited for."""
+        self.device = self._workers.device(self.name)
+        self.facts = await self._workers.reach(self.name)
+        return self.facts
+
+    async def build(self, request: BuildRequest) -> Deployment:
+        self.release()
+        return self.deploy(await self._workers.build(request, self.options.build_timeout_seconds), request)
+
+    def deploy(self, artifact: Artifact, request: BuildRequest | None = None) -> Deployment:
+        refuse_oversized(artifact, self.facts)
+        return Deployment(artifact, request)
+
+    async def measure(
+        self,
+        deployment: Deployment,
+        task: Task,
+        *,
+        timeout_seconds: float | None = None,
+        cool_down_seconds: float = 0.0,
+        follows: bool = False,
+        more: bool = False,
+    ) -> LeaseOutcome:
+        """One fresh process. The device then stays reserved for the next, until `release`.
+
+        `follows` and `more` tell its place in a round, as in `Claim`.
+        """
+        while True:
+            claim = Claim(
+                self.name,
+                self._holder,
+                self._user,
+                self.options.priority,
+                deployment.artifact,
+                not deployment.hashed,
+                timeout_seconds or self.options.timeout_seconds,
+                cool_down_seconds,
+                follows,
+                more,
+            )
+            try:
+                outcome = await self._workers.measure(claim, task)
+            except JobError as error:
+                deployment.setbacks += 1
+                if deployment.setbacks >= MAX_SETBACKS or not await self._mend(deployment, error):
+                    raise
+                deployment.hashed = follows = False
+                continue
+            deployment.hashed = True
+            return outcome
+
+    def release(self) -> None:
+        self._workers.release(self.name, self._holder)
+
+    async def _mend(self, deployment: Deployment, error: JobError) -> bool:
+        """Whether the error was not the workload's, and its cause is gone."""
+        if not isinstance(error, Unreachable):
+            return await self.repair(deployment)
+        activity, self.activity = self.activity, "waiting for the device to come back"
+        self.release()
+        try:
+            await self._await_return()
+        except Unreachable as final:
+            self.lost = final
+            raise
+        self.activity = activity
+        return True
+
+    async def repair(self, deployment: Deployment) -> bool:
+        """Whether the cache had lost or damaged the artifact, which is then built again."""
+        if deployment.request is None:
+            return False
+        before = deployment.artifact
+        found = (await self.build(replace(deployment.request, reuse=Reuse.HASHED))).artifact
+        if found.build_id == before.build_id:
+            return False
+        deployment.artifact = found
+        return True
+
+    async def _await_return(self) -> None:
+        deadline = time.monotonic() + self.options.reconnect_seconds
+        while True:
+            try:
+                facts = await self._workers.reach(self.name)
+                break
+            except Unreachable as error:
+                if error.step in ("drained", "inventory") or time.monotonic() >= deadline:
+                    raise
+            await asyncio.sleep(RETRY_SECONDS)
+        before = self.facts
+        if (facts.platform, facts.cores, facts.threads) != (before.platform, before.cores, before.threads):
+            raise Unreachable("probe", "it came back as another device; run `farm resume`")
+
+
+def refuse_oversized(artifact: Artifact, facts: Facts) -> None:
+    def refuse(need: str, needed: int, has: str, limit: int | None) -> None:
+        if limit is not None and needed > limit:
+            raise OutOfMemory(f"{need} {needed / 2**20:,.0f} MiB, but {has} {limit / 2**20:,.0f} MiB")
+
+    if gpu := facts.platform.gpu:
+        refuse("its tensors need", artifact.memory_bytes, "the GPU has", gpu.memory_bytes)
+        refuse("one tensor needs", artifact.largest_tensor_bytes, "the most is", gpu.max_allocation_bytes)
+    else:
+        refuse("its tensors need", artifact.memory_bytes, "the device has", facts.memory_bytes)
+
+
+def user_name() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # A container's user may have no name.
+        return "someone"
