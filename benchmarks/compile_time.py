@@ -20,7 +20,8 @@ import onnx
 
 from farm.compiler.targets import resolve
 from farm.core.artifact import BuildRequest
-from farm.core.workload import NETWORKS, Definition, Matmul, Network, OnnxModel, Schedule, Workload
+from farm.core.variant import Variant
+from farm.core.workload import NETWORKS, Definition, Matmul, Network, OnnxModel, Workload
 from farm.engines.tvm import build
 from farm.workloads import networks
 
@@ -29,7 +30,7 @@ TARGETS = {"resnet101": {"total": 25.0, "fold": 3.0}}
 
 def cold_build(definition: Definition) -> dict[str, float]:
     start = time.perf_counter()
-    artifact = build(BuildRequest(Workload("benchmark", definition), Schedule.DEFAULT, resolve("llvm", None)))
+    artifact = build(BuildRequest(Workload("benchmark", definition), Variant(), resolve("llvm", None)))
     seconds = {**artifact.build_seconds, "total": time.perf_counter() - start}
     shutil.rmtree(artifact.folder)
     return seconds

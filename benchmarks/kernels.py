@@ -25,7 +25,8 @@ from tvm import relax
 
 from farm.compiler.targets import resolve
 from farm.core.artifact import EXPECTED, LIBRARY, BuildRequest
-from farm.core.workload import Conv2d, Definition, Matmul, Network, OnnxModel, Schedule, Workload
+from farm.core.variant import Variant
+from farm.core.workload import Conv2d, Definition, Matmul, Network, OnnxModel, Workload
 from farm.engines.tvm import build
 from farm.workloads import networks, onnx_file, onnx_inputs, onnx_runtime, operators, tensors
 
@@ -57,7 +58,7 @@ CASES: dict[str, tuple[Callable[[], Definition], float]] = {
 
 
 def ours(definition: Definition) -> Call:
-    artifact = build(BuildRequest(Workload("benchmark", definition), Schedule.DEFAULT, resolve("llvm", None)))
+    artifact = build(BuildRequest(Workload("benchmark", definition), Variant(), resolve("llvm", None)))
     tvm.get_global_func("vm.builtin.tensor_cache.clear")()
     tvm.get_global_func("vm.builtin.tensor_cache.load")(
         str(artifact.folder), tvm.cpu().dlpack_device_type(), 0

@@ -9,6 +9,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from farm.api.arguments import cancel as cancel
+    from farm.api.arguments import check_label as check_label
+    from farm.api.arguments import load_suite as load_suite
     from farm.api.discovery import current_inventory as current_inventory
     from farm.api.discovery import find_served as find_served
     from farm.api.explain import explain as explain
@@ -34,7 +37,6 @@ if TYPE_CHECKING:
     from farm.core.result import Run as Run
     from farm.devices.host_keys import HostKey as HostKey
     from farm.jobs.checkup import Checkup as Checkup
-    from farm.jobs.control_files import cancel as cancel
     from farm.jobs.control_files import drain as drain
     from farm.jobs.control_files import drained as drained
     from farm.jobs.control_files import undrain as undrain
@@ -58,7 +60,8 @@ _MODULES = {
     "api.probing": "Probe approve_host_keys probe probe_capture",
     "jobs.checkup": "Checkup",
     "jobs.profiling": "Profile",
-    "jobs.control_files": "cancel drain drained undrain",
+    "jobs.control_files": "drain drained undrain",
+    "api.arguments": "cancel check_label load_suite",
     "cluster.node": "run_node",
     "api.discovery": "current_inventory find_served",
     "api.service": "Service Standing",

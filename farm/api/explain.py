@@ -12,6 +12,7 @@ from farm.core.artifact import BuildRequest, Explanation
 from farm.core.device import Backend, Device, Target
 from farm.core.errors import FarmError, InputError
 from farm.core.job import RunOptions
+from farm.core.variant import Variant
 from farm.core.workload import Schedule, Workload
 from farm.engines.work import explaining
 
@@ -41,5 +42,5 @@ def explain(
         if target in ("cuda", {"kind": "cuda"}):
             target = {"kind": "cuda", "arch": EXPLAINED_CUDA_ARCH}
         platform = resolve_target(target, None)
-    request = BuildRequest(workload, suite.schedules[0], platform, records=folders.records())
+    request = BuildRequest(workload, Variant(suite.schedules[0]), platform, records=folders.records())
     return in_compiler(explaining(request, source, RunOptions.build_timeout_seconds))

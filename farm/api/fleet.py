@@ -13,6 +13,7 @@ from typing import Any, Self
 
 from farm import config
 from farm.api import discovery
+from farm.api.arguments import Names, Workloads, check_label, load_suite
 from farm.api.connection import Connection, JoinedFarm, OwnFarm
 from farm.api.following import Follower
 from farm.cluster import start
@@ -28,7 +29,6 @@ from farm.core.loop import Loop
 from farm.core.network import dialable
 from farm.core.result import Interrupted, Run
 from farm.core.status import FarmStatus
-from farm.core.workload import Suite
 from farm.engines.versions import software
 from farm.jobs import checkup, control_files, profiling
 from farm.jobs.checkup import Checkup
@@ -39,9 +39,6 @@ from farm.jobs.workers import Workers
 from farm.leasing import client, wire
 from farm.leasing.queue import Grant
 from farm.results import Store, new_run_id
-
-Names = str | Sequence[str]
-Workloads = str | Path | Sequence[str | Path] | Suite
 
 log = logging.getLogger("farm")
 
@@ -107,6 +104,7 @@ class Fleet:
 
         Ctrl-C cancels the run and raises `Interrupted`, which holds what had finished.
         """
+        check_label(label)
         suite = load_suite(workloads, schedules)
         chosen = self._use(devices)
         self._loop.wait(check_input(self._workers, suite.workloads, chosen))
@@ -221,15 +219,6 @@ class Fleet:
         heard = [status for answer in hosts if isinstance(answer, tuple) for status in answer]
         reports = zip(roster.trackers, trackers, strict=True)
         return farm_status(roster, heard, {s: r for s, r in reports if not isinstance(r, BaseException)})
-
-
-def load_suite(workloads: Workloads, schedules: Names = ()) -> Suite:
-    if isinstance(workloads, Suite):
-        if schedules:
-            raise InputError("a Suite brings its own schedules")
-        return workloads
-    names = [workloads] if isinstance(workloads, str | Path) else workloads
-    return config.load_workloads(names, [schedules] if isinstance(schedules, str) else schedules)
 
 
 def in_service(devices: Sequence[Device], selectors: Names) -> tuple[Device, ...]:

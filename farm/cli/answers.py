@@ -36,7 +36,7 @@ def profile(
     as_json: options.AsJson = False,
 ) -> None:
     """Time each operator on the device."""
-    suite = options.suite([workload], schedules, shapes)
+    suite = farm.load_suite([workload], schedules or (), shapes or ())
     loaded = farm.current_inventory(inventory)
     config.select(loaded, devices or ())
     with Display().live("Profiling"), farm.connect(loaded, address=address) as fleet:
@@ -68,7 +68,7 @@ def explain(
     """Show which rule schedules each operator, and how long each compiler pass takes."""
     if targets and devices:
         raise InputError("give --target or --device, not both")
-    suite = options.suite([workload], schedules, shapes)
+    suite = farm.load_suite([workload], schedules or (), shapes or ())
     places: Sequence[Device | str] = targets or config.select(
         farm.current_inventory(inventory), devices or ()
     )

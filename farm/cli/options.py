@@ -2,16 +2,10 @@
 
 import math
 import re
-from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
-
-import farm
-from farm.core.errors import InputError
-from farm.core.workload import OnnxModel, Suite
 
 _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
@@ -52,7 +46,11 @@ Schedules = Annotated[
 ]
 Shapes = Annotated[
     list[str] | None,
-    typer.Option("--shape", metavar="NAME=SIZE", help="An ONNX dimension, or an input's shape as ids=1x128."),
+    typer.Option(
+        "--shape",
+        metavar="NAME=SIZE",
+        help="An ONNX dimension, or an input's shape as ids=1x128. Repeat a name to sweep it.",
+    ),
 ]
 Address = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Use this Ray cluster.")]
 Timeout = Annotated[float, duration("The limit for each process on a device. Waiting does not count.")]
@@ -60,26 +58,3 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document an
 WorkloadName = Annotated[
     str, typer.Argument(metavar="WORKLOAD", help="A built-in name, an .onnx file or a suite.")
 ]
-
-
-def suite(workloads: Sequence[str], schedules: Sequence[str] | None, shapes: Sequence[str] | None) -> Suite:
-    """`shapes` go to each ONNX model that has none of its own."""
-    loaded = farm.load_workloads(workloads, schedules or ())
-    sizes = dict(map(_shape, shapes or ()))
-    shaped = tuple(
-        replace(workload, definition=replace(model, shapes=sizes))
-        if isinstance(model := workload.definition, OnnxModel) and not model.shapes
-        else workload
-        for workload in loaded.workloads
-    )
-    if sizes and shaped == loaded.workloads:
-        raise InputError("--shape is for ONNX files that no suite gives `shapes`, and there is none here")
-    return replace(loaded, workloads=shaped)
-
-
-def _shape(text: str) -> tuple[str, int | tuple[int, ...]]:
-    found = re.fullmatch(r"(.+)=([1-9][0-9]{0,9}(?:x[1-9][0-9]{0,9})*)", text.strip())
-    if not found:
-        raise InputError(f'--shape takes NAME=SIZE, as in sequence_length=128 or ids=1x128, not "{text}"')
-    sizes = tuple(map(int, found[2].split("x")))
-    return found[1], sizes[0] if len(sizes) == 1 else sizes

@@ -15,7 +15,7 @@ from farm.cli.progress import Display, note
 from farm.cli.results import RunReference
 from farm.cli.tables import print_json, print_line, print_run
 from farm.core.device import THIS_MACHINE, Inventory
-from farm.core.errors import InputError, Status
+from farm.core.errors import Status
 from farm.core.job import RunOptions, Sampling
 from farm.core.result import Interrupted, Run, RunState
 
@@ -56,9 +56,8 @@ def run(
     as_json: options.AsJson = False,
 ) -> None:
     """Verify and time every workload on every selected device."""
-    if label is not None and (label == "latest" or not label.strip()):
-        raise InputError(f'--label cannot be "{label}"')
-    suite = options.suite(workloads or (), schedules, shapes)
+    farm.check_label(label)
+    suite = farm.load_suite(workloads or (), schedules or (), shapes or ())
     loaded = farm.current_inventory(inventory)
     config.select(loaded, devices or ())
     sampling = Sampling(precision / 100, budget, cold_cache=cold_cache)

@@ -34,7 +34,7 @@ def tune(
     as_json: options.AsJson = False,
 ) -> None:
     """Search for faster schedules with MetaSchedule, for `--schedule tuned` to use."""
-    suite = options.suite([workload], None, shapes)
+    suite = farm.load_suite([workload], (), shapes or ())
     loaded = farm.current_inventory(inventory)
     config.select(loaded, devices or ())
     with contextlib.ExitStack() as farm_open:

@@ -11,14 +11,14 @@ import tvm
 from tvm import IRModule
 
 from farm.compiler import codegen
-from farm.compiler.check import check_workload
 from farm.compiler.frontend.load import load
 from farm.compiler.pipeline import compile_program, refuse_impossible
-from farm.compiler.stages import Stages
 from farm.core.artifact import LIBRARY, BuildRequest, Explanation, PassTime
 from farm.core.device import Backend
 from farm.core.errors import Unsupported
+from farm.core.stages import Stages
 from farm.core.workload import Library
+from farm.workloads.check import check_workload
 
 
 class _PassClock:

@@ -13,10 +13,10 @@ from tvm import IRModule, ir, relax, tirx
 from farm.compiler import inspection, rewrite, winograd
 from farm.compiler.cpu import lowering
 from farm.compiler.program import MAIN, Program
-from farm.compiler.stages import Stages
 from farm.core.device import Backend
 from farm.core.errors import Unsupported
 from farm.core.platform import Platform
+from farm.core.stages import Stages
 from farm.core.workload import Schedule
 from farm.workloads.tensors import Array
 

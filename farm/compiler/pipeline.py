@@ -9,11 +9,11 @@ import tvm
 from farm.compiler import codegen, fusion, records, scheduling
 from farm.compiler.frontend.load import load
 from farm.compiler.program import Program
-from farm.compiler.stages import Stages
 from farm.core.artifact import BuildRequest, Kernel
 from farm.core.device import Backend
 from farm.core.errors import Unsupported
 from farm.core.platform import Platform
+from farm.core.stages import Stages
 from farm.core.workload import Library, Schedule, Workload
 from farm.workloads import library
 from farm.workloads.tensors import Array
@@ -44,12 +44,12 @@ def refuse_impossible(request: BuildRequest) -> None:
             raise Unsupported(
                 f"{definition.library} is built for {built_for}, but the device is {request.platform.arch}"
             )
-    if request.schedule is Schedule.TUNED:
+    if request.variant.schedule is Schedule.TUNED:
         records.read(request)  # Raises where there are none.
 
 
 def compile_program(program: Program, request: BuildRequest, stages: Stages) -> Compiled:
-    fused = fusion.fuse(program, request.platform, request.schedule, stages)
+    fused = fusion.fuse(program, request.platform, request.variant.schedule, stages)
     with stages("schedule"):
         if request.platform.backend is not Backend.CPU:
             from farm.compiler.gpu.check import check_support

@@ -1,17 +1,13 @@
-"""A workload as TVM's IR, with the inputs to run it on and the outputs that it must give."""
+"""A workload as TVM's IR, with its case."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from tvm import IRModule
 
-from farm.core.artifact import Reference
-from farm.core.workload import Tensor
-from farm.workloads import tensors
-from farm.workloads.tensors import Array
+from farm.workloads.case import Case
 
 MAIN = "main"
 
@@ -24,19 +20,8 @@ class Program:
 
     mod: IRModule | None
     """None for a prebuilt library."""
-    kind: Literal["function", "model"]
-    entry: str
-    args: tuple[Tensor, ...]
-    inputs: Mapping[int, Array]
-    """By argument."""
-    outputs: tuple[int, ...] = ()
-    updated: tuple[int, ...] = ()
-    expected: Sequence[Array] | None = None
-    reference: Reference | None = None
+    case: Case
+    kind: Literal["function", "model"] = "model"
+    entry: str = MAIN
     algorithm: Algorithm | None = None
     """For convolutions; None leaves the choice to the compiler."""
-    warnings: tuple[str, ...] = ()
-
-
-def model(mod: IRModule, inputs: Sequence[Array]) -> Program:
-    return Program(mod, "model", MAIN, tuple(map(tensors.describe, inputs)), dict(enumerate(inputs)))

@@ -85,7 +85,7 @@ def read(request: BuildRequest) -> Choices:
 
 def fingerprint(request: BuildRequest) -> str:
     """Changes with whatever the records add to this build."""
-    return hashlib.sha256(_content(request)).hexdigest() if request.schedule is Schedule.TUNED else ""
+    return hashlib.sha256(_content(request)).hexdigest() if request.variant.schedule is Schedule.TUNED else ""
 
 
 def digest(func: PrimFunc) -> str:

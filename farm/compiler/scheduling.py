@@ -19,7 +19,7 @@ Concern = Literal["unscheduled", "fallback"] | None
 def schedule_kernels(fused: Fused, request: BuildRequest) -> tuple[IRModule, tuple[Kernel, ...]]:
     mod = fused.mod.clone()
     kernels = []
-    choices = records.read(request) if request.schedule is Schedule.TUNED else None
+    choices = records.read(request) if request.variant.schedule is Schedule.TUNED else None
     for name, calls in fused.calls.items():
         func = mod[name]
         by_rule = schedule_kernel(func, request)
@@ -37,9 +37,9 @@ def schedule_kernel(func: tirx.PrimFunc, request: BuildRequest) -> tuple[tirx.Pr
 
         if inspection.is_threaded(func):
             return func, "as written", None
-        return schedule_for_gpu(func, request.platform, request.schedule)
+        return schedule_for_gpu(func, request.platform, request.variant.schedule)
     if inspection.is_scheduled(func):
         return func, "as written", None
-    if request.schedule is Schedule.NAIVE:
+    if request.variant.schedule is Schedule.NAIVE:
         return func, "naive", "unscheduled"
     return cpu.schedule_kernel(func, request.platform)

@@ -98,6 +98,6 @@ def _control_character(lines: list[str]) -> tuple[int, str] | None:
         if found := _CONTROL.search(line):
             return (
                 number,
-                f"control character U+{ord(found[0]):04X}; remove it, if this is a text file at all",
+                f"control character U+{ord(found[0]):04X}; remove it, or save the file as UTF-8",
             )
     return None

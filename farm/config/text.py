@@ -1,4 +1,4 @@
-"""A file's text, in whichever encoding an editor saved it."""
+"""A file's text, in UTF-8 or in the encoding that its byte-order mark names."""
 
 from __future__ import annotations
 
@@ -72,7 +72,4 @@ def _encoding(data: bytes) -> Encoding:
     for mark, codec in _MARKS:
         if data.startswith(mark):
             return Encoding(codec, mark)
-    # YAML's own rule for UTF-16 without a mark: the first character is ASCII.
-    if len(data) >= 2 and (data[0] == 0) != (data[1] == 0):
-        return Encoding("utf-16-be" if data[0] == 0 else "utf-16-le")
     return Encoding()

@@ -21,7 +21,8 @@ from typing import Literal
 
 from farm.core.bundle import Bundle
 from farm.core.platform import Platform
-from farm.core.workload import Schedule, Tensor, Workload
+from farm.core.variant import Variant
+from farm.core.workload import Tensor, Workload
 
 LIBRARY = "library.so"
 TENSOR_INDEX = "tensor-cache.json"
@@ -41,7 +42,7 @@ class Reuse(Enum):
 @dataclass(frozen=True)
 class BuildRequest:
     workload: Workload
-    schedule: Schedule
+    variant: Variant
     platform: Platform
     per_kernel: bool = False
     """Also link KERNELS, so that each of `Artifact.kernels` can be timed alone."""
@@ -105,6 +106,9 @@ class Artifact:
     cached: bool = False
     """Whether this build was found in the cache."""
     warnings: tuple[str, ...] = ()
+    compiler_build: str = ""
+    """A hash of the source that compiled it."""
+    engine_version: str = ""
     build_id: str = ""
     """New with each build, also of the same files."""
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from farm.core.errors import InputError
 from farm.core.result import Result
+from farm.core.variant import Variant
 from farm.core.workload import Schedule, Workload
 
 
@@ -48,7 +49,16 @@ class Job:
     """Its place in the run, from 0."""
     device: str
     workload: Workload
-    schedule: Schedule
+    schedule: Schedule | str
+    """The variant's name. A release that does not know the variant therefore refuses the plan."""
+
+    def __post_init__(self) -> None:
+        if self.variant.name == self.variant.schedule:
+            object.__setattr__(self, "schedule", self.variant.schedule)
+
+    @property
+    def variant(self) -> Variant:
+        return Variant.named(self.schedule)
 
 
 @dataclass(frozen=True)

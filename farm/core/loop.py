@@ -13,6 +13,8 @@ from farm.core.errors import FarmError, WorkerLost
 
 T = TypeVar("T")
 
+_EXPECTED = (FarmError, WorkerLost, ConnectionError, asyncio.CancelledError)
+
 log = logging.getLogger("farm")
 
 
@@ -47,7 +49,7 @@ class Loop:
 def _report(_loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
     """Work that was given up on ends in the farm's usual errors. Any other is a fault that must be seen."""
     error = context.get("exception")
-    expected = error is None or isinstance(error, FarmError | WorkerLost | ConnectionError)
+    expected = error is None or isinstance(error, _EXPECTED)
     log.log(logging.DEBUG if expected else logging.ERROR, "%s: %r", context["message"], error)
 
 

@@ -83,6 +83,17 @@ class Result:
     bytes_sent: int = 0
     warnings: tuple[str, ...] = ()
     finished_at: float = 0.0
+    engine: str = "tvm"
+    engine_version: str | None = None
+    compute: str = "float32"
+    artifact: str | None = None
+    """Equal for results that timed the same binary on the same inputs."""
+    compiler_build: str | None = None
+    """A hash of the source that compiled it."""
+
+    @property
+    def variant(self) -> str:
+        return str(self.schedule)
 
     @property
     def samples_seconds(self) -> tuple[float, ...]:

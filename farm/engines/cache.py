@@ -77,7 +77,7 @@ def key(request: BuildRequest) -> str:
     platform, toolset = dataclasses.asdict(request.platform), versions.loaded()
     parts = [
         identity.digest(request.workload),
-        request.schedule,
+        request.variant.name,
         platform,
         toolset.tvm_build,
         toolset.compiler_build,

@@ -4,22 +4,20 @@ from __future__ import annotations
 
 import shutil
 from dataclasses import replace
+from importlib import metadata
 from pathlib import Path
 
-import numpy as np
-
-from farm.compiler import codegen, inspection, tensor_cache
-from farm.compiler.check import check_workload
+from farm.compiler import codegen, inspection
 from farm.compiler.frontend.load import load
 from farm.compiler.pipeline import compile_program, refuse_impossible
 from farm.compiler.program import Program
-from farm.compiler.stages import Stages
-from farm.core.artifact import EXPECTED, KERNELS, LIBRARY, Artifact, BuildRequest, Kernel
-from farm.core.bundle import Bundle
+from farm.core.artifact import KERNELS, LIBRARY, Artifact, BuildRequest, Kernel
 from farm.core.errors import BuildFailed, InputError
+from farm.core.stages import Stages
 from farm.core.workload import Library
 from farm.engines import cache, versions
-from farm.workloads import tensors
+from farm.workloads import case_files, tensors
+from farm.workloads.check import check_workload
 from farm.workloads.tensors import Array
 
 
@@ -40,16 +38,16 @@ def _build(request: BuildRequest, key: str, folder: Path) -> Artifact:
     stages = Stages()
     definition = request.workload.definition
     program = load(definition, stages, room=folder)  # The cache clears it if this process is killed.
-    if program.reference and tensors.has_nan(program.expected):
+    if program.case.reference and tensors.has_nan(program.case.expected):
         raise BuildFailed(
-            f"its reference ({program.reference.source}) gives NaN on these inputs, so no output could be "
-            "verified; an ONNX workload takes real ones as `inputs: FILE.npz`"
+            f"its reference ({program.case.reference.source}) gives NaN on these inputs, so no output "
+            "could be verified; an ONNX workload takes real ones as `inputs: FILE.npz`"
         )
     kernels: tuple[Kernel, ...]
     weights: tuple[Array, ...]
     if isinstance(definition, Library):
         shutil.copyfile(definition.library, folder / LIBRARY)
-        kernels, weights = (Kernel(program.entry, "prebuilt", args=program.args),), ()
+        kernels, weights = (Kernel(program.entry, "prebuilt", args=program.case.args),), ()
     else:
         compiled = compile_program(program, request, stages)
         kernels, weights = compiled.kernels, compiled.weights
@@ -58,33 +56,30 @@ def _build(request: BuildRequest, key: str, folder: Path) -> Artifact:
             if request.per_kernel and program.kind == "model" and kernels:
                 codegen.link(compiled.module.imports[0], folder / KERNELS, request.platform)
     with stages("write"):
-        named = {f"in_{index}": array for index, array in program.inputs.items()}
-        tensor_cache.write(folder, named | {f"p_{index}": array for index, array in enumerate(weights)})
-        bundle = Bundle.of(folder.iterdir())
-        if program.expected is not None:
-            outputs = {f"out_{index}": array for index, array in enumerate(program.expected)}
-            np.savez(folder / EXPECTED, allow_pickle=False, **outputs)
+        bundle = case_files.write(folder, program.case, weights)
     artifact = Artifact(
         key,
         folder,
         bundle,
         program.kind,
         program.entry,
-        program.args,
-        program.outputs,
-        program.updated,
+        program.case.args,
+        program.case.outputs,
+        program.case.updated,
         len(weights),
-        program.reference,
+        program.case.reference,
         kernels=kernels,
         build_seconds=stages.seconds,
         tvm_build=versions.loaded().tvm_build,
-        warnings=program.warnings,
+        compiler_build=versions.loaded().compiler_build,
+        engine_version=metadata.version("apache-tvm"),
+        warnings=program.case.warnings,
     )
     return _with_sizes(artifact, program, weights)
 
 
 def _with_sizes(artifact: Artifact, program: Program, weights: tuple[Array, ...]) -> Artifact:
-    held = [*map(tensors.size_bytes, program.args), *(array.nbytes for array in weights)]
+    held = [*map(tensors.size_bytes, program.case.args), *(array.nbytes for array in weights)]
     by_kernel = [[tensors.size_bytes(arg) for arg in kernel.args] for kernel in artifact.kernels]
     flops = inspection.graph_flops(program.mod) if program.mod is not None else 0
     return replace(

@@ -47,7 +47,7 @@ def loaded() -> Toolset:
 
 def software() -> str:
     """A client joins only a farm whose own is the same."""
-    sources = _hash(_matching(PACKAGE, ["**/*.py", "toolchain/native/*/*"]))
+    sources = _hash(_matching(PACKAGE, ["**/*.py", "toolchain/native/**/*.*"]))
     toolset = on_disk()
     return f"farm {sources}, compiler {toolset.compiler_build}, TVM {toolset.tvm_build}"
 

@@ -65,6 +65,6 @@ def _resolve(target: Target | str, probed: Platform | None) -> Platform:
 
 
 def _check(workload: Workload) -> None:
-    from farm.compiler.check import check_workload
+    from farm.workloads.check import check_workload
 
     check_workload(workload)

@@ -11,7 +11,8 @@ from farm.core.device import Device
 from farm.core.errors import FarmError, FarmStopped, Unreachable, WrongResult
 from farm.core.job import RunOptions
 from farm.core.telemetry import Telemetry
-from farm.core.workload import Matmul, Schedule, Workload
+from farm.core.variant import Variant
+from farm.core.workload import Matmul, Workload
 from farm.jobs.session import DeviceSession
 from farm.jobs.workers import Workers
 from farm.measure.tasks import TimingTask
@@ -55,7 +56,7 @@ async def _check(workers: Workers, device: Device) -> Checkup:
             warnings = facts.warnings
             details["runtime"] = f"{facts.model or 'an RPC server'} ({facts.platform.arch})"
             step = "compile"
-            deployment = await session.build(BuildRequest(_TRIAL, Schedule.DEFAULT, facts.platform))
+            deployment = await session.build(BuildRequest(_TRIAL, Variant(), facts.platform))
             details["compile"] = "a 64x64 matmul"
             step = "run"
             measured = (await session.measure(deployment, TimingTask())).measured

@@ -118,8 +118,8 @@ class Execution:
             del self._sessions[name]
 
     def _start_build(self, job: Job, facts: Facts) -> _Build:
-        records = folders.records() if job.schedule is Schedule.TUNED else None
-        request = BuildRequest(job.workload, job.schedule, facts.platform, records=records)
+        records = folders.records() if job.variant.schedule is Schedule.TUNED else None
+        request = BuildRequest(job.workload, job.variant, facts.platform, records=records)
         key = repr((job.workload.definition, job.schedule, facts.platform))
         shared = key in self._builds
         if not shared:

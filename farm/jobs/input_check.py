@@ -39,6 +39,6 @@ async def check_input(workers: Workers, workloads: Sequence[Workload], devices: 
 
 
 def _check_built_in(workload: Workload) -> None:
-    from farm.compiler.check import check_workload  # It imports onnx, which the actors have no use for.
+    from farm.workloads.check import check_workload  # It imports onnx, which the actors have no use for.
 
     check_workload(workload)

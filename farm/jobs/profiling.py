@@ -12,6 +12,7 @@ from farm.core.device import Device
 from farm.core.errors import JobError
 from farm.core.job import RunOptions
 from farm.core.platform import Facts
+from farm.core.variant import Variant
 from farm.core.workload import Schedule, Suite, Workload
 from farm.jobs.rotation import Side, rotate
 from farm.jobs.session import DeviceSession
@@ -57,7 +58,9 @@ async def _profile(
     try:
         platform = (await session.ready()).platform
         for schedule in schedules:
-            request = BuildRequest(workload, schedule, platform, per_kernel=True, records=folders.records())
+            request = BuildRequest(
+                workload, Variant(schedule), platform, per_kernel=True, records=folders.records()
+            )
             try:
                 sides[Side(workload.name, await session.build(request), ProfilingTask)] = schedule
             except JobError as error:

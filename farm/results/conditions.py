@@ -19,6 +19,8 @@ MARKS = {
     "unverified": "has no reference, so its output was not checked",
     "cold_cache": "was timed with the caches flushed before each call",
 }
+_NEWER = ("compiler_build",)
+"""Conditions that older results lack, which is no sign that they changed."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ def conditions(result: Result) -> dict[str, str]:
     governors = {name for reading in readings(result) for name in reading.governors.values()}
     found = {
         "tvm_build": result.tvm_build,
+        "compiler_build": result.compiler_build,
         "model": result.model,
         **dict(_flattened("target", result.target)),
         "threads": str(result.threads or ""),
@@ -64,7 +67,7 @@ def differences(first: Conditions, second: Conditions) -> tuple[Difference, ...]
     return tuple(
         Difference(name, first.get(name), second.get(name))
         for name in {**first, **second}
-        if first.get(name) != second.get(name)
+        if first.get(name) != second.get(name) and (name not in _NEWER or (name in first and name in second))
     )
 
 

@@ -39,6 +39,7 @@ def result_json(result: Result) -> Json:
     processes = result.processes if timed else ()
     energies = [p.energy_per_call_joules for p in processes if p.energy_per_call_joules is not None]
     derived = {
+        "variant": result.variant,
         "median_seconds": timed and timed.median_seconds,
         "interval_seconds": timed and timed.interval_seconds,
         "spread": timed and timed.spread,
@@ -116,7 +117,8 @@ def _pair_json(pair: Pair) -> Json:
     return {
         "device": pair.second.device,
         "workload": pair.second.workload,
-        "schedule": str(pair.second.schedule),
+        "schedule": pair.second.variant,
+        "variant": pair.second.variant,
         "ratio": pair.ratio,
         "interval": _plain(pair.interval),
         "verdict": pair.verdict.value,

@@ -37,7 +37,9 @@ _PLUGIN_CORE = (
 
 def plugin(backend: Backend, arch: str) -> Path:
     """Load it after TVM's runtime libraries, whose symbols it needs to be global."""
-    sources = [SOURCES / name for name in (*_PLUGIN_CORE, f"{backend}_driver.c", *_discovery(backend))]
+    sources = [
+        SOURCES / name for name in (*_PLUGIN_CORE, f"{backend}/{backend}_driver.c", *_discovery(backend))
+    ]
     arguments: list[str | Path] = [*_FLAGS, *_PLUGIN_FLAGS, "-isystem", ffi_headers(), *sources]
     return zig.build_native(PLUGIN, SOURCES, "cc", arch, [*arguments, "-ldl", "-lpthread"])
 
@@ -59,4 +61,4 @@ def ffi_headers() -> Path:
 def _discovery(backend: Backend) -> tuple[str, ...]:
     if backend is Backend.CPU:
         raise ValueError("a CPU needs no plug-in")
-    return ("error.c", "settings.c", f"{backend}_api.c", f"{backend}_device.c")
+    return ("error.c", "settings.c", f"{backend}/{backend}_api.c", f"{backend}/{backend}_device.c")

@@ -12,7 +12,8 @@ from dataclasses import replace
 from importlib import util
 from typing import TYPE_CHECKING
 
-from farm.api.fleet import Fleet, Names, Workloads, load_suite
+from farm.api.arguments import Names, Workloads, load_suite
+from farm.api.fleet import Fleet
 from farm.compiler import records
 from farm.core.errors import FarmError, InputError, JobError
 from farm.core.job import RunOptions

@@ -19,6 +19,7 @@ from farm.compiler.records import Choices
 from farm.core import folders
 from farm.core.artifact import BuildRequest
 from farm.core.errors import FarmError, JobError, Status, Unreachable
+from farm.core.variant import Variant
 from farm.core.workload import Schedule, Workload
 from farm.jobs.session import Deployment
 from farm.tuning import confirm, database, search, worker
@@ -46,7 +47,9 @@ class TuningSession:
         self._workload = workload
         self._effort = effort
         self._devices = tuple(session.name for session in pool.all_sessions)
-        self._request = BuildRequest(workload, Schedule.TUNED, pool.platform, records=folders.records())
+        self._request = BuildRequest(
+            workload, Variant(Schedule.TUNED), pool.platform, records=folders.records()
+        )
         self._folder = folders.records() / records.target_name(pool.platform)
         self._scratch = self._folder / "scratch"
         self._kernels: list[TunedKernel] = []
@@ -187,7 +190,7 @@ class TuningSession:
         """A kernel alone finds its weights in the caches and has random inputs, so its win may not last."""
         self._activity = "checking the whole workload"
         self._write(self._scratch, choices)
-        default = self._build(BuildRequest(self._workload, Schedule.DEFAULT, self._pool.platform))
+        default = self._build(BuildRequest(self._workload, Variant(), self._pool.platform))
         seconds = sum(kernel.seconds for kernel in self._kernels)
         try:
             tuned = self._build(replace(self._request, records=self._scratch))

@@ -5,26 +5,24 @@ Functions travel as TVM's JSON, because the actors that pass them on do not impo
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
 import tvm
 from tvm import IRModule, tirx
 
-from farm.compiler import codegen, inspection, pipeline, records, scheduling, targets, tensor_cache
+from farm.compiler import codegen, inspection, pipeline, records, scheduling, targets
 from farm.compiler.cpu import schedule as cpu
 from farm.compiler.frontend import unscheduled
 from farm.compiler.program import MAIN, Program
-from farm.compiler.stages import Stages
-from farm.core.artifact import EXPECTED, LIBRARY, Artifact, BuildRequest, Reference
-from farm.core.bundle import Bundle
+from farm.core.artifact import LIBRARY, Artifact, BuildRequest, Reference
 from farm.core.errors import Unsupported
 from farm.core.platform import Platform
-from farm.core.workload import Schedule, Tensor, Workload
-from farm.workloads import tensors, tolerance
-from farm.workloads.tensors import Array
+from farm.core.stages import Stages
+from farm.core.variant import Variant
+from farm.core.workload import Workload
+from farm.workloads import case_files, tensors, tolerance
+from farm.workloads.case import Case
 
 _MOST_UNSCHEDULED_FLOPS = 1e9
 
@@ -43,7 +41,7 @@ class KernelSource:
 
 def sources(workload: Workload, platform: Platform) -> list[KernelSource]:
     """Of the distinct kernels."""
-    request = BuildRequest(workload, Schedule.DEFAULT, platform)
+    request = BuildRequest(workload, Variant(), platform)
     found: dict[str, KernelSource] = {}
     for name, (func, calls) in pipeline.fused_kernels(workload, platform).items():
         digest = records.digest(func)
@@ -64,23 +62,19 @@ def prepare(source: KernelSource, platform: Platform, folder: Path) -> Artifact:
     args = tuple(filter(None, (inspection.tensor_of(parameter.ty) for parameter in func.params)))
     if len(args) < len(func.params):
         raise Unsupported("its arguments are not all tensors of a fixed shape")
-    outputs, updated = inspection.written_arguments(func)
-    inputs, expected = _example(func, args, outputs, updated)
+    case = _with_expected(func, Case.seeded(args, *inspection.written_arguments(func)))
     folder.mkdir(parents=True)
     compile_kernel(source.default, platform, folder / LIBRARY)
-    tensor_cache.write(folder, {f"in_{index}": array for index, array in inputs.items()})
-    bundle = Bundle.of(folder.iterdir())
-    np.savez(folder / EXPECTED, allow_pickle=False, **{f"out_{n}": array for n, array in enumerate(expected)})
     return Artifact(
         source.digest,
         folder,
-        bundle,
+        case_files.write(folder, case),
         "function",
         MAIN,
         args,
-        outputs,
-        updated,
-        reference=Reference("the kernel's serial build", tolerance.for_user_code(arg.dtype for arg in args)),
+        case.outputs,
+        case.updated,
+        reference=case.reference,
         memory_bytes=sum(map(tensors.size_bytes, args)),
     )
 
@@ -97,17 +91,15 @@ def _alone(func: tirx.PrimFunc) -> IRModule:
     return IRModule({MAIN: func.with_attr("global_symbol", MAIN)})
 
 
-def _example(
-    func: tirx.PrimFunc, args: tuple[Tensor, ...], outputs: tuple[int, ...], updated: tuple[int, ...]
-) -> tuple[Mapping[int, Array], Sequence[Array]]:
+def _with_expected(func: tirx.PrimFunc, signed: Case) -> Case:
     if inspection.flops(func) > _MOST_UNSCHEDULED_FLOPS:  # Unscheduled, it would take minutes.
         func = cpu.schedule_kernel(func, targets.resolve("llvm", None))[0]
-    signed = {n: array for n, array in enumerate(tensors.random_arrays(args)) if n not in outputs}
+    reference = Reference(
+        "the kernel's serial build", tolerance.for_user_code(arg.dtype for arg in signed.args)
+    )
     # A root or a logarithm of a negative input is NaN, which no trial could match.
-    for inputs in (signed, {n: tensors.without_sign(array) for n, array in signed.items()}):
-        expected = unscheduled.outputs(
-            Program(_alone(func), "function", MAIN, args, inputs, outputs, updated)
-        )
+    for case in (signed, signed.without_signs()):
+        expected = unscheduled.outputs(Program(_alone(func), case, "function"))
         if expected and not tensors.has_nan(expected):
-            return inputs, expected
+            return case.expecting(expected, reference)
     raise Unsupported("it gives no usable output on random inputs, so trials could not be verified")

@@ -22,7 +22,7 @@ def check(target: UserFunction) -> None:
     """Without running the file."""
     try:
         source = target.file.read_bytes()
-        table = symtable.symtable(source.decode("utf-8-sig", "replace"), str(target.file), "exec")
+        table = symtable.symtable(source, str(target.file), "exec")  # type: ignore[arg-type]
     except OSError as error:
         raise InputError(f"cannot read {target.file}: {error.strerror}") from None
     except (SyntaxError, ValueError) as error:

@@ -41,3 +41,13 @@ def test_a_closed_fleet_says_so():
     (loop := Loop()).close()
     with pytest.raises(farm.FarmError, match="closed"):
         loop.wait(nothing())
+
+
+def test_a_shape_given_twice_is_swept(tmp_path):
+    (tmp_path / "m.onnx").touch()
+    suite = farm.load_suite(tmp_path / "m.onnx", shapes=["n=16", "ids=1x8", "n=64", "n=16"])
+    assert [(w.name, w.definition.shapes) for w in suite.workloads] == [
+        ("m-n16", {"n": 16, "ids": (1, 8)}),
+        ("m-n64", {"n": 64, "ids": (1, 8)}),
+    ]
+    assert farm.load_suite(tmp_path / "m.onnx", shapes="n=16").workloads[0].name == "m"

@@ -14,7 +14,7 @@ from farm.core.errors import OutOfMemory
 from farm.core.job import Sampling
 from farm.core.platform import Facts, Platform
 from farm.core.result import Stopped
-from farm.core.workload import Schedule
+from farm.core.variant import Variant
 from farm.engines import cache
 from farm.jobs.session import refuse_oversized
 from tests.support import lab
@@ -300,7 +300,7 @@ def test_an_artifact_that_leaves_the_cache_mid_run_is_built_again(fleet, folder)
         if not removed and "process" in progress.activities.get("here", ""):
             (workload,) = farm.load_workloads([suite]).workloads
             platform = next(d for d in fleet.status().devices if d.name == "here").facts.platform
-            removed.append(cache.lookup(BuildRequest(workload, Schedule.DEFAULT, platform)).folder)
+            removed.append(cache.lookup(BuildRequest(workload, Variant(), platform)).folder)
             removed[0].rename(folder / "evicted")
 
     options = replace(QUICK, sampling=Sampling(0, 1e9, 20, 20))

@@ -4,6 +4,7 @@ import contextlib
 import json
 import signal
 import subprocess
+import sys
 
 import psutil
 import pytest
@@ -129,6 +130,35 @@ def test_an_edit_takes_effect_beside_a_run_and_a_bad_edit_is_reported(served, tm
     assert "extra" in listed.stdout and "the old one stays" in listed.stderr
     served.inventory.write_text(original)
     served.wait_for("board", "idle")
+
+
+JOINED = """
+import pathlib, sys, farm
+with farm.connect() as first, farm.connect() as second:
+    assert first.joined and second.joined
+with farm.connect() as third:
+    assert third.joined
+    farm.tune(third, sys.argv[1], "here", trials=9999, on_progress=lambda at: at.done and print(flush=True))
+"""
+
+
+@pytest.mark.slow
+def test_a_joined_tuning_outlasts_its_devices_entry_and_ends_with_the_server(tmp_path):
+    here = {"local": True, "workdir": str(tmp_path)}
+    suite = write(tmp_path / "suite.yaml", workloads={"mm": SMALL_MATMUL | {"m": 128, "k": 128}})
+    with Serve(write(tmp_path / "lab.yaml", devices={"here": here})) as served:
+        streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        with subprocess.Popen([sys.executable, "-c", JOINED, suite], env=served.env, **streams) as tuning:
+            try:
+                assert tuning.stdout.readline(), tuning.stderr.read()
+                write(served.inventory, devices={"other": here})
+                served.wait_for("other", "idle")
+                busy = served.devices()["here"]["busy_seconds"]
+                until(lambda: served.devices()["here"]["busy_seconds"] > busy + 0.5)
+                served.stop()
+                assert "has stopped" in tuning.communicate(timeout=120)[1]
+            finally:
+                tuning.kill()
 
 
 def test_a_job_is_retried_when_its_device_reboots(served, board, tmp_path):

@@ -6,12 +6,13 @@ from tvm import relax
 
 from farm.compiler.targets import resolve
 from farm.core.artifact import EXPECTED, LIBRARY, TENSOR_INDEX, BuildRequest
+from farm.core.variant import Variant
 from farm.core.workload import Schedule, Workload
 from farm.engines.tvm import build
 
 
 def request(definition, schedule="default", target="llvm"):
-    return BuildRequest(Workload("test", definition), Schedule(schedule), resolve(target, None))
+    return BuildRequest(Workload("test", definition), Variant(Schedule(schedule)), resolve(target, None))
 
 
 def run(artifact):

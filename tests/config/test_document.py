@@ -32,7 +32,8 @@ LIST = "- {name: größe, ssh: me@one, backend: cuda}\n- {name: two, ssh: me@two
 SEEDED = settings(derandomize=True, deadline=None, database=None, max_examples=100)
 
 SAVED = {
-    **{codec: CLEAN.encode(codec) for codec in ("utf-8-sig", "utf-16", "utf-16-be", "utf-16-le", "utf-32")},
+    **{codec: CLEAN.encode(codec) for codec in ("utf-8-sig", "utf-16", "utf-32")},
+    "big-endian": f"\ufeff{CLEAN}".encode("utf-16-be"),
     "crlf": CLEAN.replace("\n", "\r\n").encode(),
     "cr": CLEAN.replace("\n", "\r").encode(),
     "markers": f"%YAML 1.2\n---\n{CLEAN}...\n---\n",
@@ -175,3 +176,10 @@ VALUES = st.recursive(
 @given(st.dictionaries(KEYS, VALUES, max_size=2), VALUES, st.sampled_from(["a", "a[1:2]"]))
 def test_any_structure_loads_or_is_located(entry, defaults, name):
     assert _loads_or_locates(json.dumps({"devices": {name: {"ssh": "h"} | entry}, "defaults": defaults}))
+
+
+@pytest.mark.parametrize("codec", ["utf-16-le", "utf-16-be"])
+def test_utf_16_without_a_mark_is_refused(tmp_path, codec):
+    (tmp_path / "lab.yaml").write_bytes("devices: {here: {local: true}}".encode(codec))
+    with pytest.raises(InputError, match="UTF-8"):
+        load_inventory(tmp_path / "lab.yaml")

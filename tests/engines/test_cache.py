@@ -10,6 +10,7 @@ from farm.core.artifact import LIBRARY, Artifact, BuildRequest, Kernel, Referenc
 from farm.core.bundle import Bundle
 from farm.core.errors import BuildFailed, InputError
 from farm.core.platform import Platform
+from farm.core.variant import Variant
 from farm.core.workload import Matmul, Schedule, Tensor, Workload
 from farm.engines import cache, versions
 
@@ -30,7 +31,7 @@ def own_cache(tmp_path, monkeypatch):
 
 
 def request(m=1):
-    return BuildRequest(Workload("a", Matmul(m=m)), Schedule.DEFAULT, Platform({"kind": "llvm"}, "x86_64"))
+    return BuildRequest(Workload("a", Matmul(m=m)), Variant(), Platform({"kind": "llvm"}, "x86_64"))
 
 
 def make(key, folder):
@@ -64,7 +65,7 @@ def test_all_that_changes_the_code_changes_the_key(tmp_path):
     keys = [
         cache.key(request()),
         cache.key(request(m=2)),
-        cache.key(replace(request(), schedule=Schedule.NAIVE)),
+        cache.key(replace(request(), variant=Variant(Schedule.NAIVE))),
         cache.key(replace(request(), platform=Platform({"kind": "llvm", "mcpu": "haswell"}, "x86_64"))),
     ]
     (tmp_path / "tvm/libtvm_compiler.so").write_text("my own build")

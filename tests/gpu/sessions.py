@@ -17,6 +17,7 @@ from farm.compiler.gpu.export import export_library
 from farm.compiler.targets import resolve
 from farm.core.artifact import EXPECTED, LIBRARY, TENSOR_INDEX, BuildRequest
 from farm.core.device import Backend
+from farm.core.variant import Variant
 from farm.core.workload import PythonKernel, Schedule, UserFunction, Workload
 from farm.engines.tvm import build
 from farm.measure.verify import verify
@@ -108,7 +109,9 @@ def pocl_session(**variables):
 
 
 def built(definition, target, schedule="default"):
-    return build(BuildRequest(Workload("test", definition), Schedule(schedule), resolve(target, None)))
+    return build(
+        BuildRequest(Workload("test", definition), Variant(Schedule(schedule)), resolve(target, None))
+    )
 
 
 def compiled(func, target):

@@ -30,15 +30,17 @@ def clang(*arguments, source=None):
 
 @pytest.mark.parametrize("backend", [Backend.CUDA, Backend.OPENCL])
 def test_a_back_end_compiles_against_the_vendors_header(backend):
-    sources = sorted(SOURCES.glob(f"{backend}_*.c"))
+    sources = sorted(SOURCES.glob(f"{backend}/*.c"))
     assert len(sources) == 3
     clang("-fsyntax-only", *vendor_header(backend), *sources)
 
 
 @pytest.mark.parametrize("backend", [Backend.CUDA, Backend.OPENCL])
 def test_constants_have_the_vendors_values(backend):
-    constants = re.findall(r"^ +(\w+) = (-?\w+),$", (SOURCES / f"{backend}_api.h").read_text(), re.MULTILINE)
-    statuses = re.findall(r'\{(-\d+), "(\w+)"\}', (SOURCES / f"{backend}_api.c").read_text())
+    constants = re.findall(
+        r"^ +(\w+) = (-?\w+),$", (SOURCES / backend / f"{backend}_api.h").read_text(), re.MULTILINE
+    )
+    statuses = re.findall(r'\{(-\d+), "(\w+)"\}', (SOURCES / backend / f"{backend}_api.c").read_text())
     assert len(constants) >= 10
     checks = "".join(f'_Static_assert({a} == {b}, "{a}");\n' for a, b in constants + statuses)
     header = [str(part).replace("=120", "=300") for part in vendor_header(backend)]
@@ -46,7 +48,7 @@ def test_constants_have_the_vendors_values(backend):
 
 
 def test_each_cuda_function_is_loaded_by_its_current_versioned_name():
-    loaded = set(re.findall(r"X\((cu\w+)\)", (SOURCES / "cuda_api.h").read_text()))
+    loaded = set(re.findall(r"X\((cu\w+)\)", (SOURCES / "cuda/cuda_api.h").read_text()))
     macros = clang("-E", "-dM", *vendor_header(Backend.CUDA), "-x", "c", "-", source="")
     superseded = set(re.findall(r"^#define (cu\w+) ", macros, re.MULTILINE))
     assert "cuMemAlloc" in superseded

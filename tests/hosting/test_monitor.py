@@ -1,6 +1,5 @@
 """Devices that fail and heal, under a real tracker and gateway but without Ray."""
 
-import contextlib
 import signal
 import struct
 import threading
@@ -17,7 +16,7 @@ from farm.devices.health import Health, Policy
 from farm.leasing import client, rpc
 from farm.toolchain import wheels
 from tests.support import namespace
-from tests.support.bench import EAGER, Bench, begin_session, connect, packet
+from tests.support.bench import EAGER, Bench, connect, is_waiting, packet
 from tests.support.lab import gone, until
 from tests.support.sshd import Sshd, free_port
 
@@ -31,17 +30,6 @@ def server(tmp_path):
 def holder_pid():
     with open("/tmp/tvm-farm.lock") as file:  # noqa: PTH123
         return int(file.read().split()[0])
-
-
-def is_waiting(connection):
-    connection.settimeout(0.7)
-    try:
-        with contextlib.suppress(TimeoutError):
-            begin_session(connection)
-            return False
-        return True
-    finally:
-        connection.settimeout(60)
 
 
 def test_a_rebooted_device_comes_back_and_each_change_is_logged(server):

@@ -155,3 +155,13 @@ def test_a_job_that_stopped_working_is_told_from_one_that_never_worked_or_was_le
         "c": unfinished,
     }
     assert comparison.geometric_mean is None
+
+
+def test_a_change_of_compiler_is_a_condition_and_no_drift():
+    with Store() as store:
+        for seconds, compiler in [(0.01, "old")] * 4 + [(0.02, "new")] * 4:
+            made.stored(store, made.result(seconds, compiler_build=compiler))
+        (steady,) = compare(store.run("latest~1"), store.run("latest"), store).pairs
+        (across,) = compare(store.run("latest~4"), store.run("latest"), store).pairs
+    assert (steady.drift.source, steady.verdict) == ("history", "same")
+    assert [str(difference) for difference in across.differences] == ["compiler_build: old -> new"]

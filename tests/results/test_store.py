@@ -1,3 +1,4 @@
+import contextlib
 import dataclasses
 import json
 import math
@@ -245,3 +246,22 @@ for job in range(10**9):
         assert len(jobs) >= 50
         assert jobs == list(range(store.tallies().jobs["pi", "ok"]))
     assert sql(store.path, "PRAGMA integrity_check") == [("ok",)]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        "UPDATE results SET conditions = '{'",
+        "UPDATE results SET conditions = '[]'",
+        "UPDATE results SET status = 'odd'",
+        "UPDATE series SET build_seconds = 'x'",
+        "UPDATE runs SET state = 'odd'",
+        "UPDATE runs SET plan = replace(plan, 'default', 'a later variant')",
+    ],
+)
+def test_a_damaged_column_is_reported_with_the_file(store, damage):
+    run_id = made.stored(store, made.result())
+    with contextlib.closing(sqlite3.connect(store.path)) as db, db:
+        db.execute(damage)
+    with pytest.raises(FarmError, match=r"results\.db: a stored"):
+        store.history("mm"), store.counters(), store.runs(), store.plan(run_id)

@@ -100,3 +100,14 @@ def receive(connection, count):
     while len(data) < count and (more := connection.recv(count - len(data))):
         data += more
     return data
+
+
+def is_waiting(connection):
+    connection.settimeout(0.7)
+    try:
+        with contextlib.suppress(TimeoutError):
+            begin_session(connection)
+            return False
+        return True
+    finally:
+        connection.settimeout(60)

@@ -14,8 +14,8 @@ from tvm.relax.frontend.onnx import onnx_frontend
 
 from farm.compiler import rewrite
 from farm.compiler.inspection import tensor_of
-from farm.compiler.stages import sentence
 from farm.core.errors import Unsupported
+from farm.core.stages import sentence
 from farm.workloads import onnx_file
 
 _STANDARD_DOMAINS = ("", "ai.onnx")

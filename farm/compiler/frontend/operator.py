@@ -6,36 +6,25 @@ from dataclasses import replace
 
 from tvm import IRModule, relax
 
-from farm.compiler import program
 from farm.compiler.program import MAIN, Program
-from farm.compiler.stages import Stages
-from farm.core.artifact import Reference
+from farm.core.stages import Stages
 from farm.core.workload import Conv2d, Matmul, Tensor
-from farm.workloads import operators, tensors, tolerance
+from farm.workloads.case import Case
 
 
-def load(operator: Matmul | Conv2d, stages: Stages, with_reference: bool) -> Program:
-    with stages("load"):
-        operands = operators.operands(operator)
-        tensors.require_memory([*operands, operators.output(operator)])
-        first, second = tensors.random_arrays(operands)
+def load(operator: Matmul | Conv2d, case: Case, stages: Stages) -> Program:
     with stages("import"):
-        a, b = _variable("a", operands[0]), _variable("b", operands[1])
+        a, b = _variable("a", case.args[0]), _variable("b", case.args[1])
         if isinstance(operator, Matmul):
             product = relax.op.matmul(a, relax.op.permute_dims(b) if operator.op == "dense" else b)
-            result = program.model(_function([a, b], product), [first, second])
-        else:
-            # As constants, the weights are packed or transformed here and not in the timed part.
-            weights = relax.const(second, operator.dtype)
-            conv = relax.op.nn.conv2d(
-                a, weights, operator.stride, operator.padding, operator.dilation, operator.groups
-            )
-            result = replace(program.model(_function([a], conv), [first]), algorithm=operator.algorithm)
-    if not with_reference:
-        return result
-    with stages("reference"):
-        reference = Reference("numpy", tolerance.for_operator(operator.dtype, operators.terms(operator)))
-        return replace(result, expected=[operators.reference(operator, first, second)], reference=reference)
+            return Program(_function([a, b], product), case)
+        # As constants, the weights are packed or transformed here and not in the timed part.
+        weights = relax.const(case.inputs[1], operator.dtype)
+        conv = relax.op.nn.conv2d(
+            a, weights, operator.stride, operator.padding, operator.dilation, operator.groups
+        )
+        image_alone = replace(case, args=case.args[:1], inputs={0: case.inputs[0]})
+        return Program(_function([a], conv), image_alone, algorithm=operator.algorithm)
 
 
 def _variable(name: str, tensor: Tensor) -> relax.Var:

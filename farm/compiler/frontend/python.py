@@ -7,14 +7,15 @@ from dataclasses import replace
 
 from tvm import IRModule, relax, tirx
 
-from farm.compiler import inspection, program
+from farm.compiler import inspection
 from farm.compiler.frontend import unscheduled
 from farm.compiler.program import MAIN, Program
-from farm.compiler.stages import Stages
 from farm.core.artifact import Reference
 from farm.core.errors import BuildFailed
+from farm.core.stages import Stages
 from farm.core.workload import PythonKernel, Tensor
 from farm.workloads import tensors, tolerance, user_code
+from farm.workloads.case import Case
 from farm.workloads.tensors import Array
 
 
@@ -27,7 +28,7 @@ def load(kernel: PythonKernel, stages: Stages, with_reference: bool) -> Program:
         mod, entry = _module(made, where)
         if isinstance(mod[entry], tirx.PrimFunc):
             result = _function(mod, entry, where)
-            written = [result.args[index] for index in sorted(result.outputs + result.updated)]
+            written = [result.case.args[index] for index in result.case.written]
         else:
             result = _model(mod, entry, where)
             written = _static(inspection.tensors_of(mod[MAIN].ret_ty), where)
@@ -36,19 +37,19 @@ def load(kernel: PythonKernel, stages: Stages, with_reference: bool) -> Program:
     with stages("reference"):
         expected = _expected(kernel, result, written)
         if tensors.has_nan(expected):
-            result = replace(result, inputs={n: tensors.without_sign(a) for n, a in result.inputs.items()})
+            result = replace(result, case=result.case.without_signs())
             expected = _expected(kernel, result, written)
     if expected is None:
         return result
-    allowed = tolerance.for_user_code(tensor.dtype for tensor in (*result.args, *written))
+    allowed = tolerance.for_user_code(tensor.dtype for tensor in (*result.case.args, *written))
     source = "unscheduled build" if kernel.reference is None else "numpy"
-    return replace(result, expected=expected, reference=Reference(source, allowed))
+    return replace(result, case=result.case.expecting(expected, Reference(source, allowed)))
 
 
 def _expected(kernel: PythonKernel, made: Program, written: list[Tensor]) -> Sequence[Array] | None:
     if kernel.reference is None:
         return unscheduled.outputs(made)
-    return user_code.expected(kernel.reference, list(made.inputs.values()), written)
+    return user_code.expected(kernel.reference, list(made.case.inputs.values()), written)
 
 
 def _module(made: object, where: str) -> tuple[IRModule, str]:
@@ -70,9 +71,7 @@ def _module(made: object, where: str) -> tuple[IRModule, str]:
 
 def _function(mod: IRModule, entry: str, where: str) -> Program:
     args = _static([inspection.tensor_of(parameter.ty) for parameter in mod[entry].params], where)
-    outputs, updated = inspection.written_arguments(mod[entry])
-    inputs = {index: array for index, array in enumerate(tensors.random_arrays(args)) if index not in outputs}
-    return Program(mod, "function", entry, tuple(args), inputs, outputs, updated)
+    return Program(mod, Case.seeded(args, *inspection.written_arguments(mod[entry])), "function", entry)
 
 
 def _model(mod: IRModule, entry: str, where: str) -> Program:
@@ -80,7 +79,7 @@ def _model(mod: IRModule, entry: str, where: str) -> Program:
     if entry != MAIN:
         mod[MAIN] = mod[entry].with_attr("global_symbol", MAIN)
         del mod[entry]
-    return program.model(mod, tensors.random_arrays(args))
+    return Program(mod, Case.seeded(args))
 
 
 def _static(found: list[Tensor | None], where: str) -> list[Tensor]:

@@ -62,12 +62,13 @@ def _run(program: Program, mod: IRModule, file: Path, limit: int) -> None:
             mod[variable] = serial.without_attr("target")
     built = tvm.compile(mod, "llvm")
     arrays = [
-        program.inputs.get(index, np.zeros(arg.shape, arg.dtype)) for index, arg in enumerate(program.args)
+        program.case.inputs.get(index, np.zeros(arg.shape, arg.dtype))
+        for index, arg in enumerate(program.case.args)
     ]
     args = [tvm.runtime.tensor(array) for array in arrays]
     if program.kind == "function":
         built[program.entry](*args)
-        results = [args[index] for index in sorted(program.outputs + program.updated)]
+        results = [args[index] for index in program.case.written]
     else:
         returned = relax.VirtualMachine(built, tvm.cpu())[program.entry](*args)
         results = [returned] if isinstance(returned, tvm_ffi.Tensor) else list(returned)

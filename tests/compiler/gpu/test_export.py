@@ -10,7 +10,8 @@ from farm.compiler.gpu.export import export_library
 from farm.compiler.targets import resolve
 from farm.core.artifact import LIBRARY, BuildRequest
 from farm.core.errors import BuildFailed, Unsupported
-from farm.core.workload import Matmul, Network, Schedule, Workload
+from farm.core.variant import Variant
+from farm.core.workload import Matmul, Network, Workload
 from farm.engines.tvm import build
 from farm.workloads.library import architecture
 from tests.compiler.gpu.platforms import cuda
@@ -46,7 +47,7 @@ def nvcc(tmp_path):
 
 
 def built_for(definition, platform):
-    return build(BuildRequest(Workload("test", definition), Schedule.DEFAULT, platform))
+    return build(BuildRequest(Workload("test", definition), Variant(), platform))
 
 
 def dumped(artifact, folder, option="--dump-resource-usage"):

@@ -2,8 +2,8 @@
 #include <stdio.h>
 
 #include "cuda_api.h"
-#include "device.h"
-#include "error.h"
+#include "../device.h"
+#include "../error.h"
 
 const char DEVICE_KIND[] = "cuda";
 

@@ -2,7 +2,6 @@ import numpy as np
 import onnx
 import pytest
 
-from farm.compiler.check import check_workload
 from farm.core.errors import InputError
 from farm.core.workload import (
     Conv2d,
@@ -14,6 +13,8 @@ from farm.core.workload import (
     UserFunction,
     Workload,
 )
+from farm.workloads import user_code
+from farm.workloads.check import check_workload
 from tests.compiler import onnx_models
 
 TEXT = (
@@ -116,3 +117,11 @@ def test_python_is_checked_without_running_it(tmp_path):
 def test_a_library_must_be_elf(tmp_path):
     (tmp_path / "add.so").write_text("int main() { return 0; }")
     refused(Library(tmp_path / "add.so", "add"), "not an ELF file")
+
+
+def test_a_python_file_is_read_in_the_encoding_that_it_declares(tmp_path):
+    (tmp_path / "old.py").write_bytes("# coding: latin-1\ndef größe(): return 'ß'".encode("latin-1"))
+    function = UserFunction(tmp_path / "old.py", "größe")
+    user_code.check(function)
+    with user_code.loaded(function) as found:
+        assert found() == "ß"

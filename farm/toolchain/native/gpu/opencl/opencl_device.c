@@ -3,8 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "device.h"
-#include "error.h"
+#include "../device.h"
+#include "../error.h"
 #include "opencl_api.h"
 
 const char DEVICE_KIND[] = "opencl";

@@ -1,22 +1,36 @@
-"""Writes tensors in the format that TVM's runtime loads with `vm.builtin.tensor_cache.load`."""
+"""Writes a case into an artifact's folder, which `farm.core.artifact` describes."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from farm.core.artifact import TENSOR_INDEX
+from farm.core.artifact import EXPECTED, TENSOR_INDEX
+from farm.core.bundle import Bundle
+from farm.workloads.case import Case
 from farm.workloads.tensors import Array
 
 # The device holds one whole shard beside the tensors while it loads.
 _SHARD_BYTES = 32 << 20
 
 
-def write(folder: Path, tensors: Mapping[str, Array]) -> None:
+def write(folder: Path, case: Case, weights: Sequence[Array] = ()) -> Bundle:
+    """Beside the libraries that are there already. The bundle is all that the device needs."""
+    inputs = {f"in_{index}": array for index, array in case.inputs.items()}
+    write_tensors(folder, inputs | {f"p_{index}": array for index, array in enumerate(weights)})
+    bundle = Bundle.of(folder.iterdir())
+    if case.expected is not None:
+        outputs = {f"out_{index}": array for index, array in enumerate(case.expected)}
+        np.savez(folder / EXPECTED, allow_pickle=False, **outputs)
+    return bundle
+
+
+def write_tensors(folder: Path, tensors: Mapping[str, Array]) -> None:
+    """In the format that TVM's runtime loads with `vm.builtin.tensor_cache.load`."""
     shards: list[dict[str, Any]] = []
     for name, array in tensors.items():
         if not shards or shards[-1]["nbytes"] + array.nbytes > _SHARD_BYTES:

@@ -4,8 +4,8 @@
 #include <string.h>
 
 #include "cuda_api.h"
-#include "driver.h"
-#include "error.h"
+#include "../driver.h"
+#include "../error.h"
 
 struct LoadedModule {
   CUmodule handle;

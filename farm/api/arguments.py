@@ -1,0 +1,94 @@
+"""Workloads, shapes and the names of runs, as people give them. Imports neither Ray nor TVM."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from farm import config
+from farm.config import limits
+from farm.core.errors import InputError
+from farm.core.workload import OnnxModel, Suite, Workload
+from farm.jobs import control_files
+from farm.results import Store
+
+Names = str | Sequence[str]
+Workloads = str | Path | Sequence[str | Path] | Suite
+Size = int | tuple[int, ...]
+
+
+def load_suite(workloads: Workloads, schedules: Names = (), shapes: Names = ()) -> Suite:
+    """`shapes`, each `NAME=SIZE`, go to each ONNX model that has none. A name given twice is swept."""
+    if isinstance(workloads, Suite):
+        if schedules:
+            raise InputError("a Suite brings its own schedules")
+        suite = workloads
+    else:
+        suite = config.load_workloads(
+            [workloads] if isinstance(workloads, str | Path) else workloads, _each(schedules)
+        )
+    if not shapes:
+        return suite
+    sizes: dict[str, dict[Size, None]] = {}
+    for name, size in map(_shape, _each(shapes)):
+        sizes.setdefault(name, {})[size] = None
+    if math.prod(map(len, sizes.values())) > limits.WORKLOADS:
+        raise InputError(f"the sweep of --shape passes the limit of {limits.WORKLOADS:,} workloads")
+    shaped = tuple(each for workload in suite.workloads for each in _shaped(workload, sizes))
+    if shaped == suite.workloads:
+        raise InputError("--shape is for ONNX files that no suite gives `shapes`, and there is none here")
+    names = [workload.name for workload in shaped]
+    for name in {name for name in names if names.count(name) > 1}:
+        raise InputError(f'the sweep of --shape makes a second workload named "{name}"; rename the first')
+    return replace(suite, workloads=shaped)
+
+
+def check_label(label: str | None) -> None:
+    if label is not None and (label == "latest" or not label.strip()):
+        raise InputError(f'--label cannot be "{label}"')
+
+
+def cancel(run_id: str) -> bool:
+    """By any of a run's names. Returns once it has stopped; False if it was not running."""
+    if not control_files.is_running(run_id):
+        with contextlib.suppress(InputError), Store() as store:
+            run_id = store.resolve(run_id)
+    return control_files.cancel(run_id)
+
+
+def _each(names: Names) -> Sequence[str]:
+    return [names] if isinstance(names, str) else names
+
+
+def _shaped(workload: Workload, sizes: dict[str, dict[Size, None]]) -> list[Workload]:
+    """Named as a suite's sweep names them."""
+    model = workload.definition
+    if not isinstance(model, OnnxModel) or model.shapes:
+        return [workload]
+    found = []
+    for values in itertools.product(*sizes.values()):
+        chosen = dict(zip(sizes, values, strict=True))
+        labels = [f"{name}{_text(size)}" for name, size in chosen.items() if len(sizes[name]) > 1]
+        found.append(
+            replace(
+                workload, name="-".join([workload.name, *labels]), definition=replace(model, shapes=chosen)
+            )
+        )
+    return found
+
+
+def _shape(text: str) -> tuple[str, Size]:
+    found = re.fullmatch(r"(.+)=([1-9][0-9]{0,9}(?:x[1-9][0-9]{0,9})*)", text.strip())
+    if not found:
+        raise InputError(f'--shape takes NAME=SIZE, as in sequence_length=128 or ids=1x128, not "{text}"')
+    sizes = tuple(map(int, found[2].split("x")))
+    return found[1], sizes[0] if len(sizes) == 1 else sizes
+
+
+def _text(size: Size) -> str:
+    return str(size) if isinstance(size, int) else "x".join(map(str, size))
