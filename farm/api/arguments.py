@@ -13,7 +13,7 @@ from pathlib import Path
 from farm import config
 from farm.config import limits
 from farm.core.errors import InputError
-from farm.core.workload import OnnxModel, Suite, Workload
+from farm.core.workload import OnnxModel, Suite, Workload, size_text
 from farm.jobs import control_files
 from farm.results import Store
 
@@ -73,7 +73,7 @@ def _shaped(workload: Workload, sizes: dict[str, dict[Size, None]]) -> list[Work
     found = []
     for values in itertools.product(*sizes.values()):
         chosen = dict(zip(sizes, values, strict=True))
-        labels = [f"{name}{_text(size)}" for name, size in chosen.items() if len(sizes[name]) > 1]
+        labels = [f"{name}{size_text(size)}" for name, size in chosen.items() if len(sizes[name]) > 1]
         found.append(
             replace(
                 workload, name="-".join([workload.name, *labels]), definition=replace(model, shapes=chosen)
@@ -88,7 +88,3 @@ def _shape(text: str) -> tuple[str, Size]:
         raise InputError(f'--shape takes NAME=SIZE, as in sequence_length=128 or ids=1x128, not "{text}"')
     sizes = tuple(map(int, found[2].split("x")))
     return found[1], sizes[0] if len(sizes) == 1 else sizes
-
-
-def _text(size: Size) -> str:
-    return str(size) if isinstance(size, int) else "x".join(map(str, size))

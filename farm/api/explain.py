@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 
 from farm import config
@@ -14,7 +15,8 @@ from farm.core.errors import FarmError, InputError
 from farm.core.job import RunOptions
 from farm.core.variant import Variant
 from farm.core.workload import Schedule, Workload
-from farm.engines.work import explaining
+from farm.engines.work import checking, evaluating, explaining
+from farm.workloads import snapshots
 
 EXPLAINED_CUDA_ARCH = "sm_80"
 """For a bare `cuda`, where nothing will run. TVM would pick sm_50."""
@@ -42,5 +44,9 @@ def explain(
         if target in ("cuda", {"kind": "cuda"}):
             target = {"kind": "cuda", "arch": EXPLAINED_CUDA_ARCH}
         platform = resolve_target(target, None)
+    in_compiler(checking(workload))
+    workload = replace(workload, snapshot=snapshots.take(workload))
+    if evaluate := evaluating(workload, RunOptions.build_timeout_seconds):
+        workload = replace(workload, snapshot=in_compiler(evaluate))
     request = BuildRequest(workload, Variant(suite.schedules[0]), platform, records=folders.records())
     return in_compiler(explaining(request, source, RunOptions.build_timeout_seconds))

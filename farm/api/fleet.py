@@ -32,13 +32,14 @@ from farm.core.status import FarmStatus
 from farm.engines.versions import software
 from farm.jobs import checkup, control_files, profiling
 from farm.jobs.checkup import Checkup
-from farm.jobs.input_check import check_input
+from farm.jobs.inputs import for_resuming, read_inputs
 from farm.jobs.profiling import Profile
 from farm.jobs.session import user_name
 from farm.jobs.workers import Workers
 from farm.leasing import client, wire
 from farm.leasing.queue import Grant
 from farm.results import Store, new_run_id
+from farm.results.store import WORTH_RESUMING
 
 log = logging.getLogger("farm")
 
@@ -107,9 +108,9 @@ class Fleet:
         check_label(label)
         suite = load_suite(workloads, schedules)
         chosen = self._use(devices)
-        self._loop.wait(check_input(self._workers, suite.workloads, chosen))
         options = options or RunOptions()
         options = options if timeout is None else replace(options, timeout_seconds=timeout)
+        suite = self._loop.wait(read_inputs(self._workers, suite, chosen, options))
         every = [(d.name, w, s) for d in chosen for w in suite.workloads for s in suite.schedules]
         jobs = tuple(Job(number, *job) for number, job in enumerate(every))
         path = self.inventory.path
@@ -121,6 +122,8 @@ class Fleet:
         with Store() as store:
             run_id = store.resolve(run)
             plan = store.plan(run_id)
+            done = {r.job for r in store.run(run_id).results if r.status not in WORTH_RESUMING}
+        plan = self._loop.wait(for_resuming(self._workers, plan, done))
         names = {job.device for job in plan.jobs}
         self._loop.wait(
             self._connection.include([d for d in self.inventory.devices if d.name in names and d.enabled])
@@ -155,8 +158,8 @@ class Fleet:
     ) -> list[Profile]:
         """Time per operator, measured on each device."""
         suite, chosen = load_suite(workload, schedules), self._use(devices)
-        self._loop.wait(check_input(self._workers, suite.workloads, chosen))
         options = RunOptions() if timeout is None else RunOptions(timeout_seconds=timeout)
+        suite = self._loop.wait(read_inputs(self._workers, suite, chosen, options))
         return self._loop.wait(profiling.profile(self._workers, suite, chosen, options))
 
     def workers(self, devices: Names = ()) -> tuple[Workers, Loop, tuple[Device, ...]]:

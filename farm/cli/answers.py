@@ -16,7 +16,7 @@ from farm.core.artifact import Explanation
 from farm.core.device import Device
 from farm.core.errors import InputError
 from farm.core.job import RunOptions
-from farm.core.workload import Tensor
+from farm.core.workload import shapes_text
 from farm.results import wording
 
 Top = Annotated[int, typer.Option(min=1, help="How many of the costliest rows to show.")]
@@ -89,10 +89,6 @@ def explain(
         print_json({"format": 1, "explanations": documents})
 
 
-def _shapes(tensors: Sequence[Tensor]) -> str:
-    return " ".join("x".join(map(str, tensor.shape)) or "1" for tensor in tensors)
-
-
 def _profile_json(found: "farm.Profile") -> dict[str, Any]:
     kernels = [
         dataclasses.asdict(time.kernel)
@@ -119,7 +115,7 @@ def _print_profile(found: "farm.Profile", top: int) -> None:
             wording.percent(entry["share"]),
             wording.number(entry["gflops"]),
             entry["rule"],
-            _shapes(time.kernel.args),
+            shapes_text(time.kernel.args),
         )
         for entry, time in zip(_profile_json(found)["kernels"], found.kernels, strict=True)
     ]
@@ -143,7 +139,7 @@ def _print_explanation(title: str, found: Explanation, top: int) -> None:
             kernel.name,
             kernel.calls,
             kernel.rule + (f"  !! {kernel.concern.upper()}" if kernel.concern else ""),
-            _shapes(kernel.args),
+            shapes_text(kernel.args),
         )
         for kernel in found.kernels
     ]

@@ -52,6 +52,7 @@ def run(
     cool_down: Annotated[
         float, typer.Option(min=0, metavar="SECONDS", help="The longest that a job waits for a hot device.")
     ] = RunOptions.cool_down_seconds,
+    rebuild: Annotated[bool, typer.Option("--rebuild", help="Compile again what the cache has.")] = False,
     address: options.Address = None,
     as_json: options.AsJson = False,
 ) -> None:
@@ -70,6 +71,7 @@ def run(
         reconnect_seconds=reconnect,
         priority=priority,
         sampling=sampling,
+        rebuild=rebuild,
     )
     _carry_out(
         loaded,

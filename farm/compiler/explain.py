@@ -18,7 +18,6 @@ from farm.core.device import Backend
 from farm.core.errors import Unsupported
 from farm.core.stages import Stages
 from farm.core.workload import Library
-from farm.workloads.check import check_workload
 
 
 class _PassClock:
@@ -68,11 +67,10 @@ def explain(request: BuildRequest, source: bool = False) -> Explanation:
         raise Unsupported(
             f"{request.workload.name} is a prebuilt library, so there is no compilation to explain"
         )
-    check_workload(request.workload)
     refuse_impossible(request)
     stages, clock = Stages(), _PassClock()
     with tvm.transform.PassContext(instruments=[_Instrument(clock)]):
-        program = load(request.workload.definition, stages, with_reference=False)
+        program = load(request.workload, stages, with_reference=False)
         compiled = compile_program(program, request, stages)
     if request.platform.backend is Backend.CPU:  # LLVM writes its machine code only now.
         with stages("link"), tempfile.TemporaryDirectory(prefix="farm-explain-") as scratch:

@@ -15,7 +15,7 @@ from farm.core.errors import Unsupported
 from farm.core.platform import Platform
 from farm.core.stages import Stages
 from farm.core.workload import Library, Schedule, Workload
-from farm.workloads import library
+from farm.workloads import library, snapshots
 from farm.workloads.tensors import Array
 
 
@@ -29,7 +29,7 @@ class Compiled:
 def fused_kernels(workload: Workload, platform: Platform) -> dict[str, tuple[tvm.tirx.PrimFunc, int]]:
     """By name, each function that `scheduling.schedule_kernel` is given, and how often it is called."""
     stages = Stages()
-    program = load(workload.definition, stages, with_reference=False)
+    program = load(workload, stages, with_reference=False)
     if program.mod is None:
         return {}
     fused = fusion.fuse(program, platform, Schedule.DEFAULT, stages)
@@ -37,9 +37,10 @@ def fused_kernels(workload: Workload, platform: Platform) -> dict[str, tuple[tvm
 
 
 def refuse_impossible(request: BuildRequest) -> None:
+    snapshots.raise_failure(request.workload)
     definition = request.workload.definition
     if isinstance(definition, Library):
-        built_for = library.architecture(definition.library)
+        built_for = library.architecture(snapshots.copy_of(request.workload, definition.library))
         if built_for != request.platform.arch:
             raise Unsupported(
                 f"{definition.library} is built for {built_for}, but the device is {request.platform.arch}"

@@ -102,7 +102,7 @@ def _distinct(workloads: Iterable[Workload], problems: list[str]) -> tuple[Workl
     by_name: dict[str, Workload] = {}
     for workload in workloads:
         first = by_name.setdefault(workload.name, workload)
-        if first.definition != workload.definition:
+        if first != workload:
             problems.append(
                 f'two different workloads are named "{workload.name}" ({_source(first)} and '
                 f"{_source(workload)}); give them their own names in a suite file"
@@ -178,7 +178,7 @@ def _workloads(entry: Entry, problems: Problems) -> Iterator[Workload]:
         model = validate(_model(member.value), member.value, member.line, subject, problems, context)
         if model is None:
             return
-        yield Workload(check_name(member.name), model.definition(), problems.origin(entry.line))
+        yield model.workload(check_name(member.name), problems.origin(entry.line))
 
 
 def _spelled_out(entry: Entry) -> Entry:

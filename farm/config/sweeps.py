@@ -13,7 +13,7 @@ from farm.config.document import LocatedMapping
 from farm.config.validation import Entry
 from farm.config.workload_models import PAIRS
 
-NEVER_SWEPT = ("args",)
+NEVER_SWEPT = ("args", "in_place")
 _WORDS = ("op", "model", "algorithm", "dtype", "function")
 _FILES = ("onnx", "inputs", "library")
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 import re
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
@@ -72,6 +74,15 @@ def _size_or_shape(value: Any) -> int | tuple[int, ...]:
     return int(words[0]) if isinstance(value, str) and len(words) == 1 else tuple(map(int, words))
 
 
+def _tolerance(value: Any) -> float | core.Cosine:
+    with contextlib.suppress(ValueError, TypeError):
+        if not isinstance(value, dict) and 0 <= float(value) < math.inf:
+            return float(value)
+        if isinstance(value, dict):
+            return core.Cosine(CosineModel(**value).cosine)
+    raise ValueError("expected a number of 0 or more, as in 1e-2, or a cosine up to 1, as in {cosine: 0.99}")
+
+
 Size = Annotated[int, Field(ge=1, le=_MAX_SIZE)]
 Margin = Annotated[int, Field(ge=0, le=_MAX_SIZE)]
 _AS_PAIR = BeforeValidator(_pair, json_schema_input_type=int | str | tuple[int, int])
@@ -84,11 +95,31 @@ Function = Annotated[
 ]
 
 
+InPlace = Annotated[
+    tuple[Margin, ...],
+    BeforeValidator(_numbers, json_schema_input_type=int | list[int]),
+    Field(description="The arguments, counted from 0, that it is meant to read and write."),
+]
+
+
+class CosineModel(Model):
+    cosine: float = Field(gt=0, le=1)
+
+
 class WorkloadModel(Model):
     defines: ClassVar[type[core.Definition]]
 
-    def definition(self) -> core.Definition:
-        return self.defines(**dict(self))
+    tolerance: Annotated[Any, PlainValidator(_tolerance, json_schema_input_type=float | CosineModel)] = Field(
+        None, description="How far a value may lie from its reference, or the least cosine similarity."
+    )
+
+    def workload(self, name: str, origin: str) -> core.Workload:
+        keys = dict(self)
+        tolerance, in_place = keys.pop("tolerance"), keys.pop("in_place", ())
+        return core.Workload(name, self._definition(keys), origin, tolerance, tuple(sorted(set(in_place))))
+
+    def _definition(self, keys: dict[str, Any]) -> core.Definition:
+        return self.defines(**keys)
 
 
 class MatmulModel(WorkloadModel):
@@ -157,6 +188,7 @@ class PythonModel(WorkloadModel):
     defines = core.PythonKernel
     python: Function
     reference: Function = None
+    in_place: InPlace = ()
 
 
 class TensorModel(Model):
@@ -171,8 +203,9 @@ class LibraryModel(WorkloadModel):
     function: str
     args: list[TensorModel] = Field(default_factory=list)
     reference: Function = None
+    in_place: InPlace = ()
 
-    def definition(self) -> core.Definition:
+    def _definition(self, keys: dict[str, Any]) -> core.Definition:
         args = tuple(core.Tensor(arg.shape, arg.dtype) for arg in self.args)
         return core.Library(self.library, self.function, args, self.reference)
 

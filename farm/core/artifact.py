@@ -14,7 +14,7 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from pathlib import Path
 from typing import Literal
@@ -22,7 +22,7 @@ from typing import Literal
 from farm.core.bundle import Bundle
 from farm.core.platform import Platform
 from farm.core.variant import Variant
-from farm.core.workload import Tensor, Workload
+from farm.core.workload import Cosine, Tensor, Workload
 
 LIBRARY = "library.so"
 TENSOR_INDEX = "tensor-cache.json"
@@ -37,6 +37,7 @@ class Reuse(Enum):
     """Its files have their sizes and times."""
     HASHED = auto()
     """Its files have their content, which takes longer to find out."""
+    NEVER = auto()
 
 
 @dataclass(frozen=True)
@@ -67,13 +68,14 @@ class Kernel:
 
 @dataclass(frozen=True)
 class Reference:
-    """An output passes if |got - expected| <= tolerance * (|expected| + rms(expected)) everywhere.
-
-    Integers and booleans must be equal.
-    """
+    """Where the expected outputs come from, and how near they must be. `farm.measure.verify` has the rule."""
 
     source: str
     tolerance: float
+    least_cosine: float | None = None
+    """In place of `tolerance`."""
+    is_network: bool = False
+    """Whether an output of two dimensions can be taken for the scores of classes."""
 
 
 @dataclass(frozen=True)
@@ -91,7 +93,7 @@ class Artifact:
     outputs: tuple[int, ...] = ()
     """Which of a function's arguments it only writes."""
     updated: tuple[int, ...] = ()
-    """Which it reads and writes. Expected values cover these and `outputs`, in argument order."""
+    """Which it reads and writes. A function's expected values cover these and `outputs`, in order."""
     weights: int = 0
     reference: Reference | None = None
     flops: int | None = None
@@ -106,6 +108,8 @@ class Artifact:
     cached: bool = False
     """Whether this build was found in the cache."""
     warnings: tuple[str, ...] = ()
+    reference_failure: str = ""
+    """Why it has no reference, where another attempt might give one. It is then neither timed nor reused."""
     compiler_build: str = ""
     """A hash of the source that compiled it."""
     engine_version: str = ""
@@ -117,6 +121,14 @@ class Artifact:
         """Names what is timed: the files, and how they are called."""
         called = [self.bundle.digest, self.kind, self.entry, [[arg.shape, arg.dtype] for arg in self.args]]
         return hashlib.sha256(json.dumps(called).encode()).hexdigest()[:32]
+
+    def within(self, tolerance: float | Cosine | None) -> Artifact:
+        """With a workload's own tolerance, which needs no new build."""
+        if self.reference is None or tolerance is None:
+            return self
+        if isinstance(tolerance, Cosine):
+            return replace(self, reference=replace(self.reference, least_cosine=tolerance.cosine))
+        return replace(self, reference=replace(self.reference, tolerance=tolerance, least_cosine=None))
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import hashlib
+import secrets
+import shutil
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,3 +38,19 @@ class Bundle:
     @property
     def size(self) -> int:
         return sum(file.size for file in self.files)
+
+
+def store_copy(folder: Path, source: Path) -> str:
+    """Copies a file into `folder` under its SHA-256, which it returns. The source may change meanwhile."""
+    folder.mkdir(parents=True, exist_ok=True)
+    draft = folder / f"{secrets.token_hex(8)}.draft"
+    try:
+        shutil.copyfile(source, draft)
+        return draft.replace(folder / file_sha256(draft)).name
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def is_whole(copy: Path) -> bool:
+    """Of a file that is named by its SHA-256."""
+    return copy.is_file() and file_sha256(copy) == copy.name

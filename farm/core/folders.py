@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from pathlib import Path
 
 import platformdirs
+
+from farm.core.errors import InputError
 
 MACHINE_LOCK = "/tmp/tvm-farm.lock"
 """On devices and the controller alike. A fixed path, so that it holds across logins and farms."""
@@ -25,9 +28,29 @@ def records() -> Path:
     return home() / "tuning"
 
 
+def kept() -> Path:
+    """The artifacts of labelled runs."""
+    return home() / "kept"
+
+
 def cache() -> Path:
     """What can be built again."""
     return _folder("FARM_CACHE", platformdirs.user_cache_path("tvm-farm"))
+
+
+def sources() -> Path:
+    """Copies of what runs were built from."""
+    return cache() / "sources"
+
+
+def limit_bytes(variable: str, default_gigabytes: float) -> float:
+    text = os.environ.get(variable) or default_gigabytes
+    with contextlib.suppress(ValueError):
+        if float(text) >= 0:
+            return float(text) * 1e9
+    raise InputError(
+        f'{variable} is "{text}"; set it to a number of gigabytes, such as {default_gigabytes:g}'
+    )
 
 
 def _folder(variable: str, default: Path) -> Path:

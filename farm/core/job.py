@@ -36,6 +36,8 @@ class RunOptions:
     """How long a device that was lost mid-run is given to come back."""
     priority: int = 1
     sampling: Sampling = Sampling()
+    rebuild: bool = False
+    """Whether to compile what the cache already has."""
 
     def __post_init__(self) -> None:
         for name in ("timeout_seconds", "build_timeout_seconds"):

@@ -47,6 +47,17 @@ class Process:
 
 
 @dataclass(frozen=True)
+class Accuracy:
+    """Of the worst output against its reference. Each is None where it means nothing."""
+
+    cosine: float | None = None
+    sqnr_db: float | None = None
+    """The reference's power over the error's. None too where there is no error."""
+    top1_agreement: float | None = None
+    """The share of a classifier's rows whose highest score is the reference's."""
+
+
+@dataclass(frozen=True)
 class Result:
     job: int
     device: str
@@ -90,6 +101,7 @@ class Result:
     """Equal for results that timed the same binary on the same inputs."""
     compiler_build: str | None = None
     """A hash of the source that compiled it."""
+    accuracy: Accuracy | None = None
 
     @property
     def variant(self) -> str:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, fields
 from enum import StrEnum
 from pathlib import Path
 from typing import Literal
+
+from farm.core.errors import Status
 
 NETWORKS = ("resnet18", "resnet50", "resnet101", "vgg16", "mobilenet_v2")
 
@@ -105,11 +107,66 @@ Definition = Matmul | Conv2d | Network | OnnxModel | PythonKernel | Library
 
 
 @dataclass(frozen=True)
+class Cosine:
+    """A tolerance: the least cosine similarity of each output to its reference."""
+
+    cosine: float
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """What a workload's files held, and what its functions returned, when its run began."""
+
+    folder: Path
+    """Holds the copies, each under its SHA-256."""
+    digest: str = ""
+    """Of the definition and its files. It names the workload in results and tuning records."""
+    files: Mapping[str, str] = field(default_factory=dict)
+    """The copy of each model, input file and library, by its path."""
+    evaluation: str | None = None
+    """The copy of what the user's functions returned."""
+    evaluation_digest: str = ""
+    """Equal whenever they return the same, wherever they looked for it."""
+    failure: tuple[Status, str] | None = None
+    """Why there is nothing to build."""
+
+
+@dataclass(frozen=True)
 class Workload:
     name: str
     definition: Definition
     origin: str = field(default="", compare=False)
     """`file:line` of the entry, to start error messages with."""
+    tolerance: float | Cosine | None = None
+    in_place: tuple[int, ...] = ()
+    """The arguments that it is meant to read and write."""
+    snapshot: Snapshot | None = field(default=None, compare=False)
+
+    @property
+    def parameters(self) -> dict[str, str]:
+        """What it was given that its name and its kind's defaults do not tell."""
+        definition = self.definition
+        found: dict[str, object]
+        match definition:
+            case OnnxModel():
+                found = dict(sorted(definition.shapes.items()))
+                found |= {"inputs": definition.inputs.name} if definition.inputs else {}
+            case Library():
+                found = {"args": shapes_text(definition.args)} if definition.args else {}
+            case PythonKernel():
+                found = {}
+            case _:
+                values = ((each, getattr(definition, each.name)) for each in fields(definition))
+                found = {each.name: value for each, value in values if value not in (each.default, self.name)}
+        return {name: size_text(value) for name, value in found.items()}
+
+
+def size_text(value: object) -> str:
+    return ("x".join(map(str, value)) or "1") if isinstance(value, tuple) else str(value)
+
+
+def shapes_text(tensors: Iterable[Tensor]) -> str:
+    return " ".join(size_text(tensor.shape) for tensor in tensors)
 
 
 @dataclass(frozen=True)

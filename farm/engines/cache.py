@@ -19,11 +19,13 @@ from farm.compiler import records
 from farm.core import folders, locks
 from farm.core.artifact import Artifact, BuildRequest, Reuse
 from farm.core.bundle import file_sha256
-from farm.core.errors import InputError
+from farm.core.errors import BuildFailed
+from farm.core.workload import Workload
 from farm.engines import versions
 from farm.workloads import identity
 
 MANIFEST = "artifact.json"
+_MANIFEST_HASH = "artifact.sha256"
 DEFAULT_LIMIT_GB = 10.0
 # An entry this fresh may be waiting for a device, so it is evicted only at twice the limit.
 RECENT_SECONDS = 3600
@@ -52,7 +54,7 @@ def lookup(request: BuildRequest) -> Artifact | None:
 def get_or_build(request: BuildRequest, make: Callable[[str, Path], Artifact]) -> Artifact:
     """`make` gets the key and an empty folder to fill. Of several processes, only one calls it."""
     folder = _root() / key(request)
-    limit = _limit_bytes()
+    limit = folders.limit_bytes("FARM_CACHE_LIMIT_GB", DEFAULT_LIMIT_GB)
     with _locked(folder, wait=True):
         if found := _load(folder, request.reuse):
             return found
@@ -66,6 +68,9 @@ def get_or_build(request: BuildRequest, make: Callable[[str, Path], Artifact]) -
             known = {file.name: file.sha256 for file in artifact.bundle.files}
             files = {file.name: _stamp(file, known.get(file.name)) for file in draft.iterdir()}
             (draft / MANIFEST).write_bytes(_MANIFESTS.dump_json(_Manifest(artifact, files)))
+            (draft / _MANIFEST_HASH).write_text(file_sha256(draft / MANIFEST))
+            if key(request) != folder.name:
+                raise BuildFailed("its tuning records changed during the build; run again")
             draft.rename(folder)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
@@ -76,7 +81,7 @@ def get_or_build(request: BuildRequest, make: Callable[[str, Path], Artifact]) -
 def key(request: BuildRequest) -> str:
     platform, toolset = dataclasses.asdict(request.platform), versions.loaded()
     parts = [
-        identity.digest(request.workload),
+        _source(request.workload),
         request.variant.name,
         platform,
         toolset.tvm_build,
@@ -88,6 +93,14 @@ def key(request: BuildRequest) -> str:
         os.environ.get("FARM_NVCC", "") if platform["backend"] == "cuda" else "",
     ]
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=dict).encode()).hexdigest()[:32]
+
+
+def _source(workload: Workload) -> object:
+    """Python counts by what it returned, so an edit elsewhere in its file changes nothing."""
+    snapshot = workload.snapshot
+    if snapshot and (snapshot.evaluation or snapshot.failure):
+        return [snapshot.evaluation_digest, *snapshot.files.values(), snapshot.failure]
+    return identity.digest(workload)
 
 
 def _root() -> Path:
@@ -104,7 +117,11 @@ def _stamp(file: Path, sha256: str | None) -> _Stamp:
 
 def _load(folder: Path, reuse: Reuse) -> Artifact | None:
     try:
+        if reuse is Reuse.NEVER or file_sha256(folder / MANIFEST) != (folder / _MANIFEST_HASH).read_text():
+            return None
         manifest = _MANIFESTS.validate_json((folder / MANIFEST).read_bytes())
+        if manifest.artifact.reference_failure and reuse is not Reuse.HASHED:
+            return None
         for name, stamp in manifest.files.items():
             status = (folder / name).stat()
             untouched = (status.st_size, status.st_mtime_ns) == (stamp.size, stamp.modified_ns)
@@ -128,14 +145,6 @@ def _remove(folder: Path) -> None:
     shutil.rmtree(_draft(folder), ignore_errors=True)
 
 
-def _limit_bytes() -> float:
-    text = os.environ.get("FARM_CACHE_LIMIT_GB") or DEFAULT_LIMIT_GB
-    with contextlib.suppress(ValueError):
-        if float(text) >= 0:
-            return float(text) * 1e9
-    raise InputError(f'FARM_CACHE_LIMIT_GB is "{text}"; set it to a number of gigabytes, such as 10')
-
-
 def _evict(limit: float) -> None:
     entries = []
     for path in _root().iterdir():
@@ -145,10 +154,17 @@ def _evict(limit: float) -> None:
             elif path.suffix == ".draft":  # Left by a build that was killed.
                 with _locked(path, wait=False):
                     shutil.rmtree(path)
+    for copy in folders.sources().glob("*"):
+        with contextlib.suppress(OSError):
+            entries.append((copy.stat().st_mtime, copy.stat().st_size, copy))
     total = sum(size for _, size, _ in entries)
     for used, size, folder in sorted(entries):
         if total <= (2 * limit if time.time() - used < RECENT_SECONDS else limit):
             return
+        if folder.parent == folders.sources():
+            folder.unlink(missing_ok=True)
+            total -= size
+            continue
         with contextlib.suppress(locks.LockHeld), _locked(folder, wait=False):
             _remove(folder)
             total -= size

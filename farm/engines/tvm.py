@@ -8,21 +8,24 @@ from importlib import metadata
 from pathlib import Path
 
 from farm.compiler import codegen, inspection
+from farm.compiler.frontend import evaluation
 from farm.compiler.frontend.load import load
 from farm.compiler.pipeline import compile_program, refuse_impossible
 from farm.compiler.program import Program
 from farm.core.artifact import KERNELS, LIBRARY, Artifact, BuildRequest, Kernel
 from farm.core.errors import BuildFailed, InputError
 from farm.core.stages import Stages
-from farm.core.workload import Library
+from farm.core.workload import Library, PythonKernel, Workload
 from farm.engines import cache, versions
-from farm.workloads import case_files, tensors
+from farm.workloads import case_files, snapshots, tensors
 from farm.workloads.check import check_workload
 from farm.workloads.tensors import Array
 
 
 def build(request: BuildRequest) -> Artifact:
     try:
+        if request.workload.snapshot is None:
+            request = replace(request, workload=_as_it_is_now(request.workload))
         refuse_impossible(request)
         return cache.get_or_build(request, lambda key, folder: _build(request, key, folder))
     except InputError as error:  # A file changed after it was checked; that ends only this job.
@@ -33,11 +36,18 @@ def build(request: BuildRequest) -> Artifact:
         ) from None
 
 
+def _as_it_is_now(workload: Workload) -> Workload:
+    check_workload(workload)
+    snapshot = snapshots.take(workload)
+    if isinstance(workload.definition, PythonKernel | Library):
+        snapshot = evaluation.added_to(snapshot, workload)
+    return replace(workload, snapshot=snapshot)
+
+
 def _build(request: BuildRequest, key: str, folder: Path) -> Artifact:
-    check_workload(request.workload)
     stages = Stages()
     definition = request.workload.definition
-    program = load(definition, stages, room=folder)  # The cache clears it if this process is killed.
+    program = load(request.workload, stages, room=folder)  # The cache clears it if this process is killed.
     if program.case.reference and tensors.has_nan(program.case.expected):
         raise BuildFailed(
             f"its reference ({program.case.reference.source}) gives NaN on these inputs, so no output "
@@ -46,7 +56,7 @@ def _build(request: BuildRequest, key: str, folder: Path) -> Artifact:
     kernels: tuple[Kernel, ...]
     weights: tuple[Array, ...]
     if isinstance(definition, Library):
-        shutil.copyfile(definition.library, folder / LIBRARY)
+        shutil.copyfile(snapshots.copy_of(request.workload, definition.library), folder / LIBRARY)
         kernels, weights = (Kernel(program.entry, "prebuilt", args=program.case.args),), ()
     else:
         compiled = compile_program(program, request, stages)
@@ -74,6 +84,7 @@ def _build(request: BuildRequest, key: str, folder: Path) -> Artifact:
         compiler_build=versions.loaded().compiler_build,
         engine_version=metadata.version("apache-tvm"),
         warnings=program.case.warnings,
+        reference_failure=program.case.reference_failure,
     )
     return _with_sizes(artifact, program, weights)
 

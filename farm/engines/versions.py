@@ -48,8 +48,8 @@ def loaded() -> Toolset:
 def software() -> str:
     """A client joins only a farm whose own is the same."""
     sources = _hash(_matching(PACKAGE, ["**/*.py", "toolchain/native/**/*.*"]))
-    toolset = on_disk()
-    return f"farm {sources}, compiler {toolset.compiler_build}, TVM {toolset.tvm_build}"
+    toolset, nvcc = on_disk(), os.environ.get("FARM_NVCC", "")
+    return f"farm {sources}, compiler {toolset.compiler_build}, TVM {toolset.tvm_build}, nvcc {nvcc}"
 
 
 def tvm_build() -> str:

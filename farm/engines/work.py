@@ -9,7 +9,8 @@ from typing import Any, Generic, TypeVar
 from farm.core.artifact import Artifact, BuildRequest, Explanation
 from farm.core.device import Target
 from farm.core.platform import Platform
-from farm.core.workload import Workload
+from farm.core.workload import Snapshot, UserFunction, Workload
+from farm.workloads.surroundings import Surroundings
 
 CHECK_SECONDS = 120.0
 
@@ -44,6 +45,21 @@ def resolving(target: Target | str, probed: Platform | None) -> Work[Platform]:
 
 def checking(workload: Workload) -> Work[None]:
     return work(_check, workload, seconds=CHECK_SECONDS, heavy=False)
+
+
+def evaluating(workload: Workload, seconds: float) -> Work[Snapshot] | None:
+    """Completes the snapshot of a workload that has Python functions, as if in this process."""
+    if not any(isinstance(value, UserFunction) for value in vars(workload.definition).values()):
+        return None
+    return work(_evaluate, workload, Surroundings.here(), seconds=seconds)
+
+
+def _evaluate(workload: Workload, surroundings: Surroundings) -> Snapshot:
+    from farm.compiler.frontend import evaluation
+
+    assert workload.snapshot
+    surroundings.adopt()
+    return evaluation.added_to(workload.snapshot, workload)
 
 
 def _build(request: BuildRequest) -> Artifact:

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from farm.core import folders
-from farm.core.artifact import Artifact, BuildRequest
+from farm.core.artifact import Artifact, BuildRequest, Reuse
 from farm.core.errors import FarmError, InputError, JobError, Status
 from farm.core.job import Job, RunOptions
 from farm.core.platform import Facts
@@ -20,7 +19,6 @@ from farm.jobs.rotation import rotate
 from farm.jobs.session import DeviceSession
 from farm.jobs.workers import Workers
 from farm.results import leaving
-from farm.workloads import identity
 
 GROUP_SIZE = 8
 """Jobs interleaved at once. More would hold results back for long, and crowd the device's cache."""
@@ -42,7 +40,7 @@ def groups(jobs: Sequence[Job]) -> Iterator[list[Job]]:
 @dataclass(frozen=True)
 class _Build:
     request: BuildRequest
-    task: asyncio.Task[tuple[Artifact, str]]
+    task: asyncio.Task[Artifact]
     shared: bool
     """Whether another job had asked for it first."""
 
@@ -62,7 +60,7 @@ class Execution:
         self._user = user
         self._options = options
         self._record = record
-        self._builds: dict[str, asyncio.Task[tuple[Artifact, str]]] = {}
+        self._builds: dict[str, asyncio.Task[Artifact]] = {}
         self._open: dict[int, JobState] = {}
         self._by_device: dict[str, list[list[JobState]]] = {}
         for device, its_jobs in itertools.groupby(sorted(jobs, key=_device), _device):
@@ -119,24 +117,21 @@ class Execution:
 
     def _start_build(self, job: Job, facts: Facts) -> _Build:
         records = folders.records() if job.variant.schedule is Schedule.TUNED else None
-        request = BuildRequest(job.workload, job.variant, facts.platform, records=records)
-        key = repr((job.workload.definition, job.schedule, facts.platform))
+        reuse = Reuse.NEVER if self._options.rebuild else Reuse.UNTOUCHED
+        request = BuildRequest(job.workload, job.variant, facts.platform, records=records, reuse=reuse)
+        key = repr((job.workload.definition, job.workload.snapshot, job.variant, facts.platform))
         shared = key in self._builds
         if not shared:
-            self._builds[key] = asyncio.create_task(self._build(request))
+            self._builds[key] = asyncio.create_task(
+                self._workers.build(request, self._options.build_timeout_seconds)
+            )
         return _Build(request, self._builds[key], shared)
-
-    async def _build(self, request: BuildRequest) -> tuple[Artifact, str]:
-        artifact = await self._workers.build(request, self._options.build_timeout_seconds)
-        with contextlib.suppress(FarmError, OSError):  # Its file went away after the build.
-            return artifact, await asyncio.to_thread(identity.digest, request.workload)
-        return artifact, ""
 
     async def _deploy(self, session: DeviceSession, state: JobState, build: _Build) -> None:
         state.facts = session.facts
         session.activity = f"compiling {state.job.workload.name} ({state.job.schedule})"
         try:
-            artifact, state.digest = await asyncio.shield(build.task)
+            artifact = await asyncio.shield(build.task)
             state.built = artifact = replace(artifact, cached=artifact.cached or build.shared)
             state.start(session.deploy(artifact, build.request))
         except FarmError as error:

@@ -29,7 +29,6 @@ class JobState:
     group: int = 0
     device: Device | None = None
     facts: Facts | None = None
-    digest: str = ""
     side: Side | None = None
     """Once the device has taken what was `built`."""
     built: Artifact | None = None
@@ -53,6 +52,7 @@ class JobState:
             stopped=stopped,
             verified=bool(errors),
             max_abs_error=max(errors, default=None),
+            accuracy=next(filter(None, (o.measured.accuracy for o in self._outcomes())), None),
         )
         return replace(result, warnings=result.warnings + timing_warnings(result))
 
@@ -90,7 +90,7 @@ class JobState:
             cold_cache=self.options.sampling.cold_cache,
             retaken=len(self._taken()) - len(self.processes),
             cooled_seconds=self.side.cooled_seconds if self.side else 0.0,
-            workload_digest=self.digest,
+            workload_digest=job.workload.snapshot.digest if job.workload.snapshot else "",
             bytes_sent=sum(outcome.bytes_sent for outcome in self._outcomes()),
             finished_at=time.time(),
         )

@@ -13,7 +13,7 @@ from typing import Self
 from farm.core.artifact import Artifact, BuildRequest, Reuse
 from farm.core.claim import Claim
 from farm.core.device import Device
-from farm.core.errors import JobError, OutOfMemory, Unreachable
+from farm.core.errors import BuildFailed, JobError, OutOfMemory, Unreachable
 from farm.core.job import RunOptions
 from farm.core.platform import Facts
 from farm.jobs.workers import LeaseOutcome, Workers
@@ -71,7 +71,7 @@ class DeviceSession:
 
     def deploy(self, artifact: Artifact, request: BuildRequest | None = None) -> Deployment:
         refuse_oversized(artifact, self.facts)
-        return Deployment(artifact, request)
+        return Deployment(artifact.within(request.workload.tolerance if request else None), request)
 
     async def measure(
         self,
@@ -108,6 +108,8 @@ class DeviceSession:
                     raise
                 deployment.hashed = follows = False
                 continue
+            if deployment.artifact.reference_failure:  # Only now, so that a crash or a hang is named as one.
+                raise BuildFailed(deployment.artifact.reference_failure)
             deployment.hashed = True
             return outcome
 

@@ -22,12 +22,14 @@ KERNEL_SECONDS = 0.01
 
 def profile(program: Loaded) -> Measured:
     program.call()
+    program.retire_outputs()
     error = program.verify()
     program.pin_threads()
     estimate = min(program.time(1, 1))
     kernels = program.artifact.kernels
     if program.artifact.kind == "function" and len(kernels) == 1:
         seconds = statistics.median(program.time(*batches(estimate)))
+        program.verify_after_timing(seconds)
         return Measured(seconds, None, error, kernels=(KernelTime(kernels[0], seconds),))
     wholes: list[float] = []
     parts: defaultdict[str, list[float]] = defaultdict(list)
@@ -43,5 +45,6 @@ def profile(program: Loaded) -> Measured:
             known = parts[kernel.name]
             plan = batches(min(known), KERNEL_SECONDS) if known else (1, 3 if estimate < SLOW_SECONDS else 1)
             known.append(statistics.median(program.time_kernel(kernel.name, kernel.args, *plan)))
+    program.verify_after_timing(estimate)
     times = tuple(KernelTime(kernel, statistics.median(parts[kernel.name])) for kernel in kernels)
     return Measured(statistics.median(wholes), None, error, kernels=times)

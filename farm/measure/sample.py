@@ -1,4 +1,4 @@
-"""One process's share of a timing: verify, warm up, sample, and note the conditions."""
+"""One process's share of a timing: verify, warm up, sample, verify again, and note the conditions."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 from farm.core.result import Process
 from farm.core.telemetry import Telemetry, energy_between
@@ -36,33 +37,45 @@ def batches(call_seconds: float, seconds: float = SAMPLING_SECONDS, cold: bool =
 def sample(program: Loaded, task: TimingTask, poll: Poll) -> Measured:
     estimate = task.call_seconds
     if estimate is not None and estimate >= SLOW_SECONDS:
-        # An earlier process verified it. The timer's own warm-up saves a third slow call here, and
-        # the timed call's output is checked, unless calls pile up in it.
+        # An earlier process verified its first call. The timer's own warm-up saves a slow one here.
         program.pin_threads(before_any_call=True)
-        process = _observed(program, 1, 1, task, poll)
-        return _measured(program, process, None if program.artifact.updated else program.verify())
-
+        return _verified(program, _observed(program, 1, 1, task, poll))
     first = program.call()
+    program.retire_outputs()
+    if estimate is not None:
+        program.pin_threads()
+        return _verified(
+            program, _observed(program, *batches(estimate, cold=bool(task.cold_cache_bytes)), task, poll)
+        )
     error = program.verify()
+    accuracy = None if task.batches else program.accuracy()
     program.pin_threads()
+    if process := _first_process(program, task, poll, first):
+        return replace(_verified(program, process, error), accuracy=accuracy)
+    return Measured(first, None, error, program.bytes_uploaded, accuracy=accuracy)
+
+
+def _first_process(
+    program: Loaded, task: TimingTask, poll: Poll, first_call_seconds: float
+) -> Process | None:
     if task.batches:
         calls, samples = task.batches
-        return _measured(program, Process(program.time(calls, samples), calls), error)
-    if estimate is None:
-        if first >= SLOW_SECONDS:
-            if program.deadline - time.monotonic() < 3 * first:
-                return Measured(first, None, error, program.bytes_uploaded)
-            process = _observed(program, 1, 1, task, poll)
-            if process.samples_seconds[0] >= SAMPLING_SECONDS:
-                return _measured(program, process, error)
-        # The first call also starts threads and, on a GPU, compiles kernels.
-        estimate = min(program.time(1, 3 if first < SAMPLING_SECONDS / 4 else 1))
-    calls, samples = batches(estimate, cold=bool(task.cold_cache_bytes))
-    return _measured(program, _observed(program, calls, samples, task, poll), error)
+        return Process(program.time(calls, samples), calls)
+    if first_call_seconds >= SLOW_SECONDS:
+        if program.deadline - time.monotonic() < 3 * first_call_seconds:
+            return None
+        process = _observed(program, 1, 1, task, poll)
+        if process.samples_seconds[0] >= SAMPLING_SECONDS:
+            return process
+    # The first call also starts threads and, on a GPU, compiles kernels.
+    estimate = min(program.time(1, 3 if first_call_seconds < SAMPLING_SECONDS / 4 else 1))
+    return _observed(program, *batches(estimate, cold=bool(task.cold_cache_bytes)), task, poll)
 
 
-def _measured(program: Loaded, process: Process, error: float | None) -> Measured:
-    return Measured(statistics.median(process.samples_seconds), process, error, program.bytes_uploaded)
+def _verified(program: Loaded, process: Process, first_error: float | None = None) -> Measured:
+    seconds = statistics.median(process.samples_seconds)
+    errors = [error for error in (first_error, program.verify_after_timing(seconds)) if error is not None]
+    return Measured(seconds, process, max(errors, default=None), program.bytes_uploaded)
 
 
 def _observed(program: Loaded, calls: int, samples: int, task: TimingTask, poll: Poll) -> Process:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -15,11 +16,16 @@ from tvm.runtime.vm import VirtualMachine
 from farm.core.artifact import EXPECTED, KERNELS, LIBRARY, TENSOR_INDEX, Artifact
 from farm.core.bundle import file_sha256
 from farm.core.device import Backend
-from farm.core.errors import ArtifactLost
+from farm.core.errors import ArtifactLost, WrongResult
 from farm.core.parsing import despite_other_threads
+from farm.core.result import Accuracy
 from farm.core.workload import Tensor
+from farm.measure.accuracy import accuracy
+from farm.measure.arguments import Arguments
 from farm.measure.tasks import Place
 from farm.measure.verify import Array, verify
+
+_ROOM_FOR_A_CALL = 1.5
 
 
 def close(remote: Any) -> None:
@@ -44,6 +50,7 @@ class Loaded:
         self.deadline = time.monotonic() + place.seconds
         self.bytes_uploaded = 0
         self._remote = remote
+        self._outputs: list[Array] = []
         # Freeing a remote object waits for the device while holding the GIL, which stalls every other
         # lease of this process. Once the session is closed, it is free.
         self._kept: dict[object, Any] = {}
@@ -55,44 +62,69 @@ class Loaded:
         device_type = self._device.dlpack_device_type() % rpc.base.RPC_SESS_MASK
         if any(file.name == TENSOR_INDEX for file in artifact.bundle.files):
             self._global("vm.builtin.tensor_cache.load")(folder, device_type, place.index)
-        cached = self._global("vm.builtin.tensor_cache.get")
-        self._tensors = [
-            self._scrambled(tensor) if index in artifact.outputs else cached(f"in_{index}")
-            for index, tensor in enumerate(artifact.args)
-        ]
+        self._arguments = Arguments(artifact, self._device, self._global, self._has_agent, self._on_cpu)
         if artifact.kind == "function":
-            self._module, self._function, self._arguments = self._library, artifact.entry, self._tensors
+            self._module, self._function, self._passed = (
+                self._library,
+                artifact.entry,
+                self._arguments.tensors,
+            )
             return
         self._vm = VirtualMachine(self._library, self._device)
-        if artifact.weights:
-            weights = self._global("vm.builtin.param_module_from_cache")("p", artifact.weights)
-            self._vm.module["set_input_with_param_module"](artifact.entry, *self._tensors, weights)
-        else:
-            self._vm.module["set_input"](artifact.entry, *self._tensors)
-        self._module, self._function, self._arguments = self._vm.module, "invoke_stateful", [artifact.entry]
+        self._set_inputs()
+        self._module, self._function, self._passed = self._vm.module, "invoke_stateful", [artifact.entry]
 
     def call(self) -> float:
         """One call, and roughly how long it took."""
         function = self._kept["entry"] = self._module[self._function]
         start = time.monotonic()
-        function(*self._arguments)
+        function(*self._passed)
         self._device.sync()
         return time.monotonic() - start
 
     def verify(self) -> float | None:
-        """Check what the last call gave. None where there is no reference."""
+        """Check the last call: what it gave, and what else it wrote. None where there is no reference."""
+        self._arguments.check()
         if self.artifact.reference is None:
             return None
-        with np.load(self.artifact.folder / EXPECTED) as file:
-            expected = despite_other_threads(lambda: [file[f"out_{index}"] for index in range(len(file))])
-        return verify(self._outputs(), expected, self.artifact.reference)
+        self._outputs = [tensor.numpy() for tensor in self._output_tensors()]
+        return verify(self._outputs, self._expected, self.artifact.reference)
+
+    def accuracy(self) -> Accuracy | None:
+        """Of the outputs that were verified last."""
+        reference = self.artifact.reference
+        return (
+            accuracy(self._outputs, self._expected, reference.is_network)
+            if reference and self._outputs
+            else None
+        )
+
+    def retire_outputs(self) -> None:
+        """A model allocates its outputs. While these are held, no later call finds them ready in its own."""
+        if self.artifact.kind == "model":
+            self._kept[object()] = self._output_tensors()
+
+    def verify_after_timing(self, call_seconds: float) -> float | None:
+        """A function's outputs still hold an earlier call's answer, so it is called once more, afresh."""
+        try:
+            if self.artifact.reference and (self.artifact.outputs or self.artifact.updated):
+                self._arguments.check()
+                if self.deadline - time.monotonic() > _ROOM_FOR_A_CALL * call_seconds:
+                    self._arguments.reset()
+                    self._set_inputs()
+                    self.call()
+                elif self.artifact.updated:  # The timed calls have piled up in it.
+                    return None
+            return self.verify()
+        except WrongResult as error:
+            raise WrongResult(f"after the timed calls, {error}") from None
 
     def time(self, calls: int, samples: int, flush_bytes: int = 0) -> tuple[float, ...]:
         """By the device's clock, after one more call to warm up, synchronising after each sample."""
         timer = self._kept[object()] = self._module.time_evaluator(
             self._function, self._device, number=calls, repeat=samples, cache_flush_bytes=flush_bytes
         )
-        return tuple(timer(*self._arguments).results)
+        return tuple(timer(*self._passed).results)
 
     def time_kernel(self, name: str, args: Sequence[Tensor], calls: int, samples: int) -> tuple[float, ...]:
         if self.artifact.kind == "model" and KERNELS not in self._kept:
@@ -136,30 +168,35 @@ class Loaded:
             self.bytes_uploaded += file.size
         return str(self._global("tvm.rpc.server.workpath")(""))
 
-    def _outputs(self) -> list[Array]:
+    def _set_inputs(self) -> None:
+        if self.artifact.kind != "model":
+            return
+        setter, given = "set_input", [self.artifact.entry, *self._arguments.tensors]
+        if self.artifact.weights:
+            setter = "set_input_with_param_module"
+            given.append(self._global("vm.builtin.param_module_from_cache")("p", self.artifact.weights))
+        if self._has_agent:
+            self._global("farm.call_without_copies")(self._vm.module, setter, *given)
+        else:
+            self._vm.module[setter](*given)
+
+    @functools.cached_property
+    def _expected(self) -> list[Array]:
+        with np.load(self.artifact.folder / EXPECTED) as file:
+            return despite_other_threads(lambda: [file[f"out_{index}"] for index in range(len(file))])
+
+    def _output_tensors(self) -> list[Any]:
         if self.artifact.kind == "model":
             return _flattened(self._vm.get_outputs(self.artifact.entry))
         written = sorted((*self.artifact.outputs, *self.artifact.updated))
-        return [self._tensors[index].numpy() for index in written]
-
-    def _scrambled(self, tensor: Tensor) -> Any:
-        """Left as allocated, an output could pass on zeros, or on an earlier job's right answer."""
-        try:
-            fill = self._global("tvm.contrib.random.random_fill")
-        except AttributeError:  # Someone's own build, without USE_RANDOM.
-            return tvm.runtime.tensor(np.full(tensor.shape, 7, tensor.dtype), self._device)
-        allocated = tvm.runtime.empty(tensor.shape, tensor.dtype, self._device)
-        fill(allocated)
-        return allocated
+        return [self._arguments.tensors[index] for index in written]
 
     def _plausible(self, tensor: Tensor) -> Any:
         """Integers may be indices, and zero is always in range."""
         if "float" in tensor.dtype:
-            return self._scrambled(tensor)
+            return self._arguments.scramble(tvm.runtime.empty(tensor.shape, tensor.dtype, self._device))
         return tvm.runtime.tensor(np.zeros(tensor.shape, tensor.dtype), self._device)
 
 
-def _flattened(value: Any) -> list[Array]:
-    if isinstance(value, tuple):
-        return [array for item in value for array in _flattened(item)]
-    return [value.numpy()]
+def _flattened(value: Any) -> list[Any]:
+    return [tensor for item in value for tensor in _flattened(item)] if isinstance(value, tuple) else [value]

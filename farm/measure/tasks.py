@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from farm.core.artifact import LIBRARY, Kernel
 from farm.core.device import Backend
-from farm.core.result import Process
+from farm.core.result import Accuracy, Process
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,7 @@ class Measured:
     max_abs_error: float | None
     bytes_uploaded: int = 0
     kernels: tuple[KernelTime, ...] = ()
+    accuracy: Accuracy | None = None
 
 
 class SessionFailed(Exception):

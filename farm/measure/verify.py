@@ -1,4 +1,4 @@
-"""Outputs against their reference."""
+"""Outputs against their reference. docs/timing.md states the rule for users."""
 
 from __future__ import annotations
 
@@ -10,8 +10,16 @@ from numpy.typing import NDArray
 
 from farm.core.artifact import Reference
 from farm.core.errors import WrongResult
+from farm.measure.accuracy import cosine
 
 Array = NDArray[Any]
+
+_FEWEST_FOR_SCALE = 8
+"""Fewer small values than this can be chance."""
+_APPROXIMATION_ROUNDINGS = 64
+"""Functions such as erf and tanh are right to a few roundings of their largest result, not of each."""
+_NOISE_SPREAD = 16
+_LEAST_LIKELY = 1e-6
 
 
 def verify(outputs: Sequence[Array], expected: Sequence[Array], reference: Reference) -> float:
@@ -32,15 +40,16 @@ def _verify(name: str, got: Array, want: Array, reference: Reference) -> float:
     if same.all():
         return 0.0
     wide = np.float64 if exact or got.dtype.itemsize > 4 else np.float32
-    ours: Array = got.astype(wide, copy=False)
-    theirs: Array = want.astype(wide, copy=False)
-    finite = np.isfinite(theirs)
     with np.errstate(invalid="ignore", over="ignore"):
-        error = np.where(same, 0, np.abs(ours - theirs))
-        scale = float(np.sqrt(np.mean(np.square(theirs[finite], dtype=np.float64)))) if finite.any() else 0.0
-        allowed = np.where(finite, (0 if exact else reference.tolerance) * (np.abs(theirs) + scale), 0)
-    # Put this way round, NaN never passes, not even where the reference has it too.
-    wrong = ~same if exact else ~(error <= allowed)
+        error = np.where(same, 0, np.abs(got.astype(wide, copy=False) - want.astype(wide, copy=False)))
+    if exact or not np.isfinite(error).all():  # NaN never passes, not even where the reference has it too.
+        allowed, wrong = np.zeros(error.shape, wide), ~same if exact else ~np.isfinite(error)
+    elif reference.least_cosine is not None:
+        _verify_cosine(name, got, want, reference.source, reference.least_cosine)
+        return float(error.max())
+    else:
+        sizes = np.nan_to_num(np.abs(want.astype(wide, copy=False)), posinf=0)
+        allowed, wrong = _judged(error, sizes, reference.tolerance, got.dtype)
     if not wrong.any():
         return float(error.max())
     worst = int(np.argmax(np.where(wrong, np.nan_to_num(error, nan=np.inf), -1)))
@@ -50,3 +59,58 @@ def _verify(name: str, got: Array, want: Array, reference: Reference) -> float:
         f"it is {got[worst]:.6g} instead of {want[worst]:.6g}, an error of {error[worst]:.3g} where the "
         f"tolerance is {allowed[worst]:.3g}"
     )
+
+
+def _verify_cosine(name: str, got: Array, want: Array, source: str, least: float) -> None:
+    if (found := cosine(got, want) or 0.0) < least:
+        raise WrongResult(f"{name} has a cosine of {found:.6g} to {source}, where the tolerance is {least:g}")
+
+
+def _judged(error: Array, sizes: Array, tolerance: float, dtype: np.dtype[Any]) -> tuple[Array, Array]:
+    """What each value is allowed, and which are wrong. `sizes` are those of the expected values."""
+    allowed = tolerance * sizes
+    if not (wrong := error > allowed).any() or not tolerance:
+        return allowed, wrong
+    mean_size = float(np.sqrt(np.mean(np.square(sizes, dtype=np.float64))))
+    # Large values that are exactly right, as a mask's are, say nothing of how the others were rounded.
+    largest = float(sizes.max(where=(error > 0) | (sizes <= 1), initial=0))
+    rounding = _APPROXIMATION_ROUNDINGS * float(np.finfo(dtype if dtype == np.float16 else np.float32).eps)
+    floor = min(max(tolerance / 128, rounding), tolerance) * min(largest, 1.0, mean_size)
+    allowed += max(tolerance * min(_scale(sizes), 1.0, mean_size), floor)
+    wrong = error > allowed
+    if (
+        wrong.any()
+        and (error <= tolerance * sizes + tolerance * mean_size).all()
+        and _cancelled(error, sizes, wrong, tolerance)
+    ):
+        wrong[:] = False
+    return allowed, wrong
+
+
+def _scale(sizes: Array) -> float:
+    """How large the values are among which the smallest ones belong.
+
+    Of values that spread around zero by a scale s, a share of about m / s lies below a small m. If more do,
+    they are of a smaller kind, whatever else the output holds. So this is the least m / share.
+    """
+    exponents = np.frexp(sizes[sizes > 0])[1]
+    if not exponents.size:
+        return 0.0
+    below = np.cumsum(np.bincount(exponents - exponents.min()))
+    with np.errstate(over="ignore"):
+        bounds = np.ldexp(1.0, np.arange(exponents.min(), exponents.max() + 1))
+        enough = below >= min(_FEWEST_FOR_SCALE, max(exponents.size // 2, 1))
+        return float((bounds * exponents.size / below)[enough].min())
+
+
+def _cancelled(error: Array, sizes: Array, wrong: Array, tolerance: float) -> bool:
+    """Whether the wrong values are large sums that happen to be near zero, and carry those sums' rounding.
+
+    Then the large values show errors like theirs, and there are no more of them than chance gives.
+    """
+    worst = float(error[wrong].max())
+    larger = (sizes > worst / tolerance) & (error > 0)
+    if not larger.any() or error[larger].max() < worst / _NOISE_SPREAD:
+        return False
+    by_chance = float(np.sum(worst / tolerance / sizes[larger], dtype=np.float64))
+    return by_chance >= _LEAST_LIKELY and int(wrong.sum()) <= 3 * by_chance + 3

@@ -27,6 +27,7 @@ from farm.results.documents import Unreadable, decode, encode, mapping, storable
 from farm.results.figures import timing
 from farm.results.series import Point, Series
 
+WORTH_RESUMING = (Status.CANCELLED, Status.UNREACHABLE)
 _DAMAGED = "Restore it from a backup, or move it aside to start a new one."
 _WRITABLE = "Make it and its folder writable, or set FARM_HOME to another folder."
 _ADVICE = {
@@ -126,7 +127,7 @@ class Store:
             self._set_state(run_id, RunState.RUNNING)
             db.execute(
                 "DELETE FROM results WHERE run = ? AND status IN (?, ?)",
-                (run_id, Status.CANCELLED, Status.UNREACHABLE),
+                (run_id, *WORTH_RESUMING),
             )
 
     def plan(self, run_id: str) -> Plan:

@@ -17,7 +17,7 @@ from farm.api.fleet import Fleet
 from farm.compiler import records
 from farm.core.errors import FarmError, InputError, JobError
 from farm.core.job import RunOptions
-from farm.jobs.input_check import check_input
+from farm.jobs.inputs import read_inputs
 from farm.jobs.session import DeviceSession, user_name
 from farm.tuning.outcome import Tuning, TuningFailed, TuningInterrupted, TuningProgress
 from farm.tuning.pool import Pool
@@ -56,7 +56,7 @@ def tune(
     with contextlib.ExitStack() as held:
         user, options = f"{user_name()}, tuning", options or RunOptions()
         sessions = [held.enter_context(DeviceSession(workers, d.name, options, user)) for d in chosen]
-        loop.wait(check_input(workers, suite.workloads, chosen))
+        suite = loop.wait(read_inputs(workers, suite, chosen, options))
         targets, absent = loop.wait(_by_target(sessions))
         left_out = tuple(f"{name} was left out: {why}" for name, why in absent.items())
         if not targets:

@@ -15,13 +15,13 @@ from farm.compiler import codegen, inspection, pipeline, records, scheduling, ta
 from farm.compiler.cpu import schedule as cpu
 from farm.compiler.frontend import unscheduled
 from farm.compiler.program import MAIN, Program
-from farm.core.artifact import LIBRARY, Artifact, BuildRequest, Reference
+from farm.core.artifact import LIBRARY, Artifact, BuildRequest
 from farm.core.errors import Unsupported
 from farm.core.platform import Platform
 from farm.core.stages import Stages
 from farm.core.variant import Variant
 from farm.core.workload import Workload
-from farm.workloads import case_files, tensors, tolerance
+from farm.workloads import case_files, tensors
 from farm.workloads.case import Case
 
 _MOST_UNSCHEDULED_FLOPS = 1e9
@@ -91,15 +91,12 @@ def _alone(func: tirx.PrimFunc) -> IRModule:
     return IRModule({MAIN: func.with_attr("global_symbol", MAIN)})
 
 
-def _with_expected(func: tirx.PrimFunc, signed: Case) -> Case:
+def _with_expected(func: tirx.PrimFunc, seeded: Case) -> Case:
     if inspection.flops(func) > _MOST_UNSCHEDULED_FLOPS:  # Unscheduled, it would take minutes.
         func = cpu.schedule_kernel(func, targets.resolve("llvm", None))[0]
-    reference = Reference(
-        "the kernel's serial build", tolerance.for_user_code(arg.dtype for arg in signed.args)
-    )
-    # A root or a logarithm of a negative input is NaN, which no trial could match.
-    for case in (signed, signed.without_signs()):
-        expected = unscheduled.outputs(Program(_alone(func), case, "function"))
-        if expected and not tensors.has_nan(expected):
-            return case.expecting(expected, reference)
+    case = unscheduled.with_reference(
+        Program(_alone(func), seeded, "function"), "the kernel's serial build"
+    ).case
+    if case.expected and not tensors.has_nan(case.expected):
+        return case
     raise Unsupported("it gives no usable output on random inputs, so trials could not be verified")

@@ -24,8 +24,11 @@ class Case:
     expected: Sequence[Array] | None = None
     reference: Reference | None = None
     warnings: tuple[str, ...] = ()
+    reference_failure: str = ""
     model: Path | None = None
     """An ONNX file with the inputs' shapes fixed, for a workload that is one."""
+    unsigned: bool = False
+    """Whether the inputs are the absolute values of the seeded ones."""
 
     @classmethod
     def on(cls, inputs: Sequence[Array], model: Path | None = None) -> Case:
@@ -45,7 +48,13 @@ class Case:
         return tuple(sorted(self.outputs + self.updated))
 
     def without_signs(self) -> Case:
-        return replace(self, inputs={n: tensors.without_sign(array) for n, array in self.inputs.items()})
+        inputs = {index: tensors.without_sign(array) for index, array in self.inputs.items()}
+        return replace(self, inputs=inputs, unsigned=True)
+
+    def seeded_again(self) -> Case:
+        """For a seeded case that was saved without its inputs."""
+        case = replace(self, inputs=Case.seeded(self.args, self.outputs).inputs)
+        return case.without_signs() if self.unsigned else case
 
     def expecting(self, expected: Sequence[Array], reference: Reference) -> Case:
         return replace(self, expected=expected, reference=reference)

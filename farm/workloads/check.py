@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from farm.core.errors import InputError, suggestion
 from farm.core.workload import Conv2d, Definition, Library, Matmul, Network, OnnxModel, PythonKernel, Workload
 from farm.workloads import library, networks, onnx_file, onnx_inputs, operators, tensors, user_code
@@ -10,9 +12,16 @@ from farm.workloads import library, networks, onnx_file, onnx_inputs, operators,
 def check_workload(workload: Workload) -> None:
     try:
         _check(workload.definition)
+        if isinstance(workload.definition, Library):
+            check_in_place(workload.in_place, len(workload.definition.args))
     except InputError as error:
         where = f"{workload.origin}: " if workload.origin else ""
         raise InputError(f'{where}workload "{workload.name}": {error}') from None
+
+
+def check_in_place(in_place: Sequence[int], count: int) -> None:
+    if beyond := [index for index in in_place if index >= count]:
+        raise InputError(f"in_place names argument {beyond[0]}, but there are {count}, counted from 0")
 
 
 def _check(definition: Definition) -> None:

@@ -9,43 +9,59 @@ import hashlib
 import json
 import mmap
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from farm.core.bundle import file_sha256
 from farm.core.errors import InputError
 from farm.core.parsing import despite_other_threads
-from farm.core.workload import OnnxModel, UserFunction, Workload
+from farm.core.workload import Definition, OnnxModel, UserFunction, Workload
 
 # How protobuf encodes an ONNX tensor's {key: "location", value: NAME}, up to NAME's length. Searching
 # for it spares importing onnx and parsing the weights.
 _EXTERNAL_DATA = re.compile(rb"\x0a\x08location\x12([\x01-\x7f]|[\x80-\xff][\x01-\x7f])")
 
 
-def digest(workload: Workload) -> str:
+def digest(workload: Workload, copies: Mapping[str, str] | None = None) -> str:
+    """`copies` gives the hashes of files that have been read already, by their paths."""
+    if workload.snapshot:
+        return workload.snapshot.digest
     try:
-        described = _describe(workload.definition)
+        described = _describe(workload.definition, copies or {})
     except OSError as error:
         where = f"{workload.origin}: " if workload.origin else ""
         raise InputError(f"{where}cannot read {error.filename}: {error.strerror}") from None
     return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:32]
 
 
-def _describe(value: object) -> object:
+def data_files(definition: Definition) -> list[Path]:
+    """All that it is made from but Python."""
+    files = [value for value in vars(definition).values() if isinstance(value, Path)]
+    if isinstance(definition, OnnxModel):
+        files += _external_data(definition.onnx, _stamp(definition.onnx))
+    return files
+
+
+def content(file: Path) -> str:
+    return _content(file, _stamp(file))
+
+
+def _describe(value: object, copies: Mapping[str, str]) -> object:
+    def each(items: Iterable[object]) -> list[object]:
+        return [_describe(item, copies) for item in items]
+
     if isinstance(value, Path):
-        return _content(value, _stamp(value))
+        return copies.get(str(value)) or content(value)
     if isinstance(value, UserFunction):
-        return [value.function, [_describe(file) for file in _with_imports(value.file)]]
+        return [value.function, each(_with_imports(value.file))]
     if dataclasses.is_dataclass(value):
-        fields = {field.name: _describe(getattr(value, field.name)) for field in dataclasses.fields(value)}
+        fields = {name: _describe(field, copies) for name, field in vars(value).items()}
         if isinstance(value, OnnxModel):
-            fields["data"] = [_describe(file) for file in _external_data(value.onnx, _stamp(value.onnx))]
+            fields["data"] = each(_external_data(value.onnx, _stamp(value.onnx)))
         return [type(value).__name__, fields]
     if isinstance(value, Mapping):
-        return {key: _describe(item) for key, item in value.items()}
-    if isinstance(value, tuple | list):
-        return [_describe(item) for item in value]
-    return value
+        return dict(zip(value, each(value.values()), strict=True))
+    return each(value) if isinstance(value, tuple | list) else value
 
 
 def _stamp(file: Path) -> object:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import numpy as np
 from farm.core.artifact import Reference
 from farm.core.errors import BuildFailed
 from farm.core.stages import Stages
-from farm.core.workload import Conv2d, Library, Matmul, Network, OnnxModel
+from farm.core.workload import Conv2d, Matmul, Network, OnnxModel, Tensor, UserFunction
 from farm.workloads import (
     networks,
     onnx_file,
@@ -19,9 +20,9 @@ from farm.workloads import (
     operators,
     tensors,
     tolerance,
-    user_code,
 )
 from farm.workloads.case import Case
+from farm.workloads.user_code import UserCode
 
 
 def operator_case(operator: Matmul | Conv2d, stages: Stages, with_reference: bool) -> Case:
@@ -47,7 +48,7 @@ def network_case(network: Network, stages: Stages, with_reference: bool, scratch
         return case
     with stages("reference"):
         outputs = onnx_runtime.outputs(path, {networks.INPUT: case.inputs[0].astype(np.float32)})
-    reference = Reference("onnxruntime", tolerance.for_network(network.dtype))
+    reference = Reference("onnxruntime", tolerance.for_network(network.dtype), is_network=True)
     return case.expecting([array.astype(network.dtype) for array in outputs], reference)
 
 
@@ -59,7 +60,9 @@ def onnx_case(definition: OnnxModel, stages: Stages, with_reference: bool, scrat
         onnx_inputs.fix_shapes(model.graph, shapes)
         inputs = onnx_inputs.arrays(model.graph, shapes, given)
         model = onnx_file.complete(model, definition.onnx)
-        reference = Reference("onnxruntime", tolerance.for_user_code(onnx_file.dtypes(model.graph)))
+        reference = Reference(
+            "onnxruntime", tolerance.for_user_code(onnx_file.dtypes(model.graph)), is_network=True
+        )
         path = onnx_runtime.save(model, scratch)
     case = Case.on([*inputs.values()], path)
     if not with_reference:
@@ -75,21 +78,36 @@ def onnx_case(definition: OnnxModel, stages: Stages, with_reference: bool, scrat
     return Case.on([*inputs.values()], path).expecting(expected, reference)
 
 
-def library_case(library: Library, stages: Stages) -> Case:
-    args = library.args
-    if library.reference is None:
-        with stages("load"):
-            return Case.seeded(args)
-    with stages("reference"):
-        count = user_code.argument_count(library.reference)
-        count = len(args) - 1 if count is None else count
-        if not 0 <= count < len(args):
-            raise BuildFailed(
-                f"{library.reference.file}: {library.reference.function} must take only the inputs, "
-                f"and return the rest of the {len(args)} args of {library.function}"
-            )
-        case = Case.seeded(args, tuple(range(count, len(args))))
-        expected = user_code.expected(library.reference, [*case.inputs.values()], args[count:])
-        return case.expecting(
-            expected, Reference("numpy", tolerance.for_user_code(arg.dtype for arg in args))
+def opaque_case(
+    args: Sequence[Tensor], reference: UserFunction | None, in_place: tuple[int, ...], code: UserCode
+) -> Case:
+    """Of a function whose code does not show its outputs. They are what its reference does not take."""
+    if reference is None:
+        return Case.seeded(args)
+    count = code.argument_count(reference)
+    count = len(args) - (not in_place) if count is None else count
+    outputs = tuple(range(count, len(args)))
+    if count > len(args) or not (outputs or in_place) or any(index >= count for index in in_place):
+        raise BuildFailed(
+            f"{reference.file}: {reference.function} must take the leading arguments that are inputs or "
+            f"`in_place`, and return those of the {len(args)} that are written"
         )
+    case = Case.seeded(args, outputs, in_place)
+    return with_numpy_reference(case, reference, code, [args[index] for index in case.written])
+
+
+def with_numpy_reference(
+    case: Case, reference: UserFunction, code: UserCode, results: Sequence[Tensor]
+) -> Case:
+    arrays = code.arrays(reference, case.inputs.values())
+    if tensors.has_nan(arrays):
+        case = case.without_signs()
+        arrays = code.arrays(reference, case.inputs.values())
+    got, wanted = [list(array.shape) for array in arrays], [list(tensor.shape) for tensor in results]
+    if got != wanted:
+        raise BuildFailed(
+            f"{reference.file}: {reference.function} returns the shapes {got}, but the outputs are {wanted}"
+        )
+    expected = [array.astype(tensor.dtype) for array, tensor in zip(arrays, results, strict=True)]
+    allowed = tolerance.for_user_code(tensor.dtype for tensor in (*case.args, *results))
+    return case.expecting(expected, Reference("numpy", allowed))

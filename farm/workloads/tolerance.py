@@ -1,4 +1,4 @@
-"""How far a right answer may lie from the reference, in the sense of `farm.core.artifact.Reference`."""
+"""How far a right answer may lie from the reference, in the sense of `farm.measure.verify`."""
 
 from __future__ import annotations
 

@@ -1,5 +1,6 @@
 """Runs on this machine, an x86 device behind sshd, and an aarch64 one behind sshd under qemu."""
 
+import secrets
 import shutil
 import threading
 from dataclasses import replace
@@ -98,8 +99,8 @@ def test_three_kinds_of_device_are_verified_and_a_repeat_compiles_and_sends_noth
 
 
 def test_devices_with_one_target_share_one_compile(fleet, folder):
-    # The comment makes it new to the cache, which outlasts a test session.
-    (folder / "fresh.py").write_text(f"{KERNELS}# {folder} {free_port()}")
+    # The factor makes it new to the cache, which outlasts a test session.
+    (folder / "fresh.py").write_text(KERNELS.replace("2.0", f"{secrets.randbelow(2**22)}.0"))
     results = run(fleet, folder, "pool=pcs", fresh={"python": "fresh.py:double"})
     assert sorted(r.build_cached for r in results) == [False, True]
 

@@ -9,6 +9,7 @@ from farm.core.artifact import EXPECTED, LIBRARY, TENSOR_INDEX, BuildRequest
 from farm.core.variant import Variant
 from farm.core.workload import Schedule, Workload
 from farm.engines.tvm import build
+from farm.measure.verify import verify
 
 
 def request(definition, schedule="default", target="llvm"):
@@ -42,7 +43,7 @@ def expected(artifact):
 
 
 def error(got, wanted):
-    """In the unit of `Reference.tolerance`."""
+    """Relative to each value plus the root mean square of all."""
     assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
     if wanted.dtype.kind != "f":
         return 0.0 if np.array_equal(got, wanted) else np.inf
@@ -54,6 +55,8 @@ def error(got, wanted):
 def verified(definition, schedule="default", target="llvm"):
     """Build and run it, assert that it is right, and return the artifact."""
     artifact = build(request(definition, schedule, target))
-    for got, wanted in zip(run(artifact), expected(artifact), strict=True):
+    outputs = run(artifact)
+    for got, wanted in zip(outputs, expected(artifact), strict=True):
         assert error(got, wanted) <= artifact.reference.tolerance
+    verify(outputs, expected(artifact), artifact.reference)
     return artifact

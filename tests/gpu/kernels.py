@@ -147,3 +147,18 @@ def huge_output():
                     out[block, thread] = staged[31 - thread]
 
     return main
+
+
+def overrun():
+    """Its last thread writes one value past the output."""
+
+    @T.prim_func(s_tir=True)
+    def kernel(a: T.Buffer((31,), "float32"), b: T.Buffer((31,), "float32")):
+        for i in T.thread_binding(32, thread="threadIdx.x"):
+            b[i] = a[T.min(i, 30)]
+
+    return kernel
+
+
+def same(a):
+    return a

@@ -112,6 +112,11 @@ def test_kernels_are_compiled_within_the_probed_limit_even_against_the_target(ru
     assert_verified(run("narrow", matmul=SMALL_MATMUL, rows=python("centred_rows")))
 
 
+def test_a_write_past_a_gpu_kernels_output_is_found(run):
+    (result,) = run("pocl", overrun=python("overrun") | {"reference": f"{kernels.__file__}:same"})
+    assert result.status == "wrong_result" and "past the end of argument 1" in result.error
+
+
 def test_a_users_oversized_work_group_is_refused_with_the_limit(run):
     (result,) = run("narrow", wide=python("too_wide"))
     assert result.status == "unsupported"

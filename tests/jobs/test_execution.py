@@ -1,6 +1,7 @@
 import asyncio
 import contextlib
 import sqlite3
+from dataclasses import replace
 
 import pytest
 
@@ -68,3 +69,11 @@ def test_a_run_waits_for_a_locked_store_says_so_and_says_what_it_timed(monkeypat
     assert [naive[key] for key in ("variant", "engine", "compute")] == ["naive", "tvm", "float32"]
     assert (naive["artifact"], default["artifact"]) == tuple(each.digest for each in workers.timed[:2])
     assert naive["compiler_build"] == naive["conditions"]["compiler_build"] == "c1"
+
+
+def test_a_job_whose_reference_timed_out_fails():
+    workers = FakeWorkers()
+    execute(workers, Plan(jobs(), exactly(1)))
+    workers.cache["mm default"] = replace(workers.cache["mm default"], reference_failure="it timed out")
+    (result,) = execute(workers, Plan(jobs(), exactly(1)))
+    assert (result.status, result.error) == ("build_failed", "it timed out")

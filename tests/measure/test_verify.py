@@ -1,8 +1,12 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from farm.core.artifact import Reference
 from farm.core.errors import WrongResult
+from farm.core.result import Accuracy
+from farm.measure.accuracy import accuracy
 from farm.measure.verify import verify
 
 REFERENCE = Reference("numpy", 1e-3)
@@ -19,7 +23,80 @@ def test_the_largest_error_is_returned():
 
 
 def test_a_value_near_zero_is_judged_by_the_size_of_the_others():
-    assert verify(floats(100, 0.05), floats(100, 0), REFERENCE) == pytest.approx(0.05)
+    assert verify(floats(1, -0.5, 0.0005), floats(1, -0.5, 0), REFERENCE) == pytest.approx(0.0005)
+
+
+def uniform(seed, shape=(64, 64)):
+    return np.random.default_rng(seed).uniform(-1, 1, shape).astype("float32")
+
+
+ROW, COLUMN = np.indices((64, 64))
+REGIONS = {
+    "above the diagonal": COLUMN > ROW,
+    "all but a row": ROW > 0,
+    "one value": (ROW == 3) & (COLUMN == 5),
+}
+
+
+@pytest.mark.parametrize("region", REGIONS)
+@pytest.mark.parametrize(
+    "large", [-1e4, -1e9, -np.inf, np.finfo("float32").min, 1e5 * uniform(2)], ids=list("abcde")
+)
+@pytest.mark.parametrize("size", [1e-5, 1, 100])
+def test_large_values_hide_no_others(region, large, size):
+    a, b = size * uniform(0), size * uniform(1)
+    right, wrong, zeros = (np.where(REGIONS[region], np.float32(large), x) for x in (a - b, a + b, 0 * a))
+    rounded = np.where(REGIONS[region], right, np.nextafter(right, np.float32(np.inf)))
+    assert verify([rounded], [right], REFERENCE) > 0
+    for got, want in [(wrong, right), (zeros, right)]:
+        with pytest.raises(WrongResult):
+            verify([got], [want], REFERENCE)
+
+
+def test_one_wrong_value_among_large_rounded_ones_is_found():
+    want = np.where(COLUMN > ROW, uniform(0) - 1e4, uniform(1))
+    got = np.nextafter(want, np.float32(0))
+    got[5, 0] += 0.05
+    with pytest.raises(WrongResult, match=r"in 1 of 4096 values: at \[5, 0\]"):
+        verify([got], [want], REFERENCE)
+
+
+AFTER_A_PRODUCT = {
+    "nothing": lambda x: x,
+    "relu": lambda x: np.maximum(x, 0),
+    "square": np.square,
+    "gelu": lambda x: x * (1 + np.tanh(0.8 * (x + 0.045 * x**3))) / 2,
+    "gate": lambda x: x * uniform(3, x.shape),
+    "mask": lambda x: np.where(np.tri(*x.shape), x, -1e4).astype(x.dtype),
+    "residual": lambda x: x - x.T,
+}
+
+
+@pytest.mark.parametrize("after", AFTER_A_PRODUCT)
+@pytest.mark.parametrize("size", [1e-6, 1e-2, 1, 1e2, 1e6])
+@pytest.mark.parametrize("count", [4, 32, 256])
+def test_a_product_that_is_summed_in_float32_passes_at_any_size(after, size, count):
+    for seed in range(2048 // count // 8):
+        a, b = np.float32(size) * uniform(seed, (count, 512)), uniform(seed + 1000, (512, count))
+        summed = sum(np.outer(a[:, k], b[k]) for k in range(512))
+        want = AFTER_A_PRODUCT[after](a.astype("float64") @ b).astype("float32")
+        assert verify([AFTER_A_PRODUCT[after](summed)], [want], REFERENCE) >= 0
+
+
+def test_a_cosine_takes_the_place_of_the_rule():
+    want, reference = uniform(0), replace(REFERENCE, least_cosine=0.99)
+    assert verify([want + 0.1 * uniform(1)], [want], reference) > 0.09
+    for got in (want + 0.2 * uniform(1), 0 * want, np.where(ROW + COLUMN, want, np.nan)):
+        with pytest.raises(WrongResult, match="tolerance"):
+            verify([got], [want], reference)
+
+
+def test_accuracy_is_absent_where_it_means_nothing():
+    scores = np.array([[3, 4, 0], [0, 0, 5]], "float32")
+    found = accuracy([np.array([[4, 3, 0], [0, 0, 5]], "float32")], [scores], is_network=True)
+    assert found == Accuracy(pytest.approx(49 / 50), pytest.approx(10 * np.log10(25)), 0.5)
+    assert accuracy([scores], [scores], is_network=False) == Accuracy(1, None, None)
+    assert accuracy([np.arange(3)], [np.arange(3)], is_network=True) == Accuracy()
 
 
 @pytest.mark.parametrize(

@@ -123,5 +123,5 @@ def test_a_python_file_is_read_in_the_encoding_that_it_declares(tmp_path):
     (tmp_path / "old.py").write_bytes("# coding: latin-1\ndef größe(): return 'ß'".encode("latin-1"))
     function = UserFunction(tmp_path / "old.py", "größe")
     user_code.check(function)
-    with user_code.loaded(function) as found:
+    with user_code.UserCode().function(function) as found:
         assert found() == "ß"

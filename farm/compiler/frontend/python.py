@@ -2,54 +2,64 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from tvm import IRModule, relax, tirx
 
 from farm.compiler import inspection
-from farm.compiler.frontend import unscheduled
 from farm.compiler.program import MAIN, Program
-from farm.core.artifact import Reference
 from farm.core.errors import BuildFailed
-from farm.core.stages import Stages
-from farm.core.workload import PythonKernel, Tensor
-from farm.workloads import tensors, tolerance, user_code
+from farm.core.workload import PythonKernel, Tensor, UserFunction
+from farm.workloads import references, tensors
 from farm.workloads.case import Case
-from farm.workloads.tensors import Array
+from farm.workloads.check import check_in_place
+from farm.workloads.user_code import UserCode
 
 
-def load(kernel: PythonKernel, stages: Stages, with_reference: bool) -> Program:
+def evaluate(kernel: PythonKernel, in_place: tuple[int, ...], code: UserCode) -> Program:
+    """Calls the user's functions, and nothing else."""
     where = f"{kernel.python.file}: {kernel.python.function}"
-    with stages("load"):
-        with user_code.loaded(kernel.python) as function:
-            # A TVMScript function or module is already what a function would return.
-            made = function if isinstance(function, tirx.PrimFunc | IRModule) else function()
-        mod, entry = _module(made, where)
-        if isinstance(mod[entry], tirx.PrimFunc):
-            result = _function(mod, entry, where)
-            written = [result.case.args[index] for index in result.case.written]
-        else:
-            result = _model(mod, entry, where)
-            written = _static(inspection.tensors_of(mod[MAIN].ret_ty), where)
-    if not with_reference or not written:
-        return result
-    with stages("reference"):
-        expected = _expected(kernel, result, written)
-        if tensors.has_nan(expected):
-            result = replace(result, case=result.case.without_signs())
-            expected = _expected(kernel, result, written)
-    if expected is None:
-        return result
-    allowed = tolerance.for_user_code(tensor.dtype for tensor in (*result.case.args, *written))
-    source = "unscheduled build" if kernel.reference is None else "numpy"
-    return replace(result, case=result.case.expecting(expected, Reference(source, allowed)))
+    with code.function(kernel.python) as function:
+        # A TVMScript function or module is already what a function would return.
+        made = function if isinstance(function, tirx.PrimFunc | IRModule) else function()
+    mod, entry = _module(made, where)
+    args = _static([inspection.tensor_of(parameter.ty) for parameter in mod[entry].params], where)
+    check_in_place(in_place, len(args))
+    if isinstance(mod[entry], tirx.PrimFunc):
+        return Program(
+            mod, _function_case(mod[entry], args, kernel.reference, in_place, code), "function", entry
+        )
+    if entry != MAIN:
+        mod[MAIN] = mod[entry].with_attr("global_symbol", MAIN)
+        del mod[entry]
+    case, results = (
+        Case.seeded(args, updated=in_place),
+        _static(inspection.tensors_of(mod[MAIN].ret_ty), where),
+    )
+    if kernel.reference and results:
+        case = references.with_numpy_reference(case, kernel.reference, code, results)
+    return Program(mod, case)
 
 
-def _expected(kernel: PythonKernel, made: Program, written: list[Tensor]) -> Sequence[Array] | None:
-    if kernel.reference is None:
-        return unscheduled.outputs(made)
-    return user_code.expected(kernel.reference, list(made.case.inputs.values()), written)
+def _function_case(
+    func: tirx.PrimFunc,
+    args: list[Tensor],
+    reference: UserFunction | None,
+    in_place: tuple[int, ...],
+    code: UserCode,
+) -> Case:
+    fresh, changed = inspection.written_arguments(func)
+    if not fresh and not changed:
+        return references.opaque_case(args, reference, in_place, code)
+    outputs = tuple(index for index in fresh if index not in in_place)
+    case = Case.seeded(args, outputs, tuple(sorted({*changed, *in_place})))
+    # Writing to an input needs no declaration where it is the only result, or the reference returns it.
+    if case.updated != in_place and (outputs or in_place):
+        returned = len(code.arrays(reference, case.inputs.values())) if reference else 0
+        case = case if returned == len(case.written) else replace(case, updated=in_place)
+    if reference is None:
+        return case
+    return references.with_numpy_reference(case, reference, code, [args[index] for index in case.written])
 
 
 def _module(made: object, where: str) -> tuple[IRModule, str]:
@@ -67,19 +77,6 @@ def _module(made: object, where: str) -> tuple[IRModule, str]:
     entry = MAIN if MAIN in entries else entries[0]
     mod[entry] = mod[entry].with_attr("global_symbol", entry)
     return mod, entry
-
-
-def _function(mod: IRModule, entry: str, where: str) -> Program:
-    args = _static([inspection.tensor_of(parameter.ty) for parameter in mod[entry].params], where)
-    return Program(mod, Case.seeded(args, *inspection.written_arguments(mod[entry])), "function", entry)
-
-
-def _model(mod: IRModule, entry: str, where: str) -> Program:
-    args = _static([inspection.tensor_of(parameter.ty) for parameter in mod[entry].params], where)
-    if entry != MAIN:
-        mod[MAIN] = mod[entry].with_attr("global_symbol", MAIN)
-        del mod[entry]
-    return Program(mod, Case.seeded(args))
 
 
 def _static(found: list[Tensor | None], where: str) -> list[Tensor]:

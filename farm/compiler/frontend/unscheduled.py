@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import signal
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,15 +15,46 @@ from tvm import IRModule, relax, tirx
 
 from farm.compiler import inspection
 from farm.compiler.program import Program
+from farm.core.artifact import Reference
+from farm.core.errors import Unsupported
+from farm.workloads import tensors, tolerance
 from farm.workloads.tensors import Array
 
 _BASE_SECONDS = 15
 _SLOWEST_FLOPS = 5e7
+_WAITING = 4
+"""The limit is on processor time, which load does not change. The clock's is this many times longer."""
+_OUT_OF_TIME = (signal.SIGPROF, signal.SIGALRM)
 
 
-def outputs(program: Program) -> list[Array] | None:
-    """None if it cannot run here. A kernel that crashes or hangs is then reported by the device."""
+class NoReference(Unsupported):
+    def __init__(self, why: str, lasting: bool) -> None:
+        super().__init__(f"its unscheduled build {why}")
+        self.lasting = lasting
+        """Whether another attempt would end the same."""
+
+
+def with_reference(program: Program, source: str = "unscheduled build") -> Program:
+    """Where there is none, the case says why. A kernel that crashes or hangs is left to the device."""
+    case = program.case
+    try:
+        expected = outputs(program)
+        if tensors.has_nan(expected):
+            case = case.without_signs()
+            expected = outputs(replace(program, case=case))
+    except NoReference as error:
+        why = f"{error}; give it a `reference`"
+        if error.lasting:
+            return replace(program, case=replace(case, warnings=(f"it is unverified because {why}",)))
+        return replace(program, case=replace(case, reference_failure=f"it cannot be verified because {why}"))
+    allowed = tolerance.for_user_code(each.dtype for each in (*case.args, *map(tensors.describe, expected)))
+    return replace(program, case=case.expecting(expected, Reference(source, allowed)))
+
+
+def outputs(program: Program) -> list[Array]:
     assert program.mod is not None
+    if program.kind == "function" and not program.case.written:
+        raise NoReference("is not seen to write to any argument", lasting=True)
     mod = relax.transform.DecomposeOpsForInference()(program.mod)
     functions = [
         func
@@ -30,7 +62,7 @@ def outputs(program: Program) -> list[Array] | None:
         if isinstance(func, tirx.PrimFunc)
     ]
     if any(map(inspection.threads_cooperate, functions)):
-        return None
+        raise NoReference("would need a GPU's threads", lasting=True)
     limit = _BASE_SECONDS + round(
         max(inspection.graph_flops(mod), sum(map(inspection.flops, functions))) / _SLOWEST_FLOPS
     )
@@ -41,18 +73,34 @@ def outputs(program: Program) -> list[Array] | None:
             try:
                 _run(program, mod, file, limit)
                 os._exit(0)
+            except (MemoryError, OSError):
+                os._exit(os.EX_TEMPFAIL)
             finally:
                 os._exit(1)
-        if os.waitpid(pid, 0)[1]:
-            return None
+        if code := os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]):
+            raise _failure(code, limit)
         with np.load(file) as saved:
             return list(saved.values())
 
 
+def _failure(code: int, limit: int) -> NoReference:
+    if -code in _OUT_OF_TIME:
+        return NoReference(f"timed out on the machine that compiles, after {limit} s or more", lasting=False)
+    if code == os.EX_TEMPFAIL:
+        return NoReference("ran out of memory or disk on the machine that compiles", lasting=False)
+    if code < 0:
+        # An illegal instruction or address is its own doing. Any other signal came from outside.
+        own = -code in (signal.SIGILL, signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE)
+        return NoReference(f"was killed by {signal.Signals(-code).name} on the machine that compiles", own)
+    return NoReference("does not compile or run on the machine that compiles", lasting=True)
+
+
 def _run(program: Program, mod: IRModule, file: Path, limit: int) -> None:
     # The default action ends the process even while it spins in native code.
-    signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    signal.alarm(limit)
+    for number in _OUT_OF_TIME:
+        signal.signal(number, signal.SIG_DFL)
+    signal.setitimer(signal.ITIMER_PROF, limit)
+    signal.alarm(_WAITING * limit)
     with Path(os.devnull).open("w") as nowhere:
         for descriptor in (1, 2):
             os.dup2(nowhere.fileno(), descriptor)

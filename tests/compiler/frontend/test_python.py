@@ -1,7 +1,11 @@
+import signal
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
+from farm.compiler.frontend import unscheduled
+from farm.core.artifact import Reuse
 from farm.core.errors import BuildFailed
 from farm.core.workload import PythonKernel, UserFunction
 from farm.engines.tvm import build
@@ -42,6 +46,15 @@ def test_a_gpu_kernel_is_checked_against_its_serial_build():
 def test_a_relax_module_is_a_model():
     artifact = verified(kernel("graph"))
     assert (artifact.kind, artifact.entry, len(artifact.args)) == ("model", "main", 2)
+
+
+def test_a_reference_that_timed_out_is_tried_again(monkeypatch):
+    first = replace(request(kernel("add")), reuse=Reuse.NEVER)
+    with monkeypatch.context() as loaded:
+        loaded.setattr(unscheduled.tvm, "compile", lambda *_: signal.raise_signal(signal.SIGALRM))
+        assert "timed out" in build(first).reference_failure
+    again = build(request(kernel("add")))
+    assert again.reference and not (again.cached or again.reference_failure)
 
 
 def test_a_kernel_that_crashes_is_left_for_the_device_to_report():

@@ -1,4 +1,4 @@
-/* Kernels that behave badly, or take a known time. Each takes one tensor and ignores it. */
+/* Kernels that behave badly, or take a known time. Unless they say more, they ignore their tensor. */
 #define _GNU_SOURCE
 #include <sched.h>
 #include <signal.h>
@@ -61,6 +61,51 @@ KERNEL(work) {
 KERNEL(more_work) {
   sweep(23);
   return 0;
+}
+
+/* These take three tensors of LENGTH floats, and should write the sum of the first two to the third. */
+enum { LENGTH = 64, DL_TENSOR_POINTER = 7, OBJECT_HEADER = 24 };
+
+static float* floats(void* arguments, int index) {
+  struct {
+    int type, padding;
+    char* pointer;
+  }* any = arguments;
+  return *(float**)(any[index].pointer + (any[index].type == DL_TENSOR_POINTER ? 0 : OBJECT_HEADER));
+}
+
+static int add_into(void* arguments, int target) {
+  float *a = floats(arguments, 0), *b = floats(arguments, 1), *sum = floats(arguments, target);
+  for (int i = 0; i < LENGTH; i++) sum[i] = a[i] + b[i];
+  return 0;
+}
+
+static int calls;
+
+KERNEL(add) { return add_into(arguments, 2); }
+KERNEL(add_once) { return calls++ ? 0 : add_into(arguments, 2); }
+KERNEL(add_for_a_while) { return calls++ > 50 ? 0 : add_into(arguments, 2); }
+KERNEL(add_in_place) { return add_into(arguments, 0); }
+
+KERNEL(add_and_negate_an_input) {
+  add_into(arguments, 2);
+  floats(arguments, 1)[LENGTH - 1] *= -1;
+  return 0;
+}
+
+KERNEL(add_and_overrun) {
+  floats(arguments, 2)[LENGTH] = floats(arguments, 2)[LENGTH + 1] = 0;
+  return add_into(arguments, 2);
+}
+
+KERNEL(add_and_overrun_later) {
+  if (calls++ == 20) floats(arguments, 2)[LENGTH + 100] = 0;
+  return add_into(arguments, 2);
+}
+
+KERNEL(add_and_underrun) {
+  floats(arguments, 2)[-1] = 0;
+  return add_into(arguments, 2);
 }
 
 /* Each of TVM's threads appends "process task cores..." to the file that PLACED_FILE names. */

@@ -2,8 +2,10 @@
 #ifndef FARM_AGENT_H
 #define FARM_AGENT_H
 
+#include <dlpack/dlpack.h>
 #include <stdbool.h>
 #include <stddef.h>
+#include <stdint.h>
 #include <sys/types.h>
 
 typedef struct {
@@ -40,6 +42,11 @@ void remove_tree(const char* path);
 void start_stopwatch(void);
 void stop_stopwatch(const char* name, size_t length);
 char* read_stopwatch(void);
+
+/* tensors.c. A view does not own its memory, and is NULL if there is none left for it. */
+size_t tensor_size(const DLTensor* tensor);
+uint64_t checksum_of(const char* bytes, size_t size);
+DLManagedTensor* view_without_offset(const DLTensor* tensor);
 
 /* cpu.c */
 void confine_to_cores(const char* cores);

@@ -24,7 +24,9 @@ enum { RECEIVE_SIZE = 1 << 16, RAISED = -1, PRIVATE = 0700 };
   X(TVMFFIFunctionCreate)         \
   X(TVMFFIFunctionGetGlobal)      \
   X(TVMFFIFunctionSetGlobal)      \
-  X(TVMFFIStringFromByteArray)
+  X(TVMFFIStringFromByteArray)    \
+  X(TVMFFITensorFromDLPack)
+#define COUNT(array) (sizeof(array) / sizeof *(array))
 #define DECLARE(name) __typeof__(name)* name;
 #define LOOK_UP(name) ffi.name = (__typeof__(name)*)symbol(#name);
 
@@ -146,6 +148,57 @@ static int cpu_seconds(void* self, const TVMFFIAny* arguments, int32_t count, TV
   return 0;
 }
 
+static const DLTensor* tensor_of(const TVMFFIAny* value) {
+  if (value->type_index == kTVMFFIDLTensorPtr) return value->v_ptr;
+  return value->type_index == kTVMFFITensor ? (const DLTensor*)(value->v_obj + 1) : NULL;
+}
+
+static int checksum(void* self, const TVMFFIAny* arguments, int32_t count, TVMFFIAny* result) {
+  const DLTensor* tensor = count == 1 ? tensor_of(arguments) : NULL;
+  if (tensor == NULL) return raise_error("checksum takes a tensor");
+  size_t size = tensor_size(tensor);
+  char* copy = NULL;
+  if (tensor->device.device_type != kDLCPU && size > 0) {
+    if ((copy = malloc(size)) == NULL) return raise_error("out of memory for a checksum");
+    TVMFFIAny where[] = {
+        arguments[0],
+        {.type_index = kTVMFFIOpaquePtr, .v_ptr = copy},
+        {.type_index = kTVMFFIInt, .v_uint64 = size},
+    };
+    check(ffi.TVMFFIFunctionCall(global("runtime.TVMTensorCopyToBytes"), where, COUNT(where), result));
+  }
+  const char* bytes = copy != NULL ? copy : (const char*)tensor->data + tensor->byte_offset;
+  *result = (TVMFFIAny){.type_index = kTVMFFIInt, .v_uint64 = checksum_of(bytes, size)};
+  free(copy);
+  return 0;
+}
+
+static int without_offset(void* self, const TVMFFIAny* arguments, int32_t count, TVMFFIAny* result) {
+  const DLTensor* tensor = count == 1 ? tensor_of(arguments) : NULL;
+  if (tensor == NULL) return raise_error("without_offset takes a tensor");
+  DLManagedTensor* view = view_without_offset(tensor);
+  if (view == NULL) return raise_error("out of memory for a view");
+  *result = (TVMFFIAny){.type_index = kTVMFFITensor};
+  return ffi.TVMFFITensorFromDLPack(view, false, false, &result->v_ptr);
+}
+
+/* Takes a module, the name of its function, and that one's arguments. A VM copies the bare tensors
+ * that RPC passes, and would run on inputs that nobody can look at afterwards. */
+static int call_without_copies(void* self, const TVMFFIAny* arguments, int32_t count, TVMFFIAny* result) {
+  enum { FIRST = 2 };
+  if (count <= FIRST) return raise_error("call_without_copies takes a module, a name and arguments");
+  TVMFFIAny query[] = {arguments[0], arguments[1], {.type_index = kTVMFFIBool}};
+  TVMFFIAny function = {.type_index = kTVMFFINone};
+  check(ffi.TVMFFIFunctionCall(global("ffi.ModuleGetFunction"), query, COUNT(query), &function));
+  if (function.type_index != kTVMFFIFunction) return raise_error("the module has no such function");
+  TVMFFIAny passed[count - FIRST];
+  for (int32_t i = FIRST; i < count; i++) {
+    passed[i - FIRST] = arguments[i];
+    if (tensor_of(&arguments[i]) && without_offset(self, &arguments[i], 1, &passed[i - FIRST])) return RAISED;
+  }
+  return ffi.TVMFFIFunctionCall(function.v_obj, passed, count - FIRST, result);
+}
+
 /* A Relax VM's instrument. It is given the function, its name, and whether the call is still to come. */
 static int stopwatch(void* self, const TVMFFIAny* arguments, int32_t count, TVMFFIAny* result) {
   TVMFFIByteArray name;
@@ -220,13 +273,16 @@ void run_server(const Options* options, const char* scratch, int control) {
   publish("farm.make_stopwatch", make_stopwatch);
   publish("farm.stopwatch_totals", stopwatch_totals);
   publish("farm.cpu_seconds", cpu_seconds);
+  publish("farm.call_without_copies", call_without_copies);
+  publish("farm.checksum", checksum);
+  publish("farm.without_offset", without_offset);
   TVMFFIObjectHandle loop = global("rpc.ServerLoop");
   TVMFFIAny channel[] = {function_of(send_bytes), function_of(receive_bytes)};
 
   char go;
   if (write(control, "", 1) != 1 || read(control, &go, 1) != 1) _exit(0);
   TVMFFIAny result = {.type_index = kTVMFFINone};
-  check(ffi.TVMFFIFunctionCall(loop, channel, sizeof channel / sizeof *channel, &result));
+  check(ffi.TVMFFIFunctionCall(loop, channel, COUNT(channel), &result));
   /* Not exit(): drivers' destructors can hang, and the parent cleans up anyway. */
   _exit(0);
 }

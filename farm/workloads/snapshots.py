@@ -1,0 +1,74 @@
+"""Copies of a workload's files, so that a run builds what they held when it began."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from farm.core import folders
+from farm.core.bundle import is_whole, store_copy
+from farm.core.errors import BuildFailed, FarmError, JobError
+from farm.core.workload import OnnxModel, Snapshot, Workload
+from farm.workloads import identity
+
+
+def take(workload: Workload) -> Snapshot:
+    """Without what its functions return, which only a fork can find out."""
+    folder, files = folders.sources(), {}
+    try:
+        for file in identity.data_files(workload.definition):
+            known = folder / identity.content(file)
+            try:
+                os.utime(known)  # Marks it as used, for eviction.
+                files[str(file)] = known.name
+            except FileNotFoundError:
+                files[str(file)] = store_copy(folder, file)
+    except OSError as error:
+        raise BuildFailed(f"cannot copy its files to {folder}: {error}") from None
+    return Snapshot(folder, identity.digest(replace(workload, snapshot=None), files), files)
+
+
+def is_present(snapshot: Snapshot) -> bool:
+    names = filter(None, [*snapshot.files.values(), snapshot.evaluation])
+    return snapshot.failure is None and all(is_whole(snapshot.folder / name) for name in names)
+
+
+def raise_failure(workload: Workload) -> None:
+    if workload.snapshot and workload.snapshot.failure:
+        error = JobError(workload.snapshot.failure[1])
+        error.status = workload.snapshot.failure[0]
+        raise error
+
+
+def copy_of(workload: Workload, file: Path) -> Path:
+    """The file itself, for a workload without a snapshot."""
+    if (snapshot := workload.snapshot) is None:
+        return file
+    copy = snapshot.folder / snapshot.files[str(file)]
+    if is_whole(copy) or (file.is_file() and store_copy(snapshot.folder, file) == copy.name):
+        return copy
+    raise BuildFailed(f"{file} has changed since the run began, and its copy has left the cache; run again")
+
+
+@contextlib.contextmanager
+def model_as_it_was(workload: Workload, model: OnnxModel, scratch: Path) -> Iterator[OnnxModel]:
+    """Its copies lie as the originals did, since a model names its weights' files. Errors name those."""
+    if workload.snapshot is None:
+        yield model
+        return
+    root = scratch / "snapshot"
+
+    def mirrored(file: Path) -> Path:
+        return root / os.path.normpath(file).lstrip("/")
+
+    for file in map(Path, workload.snapshot.files):
+        mirrored(file).parent.mkdir(parents=True, exist_ok=True)
+        mirrored(file).symlink_to(copy_of(workload, file))
+    try:
+        yield replace(model, onnx=mirrored(model.onnx), inputs=model.inputs and mirrored(model.inputs))
+    except FarmError as error:
+        error.args = (str(error).replace(str(root), ""),)
+        raise
