@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from farm.api.explain import explain as explain
     from farm.api.fleet import Fleet as Fleet
     from farm.api.fleet import connect as connect
+    from farm.api.planning import kept_run as kept_run
     from farm.api.probing import Probe as Probe
     from farm.api.probing import approve_host_keys as approve_host_keys
     from farm.api.probing import probe as probe
@@ -55,6 +56,7 @@ _MODULES = {
     "core.job": "RunOptions Sampling",
     "core.result": "Interrupted Result Run",
     "devices.host_keys": "HostKey",
+    "api.planning": "kept_run",
     "api.explain": "explain",
     "api.fleet": "Fleet connect",
     "api.probing": "Probe approve_host_keys probe probe_capture",

@@ -59,7 +59,7 @@ groups:
       - alert: FarmResultsStale
         # By device, because a workload that someone ran once stays in the metrics.
         expr: |
-          time() - max without (workload, schedule) (farm_benchmark_last_success_timestamp_seconds) > 2 * 86400
+          time() - max without (workload, schedule, parameters) (farm_benchmark_last_success_timestamp_seconds) > 2 * 86400
           unless ignoring (state) farm_device_state{state="drained"}
         for: 15m
         labels: {severity: warning}

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from farm import config
-from farm.api import discovery
+from farm.api import discovery, planning
 from farm.api.arguments import Names, Workloads, check_label, load_suite
 from farm.api.connection import Connection, JoinedFarm, OwnFarm
 from farm.api.following import Follower
@@ -24,11 +24,12 @@ from farm.cluster.supervisor import Settings
 from farm.cluster.tracker_actor import TrackerActor
 from farm.core.device import Device, Inventory
 from farm.core.errors import FarmError, InputError, JobError, Unreachable, WorkerLost
-from farm.core.job import Job, Plan, Progress, RunOptions
+from farm.core.job import Plan, Progress, RunOptions
 from farm.core.loop import Loop
 from farm.core.network import dialable
 from farm.core.result import Interrupted, Run
 from farm.core.status import FarmStatus
+from farm.engines import kept
 from farm.engines.versions import software
 from farm.jobs import checkup, control_files, profiling
 from farm.jobs.checkup import Checkup
@@ -100,21 +101,28 @@ class Fleet:
         timeout: float | None = None,
         options: RunOptions | None = None,
         on_progress: Callable[[Progress], None] | None = None,
+        against: str | None = None,
+        fail_on_regression: float | None = None,
+        commit: str | None = None,
     ) -> Run:
         """Every workload and schedule on every device. A job's failure is in its result, not raised.
 
+        With a `label` it keeps its artifacts, and `against` names a run whose kept ones are timed too.
         Ctrl-C cancels the run and raises `Interrupted`, which holds what had finished.
         """
         check_label(label)
+        earlier, room = planning.kept_run(against, fail_on_regression), kept.limit_bytes() if label else 0.0
+        commit = commit or planning.current_commit()
         suite = load_suite(workloads, schedules)
         chosen = self._use(devices)
         options = options or RunOptions()
         options = options if timeout is None else replace(options, timeout_seconds=timeout)
         suite = self._loop.wait(read_inputs(self._workers, suite, chosen, options))
-        every = [(d.name, w, s) for d in chosen for w in suite.workloads for s in suite.schedules]
-        jobs = tuple(Job(number, *job) for number, job in enumerate(every))
-        path = self.inventory.path
-        plan = Plan(jobs, options, label, str(path.resolve()) if path else None)
+        inventory = str(self.inventory.path.resolve()) if self.inventory.path else None
+        jobs = planning.jobs_of(suite, chosen, earlier)
+        plan = Plan(
+            jobs, options, label, inventory, commit, earlier.id if earlier else None, fail_on_regression, room
+        )
         return self._follow(new_run_id(), plan, False, on_progress)
 
     def resume(self, run: str = "latest", *, on_progress: Callable[[Progress], None] | None = None) -> Run:

@@ -77,13 +77,18 @@ def explain(
         for place in places:
             for schedule in suite.schedules:
                 where = place.name if isinstance(place, Device) else place
-                title = f"{chosen.name} ({schedule}) for {where}"
+                title = wording.with_parameters(f"{chosen.name} ({schedule}) for {where}", chosen.parameters)
                 with Display().live(f"Compiling {title}"):
                     found = farm.explain(chosen, place, schedule, source)
                 if not as_json:
                     _print_explanation(title, found, top)
                 fields = dataclasses.asdict(found)
-                named = {"workload": chosen.name, "schedule": schedule, "for": where}
+                named = {
+                    "workload": chosen.name,
+                    "parameters": chosen.parameters,
+                    "schedule": schedule,
+                    "for": where,
+                }
                 documents.append(named | {"target": fields.pop("platform")["target"]} | fields)
     if as_json:
         print_json({"format": 1, "explanations": documents})
@@ -103,7 +108,10 @@ def _profile_json(found: "farm.Profile") -> dict[str, Any]:
 
 
 def _print_profile(found: "farm.Profile", top: int) -> None:
-    print_line(wording.marked(f"{found.workload} ({found.schedule}) on {found.device}", found.marks), "bold")
+    title = wording.with_parameters(
+        f"{found.workload} ({found.schedule}) on {found.device}", found.parameters
+    )
+    print_line(wording.marked(title, found.marks), "bold")
     if found.whole_seconds is None:
         print_line(f"  {found.error}", "red")
         return

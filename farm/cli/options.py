@@ -58,3 +58,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document an
 WorkloadName = Annotated[
     str, typer.Argument(metavar="WORKLOAD", help="A built-in name, an .onnx file or a suite.")
 ]
+FailOnRegression = Annotated[
+    float | None,
+    typer.Option(metavar="PERCENT", help="Exit 1 if anything is slower by this much, or now fails."),
+]

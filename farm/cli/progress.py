@@ -63,7 +63,9 @@ class Display:
         for number, result in enumerate(progress.new_results, first):
             timing = wording.marked(wording.duration(result.median_seconds), marks(result))
             outcome = timing if result.status is Status.OK else result.status
-            job = f"{result.device} {result.workload} ({result.schedule})"
+            job = wording.with_parameters(
+                f"{result.device} {result.workload} ({result.schedule})", result.parameters
+            )
             self.say(f"[{number}/{progress.jobs}] {job}: {outcome}")
         lines = [f"{device}: {activity}" for device, activity in progress.activities.items()]
         if len(lines) > MOST_ACTIVITIES:

@@ -9,9 +9,11 @@ from typing import Annotated
 import typer
 
 from farm import results
-from farm.cli.options import AsJson
-from farm.cli.tables import print_json, print_line, print_run, print_table
+from farm.cli.options import AsJson, FailOnRegression
+from farm.cli.progress import note
+from farm.cli.tables import print_comparison, print_json, print_line, print_run, print_table
 from farm.core.errors import FarmError, InputError, suggestion
+from farm.core.result import Run
 from farm.results import Comparison, Series, Store, layout, wording
 
 _RUN_HELP = "An id or its start, a label, or latest; LABEL~1 and latest~1 are the ones before."
@@ -48,19 +50,19 @@ def show(run: RunReference = "latest", as_json: AsJson = False) -> None:
 
 
 def report(
-    output: Annotated[Path, typer.Option("--output", "-o", help="A .html, .md or .csv file.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="A .html, .md, .csv or .xml file.")],
     run: RunReference = "latest",
     against: Annotated[str | None, typer.Option(metavar="RUN", help="Compare with this earlier run.")] = None,
     baseline: Baseline = None,
 ) -> None:
-    """Write a run as one self-contained HTML page, as Markdown or as CSV."""
+    """Write a run as one self-contained HTML page, as Markdown, as CSV or as JUnit XML."""
     if against is not None and baseline is not None:
         raise InputError("give --against or --baseline, not both")
     with Store() as store:
         found = store.run(run)
         comparison = None
         if against is not None:
-            comparison = results.compare(store.run(against), found, store)
+            comparison = results.compare(_earlier(store, against, found), found, store)
         elif baseline is not None:
             comparison = results.compare_variants(found, baseline)
         results.write_report(output, store, found, comparison)
@@ -71,10 +73,7 @@ def compare(
     first: RunReference,
     second: Annotated[str | None, typer.Argument(metavar="[RUN]", help="The run to judge.")] = None,
     baseline: Baseline = None,
-    fail_on_regression: Annotated[
-        float | None,
-        typer.Option(metavar="PERCENT", help="Exit 1 if anything is slower by this much, or now fails."),
-    ] = None,
+    fail_on_regression: FailOnRegression = None,
     drift: Annotated[
         float | None,
         typer.Option(metavar="PERCENT", help="How much two runs of the same thing typically differ."),
@@ -88,7 +87,8 @@ def compare(
     fraction = None if drift is None else drift / 100
     with Store() as store:
         if second is not None and baseline is None:
-            comparison = results.compare(store.run(first), store.run(second), store, fraction)
+            later = store.run(second)
+            comparison = results.compare(_earlier(store, first, later), later, store, fraction)
         elif second is None and baseline is not None:
             comparison = results.compare_variants(store.run(first), baseline, fraction)
         else:
@@ -96,27 +96,26 @@ def compare(
     if as_json:
         print_json(results.comparison_json(comparison))
     else:
-        print_line(layout.comparison_headline(comparison), "bold")
-        _print(layout.comparison_table(comparison))
-        print_line()
-        for note in layout.comparison_notes(comparison):
-            print_line(note)
+        print_comparison(comparison)
     if fail_on_regression is not None:
-        _gate(comparison, fail_on_regression)
+        enforce_gate(comparison, fail_on_regression)
 
 
 def history(
     workload: Annotated[str, typer.Argument(help="A workload's name, as `farm show` prints it.")],
     device: Annotated[list[str] | None, typer.Option("--device", "-d", help="A name or a glob.")] = None,
     schedule: Annotated[str | None, typer.Option(help="Only this schedule.")] = None,
+    label: Annotated[str | None, typer.Option(help="Only runs with this label.")] = None,
     limit: Limit = 20,
     as_json: AsJson = False,
 ) -> None:
-    """Show a workload's timings over time, and where their conditions changed."""
+    """Show a workload's timings over time, where they stepped, and where their conditions changed."""
     with Store() as store:
-        found = store.history(workload, limit=limit)
+        found = store.history(workload, limit=limit, label=label)
         if not found and workload.lower().endswith(".onnx"):
-            found = store.history(Path(workload).stem, limit=limit)
+            found = store.history(Path(workload).stem, limit=limit, label=label)
+        if not found and label is not None and workload in store.workloads():
+            raise InputError(f'no run with the label "{label}" has a result for "{workload}"')
         if not found:
             raise InputError(
                 f'no results for workload "{workload}"; {suggestion(workload, store.workloads())}'
@@ -128,7 +127,9 @@ def history(
     for index, series in enumerate(found):
         if index:
             print_line()
-        print_line(layout.job_name(series), "bold")
+        print_line(layout.job_title(series), "bold")
+        for step in layout.step_notes(series):
+            print_line(step, "yellow")
         _print(layout.history_table(series))
 
 
@@ -138,22 +139,25 @@ def metrics() -> None:
         sys.stdout.buffer.write(results.metrics_text(store, None))
 
 
+def _earlier(store: Store, reference: str, later: Run) -> Run:
+    """A label may have moved on since `later` was timed against it."""
+    if later.against and (timed_against := store.run(later.against)).label == reference:
+        return timed_against
+    return store.run(reference)
+
+
 def _print(table: layout.Table) -> None:
     print_table(table.headers, table.rows)
 
 
-def _gate(comparison: Comparison, percent: float) -> None:
-    problems = [
-        f"regression: {layout.job_name(pair.second)} is {pair.ratio - 1:.1%} slower (limit {percent:g}%)"
-        for pair in comparison.regressions(percent)
-    ]
-    problems += [
-        f"regression: {layout.job_name(job)}: {job.reason}" for job in comparison.skipped if job.broken
-    ]
-    if not problems and not comparison.pairs:
-        problems = ["nothing could be compared, so a regression cannot be ruled out"]
-    if problems:
-        raise FarmError("\n".join(map(wording.printable, problems)))
+def enforce_gate(comparison: Comparison, percent: float) -> None:
+    """One that could not decide says so, and passes: noise alone should not fail a build."""
+    gate = results.judge(comparison, percent)
+    said = "\n".join(map(wording.printable, (*gate.failures, *gate.undecided, f"{gate.headline}.")))
+    sys.stdout.flush()
+    if gate.failures:
+        raise FarmError(said)
+    note(said)
 
 
 def _selected(found: list[Series], patterns: list[str], schedule: str | None) -> list[Series]:

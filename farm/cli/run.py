@@ -12,7 +12,7 @@ import farm
 from farm import config, results
 from farm.cli import options
 from farm.cli.progress import Display, note
-from farm.cli.results import RunReference
+from farm.cli.results import RunReference, enforce_gate
 from farm.cli.tables import print_json, print_line, print_run
 from farm.core.device import THIS_MACHINE, Inventory
 from farm.core.errors import Status
@@ -29,7 +29,16 @@ def run(
     devices: options.Devices = None,
     schedules: options.Schedules = None,
     shapes: options.Shapes = None,
-    label: Annotated[str | None, typer.Option(help="A name to find the run by.")] = None,
+    label: Annotated[
+        str | None, typer.Option(help="A name to find the run by. It then keeps its artifacts.")
+    ] = None,
+    against: Annotated[
+        str | None, typer.Option(metavar="RUN", help="Time this run's kept artifacts beside the new ones.")
+    ] = None,
+    fail_on_regression: options.FailOnRegression = None,
+    commit: Annotated[
+        str | None, typer.Option(help="The commit to record. Else the working folder's.")
+    ] = None,
     timeout: options.Timeout = RunOptions.timeout_seconds,
     build_timeout: Annotated[
         float, options.duration("The limit for each compile.")
@@ -58,6 +67,8 @@ def run(
 ) -> None:
     """Verify and time every workload on every selected device."""
     farm.check_label(label)
+    if against is not None or fail_on_regression is not None:
+        farm.kept_run(against, fail_on_regression)
     suite = farm.load_suite(workloads or (), schedules or (), shapes or ())
     loaded = farm.current_inventory(inventory)
     config.select(loaded, devices or ())
@@ -78,7 +89,14 @@ def run(
         address,
         as_json,
         lambda fleet, display: fleet.run(
-            suite, devices or (), label=label, options=chosen, on_progress=display.on_run
+            suite,
+            devices or (),
+            label=label,
+            options=chosen,
+            on_progress=display.on_run,
+            against=against,
+            fail_on_regression=fail_on_regression,
+            commit=commit,
         ),
     )
 
@@ -134,4 +152,6 @@ def _carry_out(
         sys.stdout.flush()
         if any(result.status is Status.CANCELLED for result in done.results):
             note(f"`farm resume {done.id}` does the rest.")
+    if done.regression_percent is not None and status != 130:
+        enforce_gate(results.compare_kept(done), done.regression_percent)
     raise typer.Exit(status)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from farm.core.errors import Status
 from farm.core.result import Run
-from farm.results import layout, wording
+from farm.results import Comparison, compare_kept, layout, wording
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -20,7 +20,7 @@ _NUMERIC = re.compile(r"[-+±]?[0-9][0-9.,]*(%| [nµm]?s)?( \(.*\))?")
 _STYLES = {
     **dict.fromkeys((*Status, "slower", "down", "quarantined"), "red"),
     **dict.fromkeys(("ok", "yes", "faster", "idle"), "green"),
-    **dict.fromkeys(("cancelled", "unverified", "inconclusive", "drained"), "yellow"),
+    **dict.fromkeys(("cancelled", "unverified", "inconclusive", "different work", "drained"), "yellow"),
 }
 _GAP = "  "
 
@@ -71,7 +71,20 @@ def print_run(run: Run) -> None:
             errors += [f"{layout.job_name(result)}: {first}", *(f"  {line}" for line in rest)]
     _print_section("Errors", errors, "red")
     print_line()
-    print_line(layout.run_headline(run), "bold")
+    if run.against:
+        print_comparison(compare_kept(run))
+        print_line()
+    at = f", at commit {wording.short_commit(run.commit)}" if run.commit else ""
+    print_line(layout.run_headline(run) + at, "bold")
+
+
+def print_comparison(comparison: Comparison) -> None:
+    table = layout.comparison_table(comparison)
+    print_line(layout.comparison_headline(comparison), "bold")
+    print_table(table.headers, table.rows)
+    print_line()
+    for note in layout.comparison_notes(comparison):
+        print_line(note)
 
 
 def _print_section(title: str, lines: Sequence[str], style: str) -> None:

@@ -22,7 +22,7 @@ from typing import Literal
 from farm.core.bundle import Bundle
 from farm.core.platform import Platform
 from farm.core.variant import Variant
-from farm.core.workload import Cosine, Tensor, Workload
+from farm.core.workload import Cosine, Tensor, Workload, shapes_text
 
 LIBRARY = "library.so"
 TENSOR_INDEX = "tensor-cache.json"
@@ -121,6 +121,10 @@ class Artifact:
         """Names what is timed: the files, and how they are called."""
         called = [self.bundle.digest, self.kind, self.entry, [[arg.shape, arg.dtype] for arg in self.args]]
         return hashlib.sha256(json.dumps(called).encode()).hexdigest()[:32]
+
+    @property
+    def input_shapes(self) -> str:
+        return shapes_text(arg for index, arg in enumerate(self.args) if index not in self.outputs)
 
     def within(self, tolerance: float | Cosine | None) -> Artifact:
         """With a workload's own tolerance, which needs no new build."""

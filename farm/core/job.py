@@ -70,6 +70,13 @@ class Plan:
     label: str | None = None
     inventory: str | None = None
     """The inventory file's absolute path."""
+    commit: str | None = None
+    against: str | None = None
+    """The run whose kept artifacts are timed beside the new ones."""
+    regression_percent: float | None = None
+    """How much slower than those a job may be."""
+    kept_limit_bytes: float = 0.0
+    """The room for all kept artifacts. With none, this run keeps none."""
 
 
 @dataclass(frozen=True)

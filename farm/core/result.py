@@ -19,6 +19,7 @@ class Stopped(StrEnum):
     BUDGET = "budget"
     PROCESSES = "processes"
     INTERRUPTED = "interrupted"
+    DECIDED = "decided"
 
 
 class RunState(StrEnum):
@@ -102,10 +103,23 @@ class Result:
     compiler_build: str | None = None
     """A hash of the source that compiled it."""
     accuracy: Accuracy | None = None
+    parameters: Mapping[str, str] = field(default_factory=dict)
+    """As `Workload.parameters`."""
+    input_shapes: str | None = None
+    evaluation_digest: str | None = None
+    """Of what the workload's Python functions returned."""
+    commit: str | None = None
+    same_as: int | None = None
+    """The job whose processes these are. A kept artifact that equals the new one is not timed as well."""
 
     @property
     def variant(self) -> str:
         return str(self.schedule)
+
+    @property
+    def is_kept(self) -> bool:
+        """Whether it timed an earlier run's artifact."""
+        return "@" in self.schedule
 
     @property
     def samples_seconds(self) -> tuple[float, ...]:
@@ -129,6 +143,9 @@ class Run:
     jobs: int
     results: tuple[Result, ...]
     """In job order; fewer than `jobs` while some are missing."""
+    commit: str | None = None
+    against: str | None = None
+    regression_percent: float | None = None
 
     @property
     def ok(self) -> bool:

@@ -74,13 +74,10 @@ class ActiveRun:
             if stored.state is RunState.CANCELLED:
                 self._cancelled.set()
             self._done_before = len(stored.results)
-            numbers = {result.job for result in stored.results}
-            missing = [job for job in self._plan.jobs if job.number not in numbers]
-            first_group = max((result.group + 1 for result in stored.results), default=0)
             # Timing goes on while results wait here for the store.
             results: asyncio.Queue[Result | None] = asyncio.Queue()
             self._execution = Execution(
-                self._workers, self._user, missing, self._plan.options, first_group, results.put_nowait
+                self._workers, self._user, self._id, self._plan, stored.results, results.put_nowait
             )
             work = asyncio.create_task(self._execution.run())
             work.add_done_callback(lambda _: results.put_nowait(None))

@@ -5,20 +5,19 @@ from __future__ import annotations
 import asyncio
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from farm.core import folders
-from farm.core.artifact import Artifact, BuildRequest, Reuse
-from farm.core.errors import FarmError, InputError, JobError, Status
-from farm.core.job import Job, RunOptions
-from farm.core.platform import Facts
+from farm.core.errors import FarmError, FarmStopped, InputError, JobError, Status
+from farm.core.job import Job, Plan
 from farm.core.result import Result, Stopped
-from farm.core.workload import Schedule
+from farm.engines.kept import Provenance
+from farm.jobs.deploying import Deployer
 from farm.jobs.job_state import JobState
 from farm.jobs.rotation import rotate
 from farm.jobs.session import DeviceSession
 from farm.jobs.workers import Workers
 from farm.results import leaving
+from farm.results.stopping import pair_leaving
 
 GROUP_SIZE = 8
 """Jobs interleaved at once. More would hold results back for long, and crowd the device's cache."""
@@ -37,35 +36,36 @@ def groups(jobs: Sequence[Job]) -> Iterator[list[Job]]:
         yield group
 
 
-@dataclass(frozen=True)
-class _Build:
-    request: BuildRequest
-    task: asyncio.Task[Artifact]
-    shared: bool
-    """Whether another job had asked for it first."""
-
-
 class Execution:
     def __init__(
         self,
         workers: Workers,
         user: str,
-        jobs: Sequence[Job],
-        options: RunOptions,
-        first_group: int,
+        run_id: str,
+        plan: Plan,
+        done: Sequence[Result],
         record: Callable[[Result], None],
     ) -> None:
+        """Of the plan's jobs that are not `done`."""
         self._sessions: dict[str, DeviceSession] = {}
         self._workers = workers
         self._user = user
-        self._options = options
+        self._plan = plan
         self._record = record
-        self._builds: dict[str, asyncio.Task[Artifact]] = {}
+        self._deployer = Deployer(workers, run_id, plan)
+        self._ratios = sum(bool(job.variant.kept) for job in plan.jobs)
         self._open: dict[int, JobState] = {}
+        self._untimed: dict[int, JobState] = {}
+        """Jobs whose kept artifact equals the new one, by the job that times it."""
         self._by_device: dict[str, list[list[JobState]]] = {}
-        for device, its_jobs in itertools.groupby(sorted(jobs, key=_device), _device):
-            numbered = enumerate(groups(list(its_jobs)), first_group)
-            self._by_device[device] = [[JobState(job, options, n) for job in group] for n, group in numbered]
+        numbers = {result.job for result in done}
+        first_group = max((result.group + 1 for result in done), default=0)
+        missing = sorted((job for job in plan.jobs if job.number not in numbers), key=_device)
+        for device, its_jobs in itertools.groupby(missing, _device):
+            self._by_device[device] = [
+                [JobState(job, plan.options, Provenance.of(job, plan), number) for job in group]
+                for number, group in enumerate(groups(list(its_jobs)), first_group)
+            ]
             self._open |= {t.job.number: t for group in self._by_device[device] for t in group}
 
     @property
@@ -81,31 +81,32 @@ class Execution:
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
         except asyncio.CancelledError:
-            for state in list(self._open.values()):
+            while state := next(iter(self._open.values()), None):
                 cancelled = state.failed(Status.CANCELLED, "the run was cancelled")
                 self._close(state.finished(Stopped.INTERRUPTED) if state.processes else cancelled)
             raise
         finally:
-            for build in self._builds.values():
-                if not build.cancel() and not build.cancelled():
-                    build.exception()
+            await self._deployer.close()
 
     def _close(self, result: Result) -> None:
         del self._open[result.job]
         self._record(result)
+        if untimed := self._untimed.pop(result.job, None):
+            self._close(untimed.same_as(result))
 
     async def _run_device(self, name: str, states: list[list[JobState]]) -> None:
         everything = [state for group in states for state in group]
-        session = self._sessions[name] = DeviceSession(self._workers, name, self._options, self._user)
+        session = self._sessions[name] = DeviceSession(self._workers, name, self._plan.options, self._user)
         try:
             with session:
                 for state in everything:
                     state.device = self._workers.device(name)
                 facts = await session.ready()
-                builds = {state.job.number: self._start_build(state.job, facts) for state in everything}
+                for state in everything:
+                    self._deployer.start_build(state.job, facts)
                 for group in states:
                     for state in group:
-                        await self._deploy(session, state, builds[state.job.number])
+                        await self._deploy(session, state)
                     await self._interleave(session, group)
         except (JobError, InputError) as error:
             status = error.status if isinstance(error, JobError) else Status.UNSUPPORTED
@@ -115,40 +116,53 @@ class Execution:
         finally:
             del self._sessions[name]
 
-    def _start_build(self, job: Job, facts: Facts) -> _Build:
-        records = folders.records() if job.variant.schedule is Schedule.TUNED else None
-        reuse = Reuse.NEVER if self._options.rebuild else Reuse.UNTOUCHED
-        request = BuildRequest(job.workload, job.variant, facts.platform, records=records, reuse=reuse)
-        key = repr((job.workload.definition, job.workload.snapshot, job.variant, facts.platform))
-        shared = key in self._builds
-        if not shared:
-            self._builds[key] = asyncio.create_task(
-                self._workers.build(request, self._options.build_timeout_seconds)
-            )
-        return _Build(request, self._builds[key], shared)
-
-    async def _deploy(self, session: DeviceSession, state: JobState, build: _Build) -> None:
-        state.facts = session.facts
-        session.activity = f"compiling {state.job.workload.name} ({state.job.schedule})"
+    async def _deploy(self, session: DeviceSession, state: JobState) -> None:
         try:
-            artifact = await asyncio.shield(build.task)
-            state.built = artifact = replace(artifact, cached=artifact.cached or build.shared)
-            state.start(session.deploy(artifact, build.request))
+            await self._deployer.deploy(session, state)
+        except FarmStopped:
+            raise
         except FarmError as error:
             status = error.status if isinstance(error, JobError) else Status.BUILD_FAILED
             self._close(state.failed(status, str(error)))
 
     async def _interleave(self, session: DeviceSession, group: list[JobState]) -> None:
+        for new, kept in _new_and_kept([state for state in group if state.side]):
+            new.compared = kept.compared = True
+            if new.side and kept.built and new.side.deployment.artifact.digest == kept.built.digest:
+                self._untimed[new.job.number], kept.side = kept, None
         states = {state.side: state for state in group if state.side}
         async for side in rotate(session, list(states)):
             if side.error:
                 self._close(states[side].failed(side.error.status, str(side.error)))
             active = [each for each in states if not each.done]
-            reasons = leaving([states[each].processes for each in active], self._options.sampling)
-            for each, reason in zip(active, reasons, strict=True):
+            for each, reason in zip(active, self._leaving([states[each] for each in active]), strict=True):
                 if reason:
                     each.done = True
                     self._close(states[each].finished(reason))
+
+    def _leaving(self, active: list[JobState]) -> list[Stopped | None]:
+        """A new artifact and its kept one leave together, once their comparison is settled."""
+        sampling = self._plan.options.sampling
+        found = leaving([state.processes for state in active], sampling)
+        reasons = {state.job.number: reason for state, reason in zip(active, found, strict=True)}
+        for new, kept in _new_and_kept(active):
+            reason = reasons[kept.job.number] and reasons[new.job.number]
+            if new.rounds != kept.rounds:
+                reason = None
+            elif reason and sampling.min_processes < sampling.max_processes:
+                percent = self._plan.regression_percent
+                reason = pair_leaving(kept.processes, new.processes, sampling, percent, self._ratios)
+            reasons[new.job.number] = reasons[kept.job.number] = reason
+        return list(reasons.values())
+
+
+def _new_and_kept(states: Sequence[JobState]) -> list[tuple[JobState, JobState]]:
+    return [
+        (new, kept)
+        for new, kept in itertools.pairwise(states)
+        if kept.job.variant.kept
+        and (new.job.workload, new.job.variant) == (kept.job.workload, replace(kept.job.variant, kept=None))
+    ]
 
 
 def _device(job: Job) -> str:

@@ -11,6 +11,7 @@ from farm.core.errors import Status
 from farm.core.job import Job, RunOptions
 from farm.core.platform import Facts
 from farm.core.result import Process, Result, Stopped
+from farm.engines.kept import Provenance
 from farm.jobs.rotation import Side
 from farm.jobs.session import Deployment
 from farm.jobs.workers import LeaseOutcome
@@ -19,6 +20,8 @@ from farm.results import timing_warnings
 
 MAX_RETAKES = 3
 """A device that is always throttled must still give a result, with its warning."""
+BRIEF_SECONDS = 0.04
+"""Of sampling in a process. A comparison gains more from many pairs, close in time, than from long ones."""
 COLD_CACHE_BYTES = 128 * 1024 * 1024
 
 
@@ -26,16 +29,24 @@ COLD_CACHE_BYTES = 128 * 1024 * 1024
 class JobState:
     job: Job
     options: RunOptions
+    provenance: Provenance
     group: int = 0
     device: Device | None = None
     facts: Facts | None = None
     side: Side | None = None
     """Once the device has taken what was `built`."""
     built: Artifact | None = None
+    warnings: tuple[str, ...] = ()
+    compared: bool = False
+    """Whether it is a new or a kept artifact that is timed against the other."""
 
     def start(self, deployment: Deployment) -> None:
         title = f"{self.job.workload.name} ({self.job.schedule})"
         self.side = Side(title, deployment, self._next_task, self.options.cool_down_seconds)
+
+    @property
+    def rounds(self) -> int:
+        return self.side.rounds if self.side else 0
 
     @property
     def processes(self) -> list[Process]:
@@ -59,6 +70,15 @@ class JobState:
     def failed(self, status: Status, error: str) -> Result:
         return replace(self._described(status), error=error)
 
+    def same_as(self, other: Result) -> Result:
+        """For a kept artifact that equals the one that `other` timed."""
+        timing = ("error", "processes", "stopped", "verified", "max_abs_error", "accuracy")
+        return replace(
+            self._described(other.status),
+            same_as=other.job,
+            **{name: getattr(other, name) for name in timing},
+        )
+
     def _outcomes(self) -> list[LeaseOutcome]:
         return list(self.side.outcomes.values()) if self.side else []
 
@@ -73,7 +93,11 @@ class JobState:
         memory = self.facts.memory_bytes if self.facts else None
         flush = min(COLD_CACHE_BYTES, memory // 16) if memory else COLD_CACHE_BYTES
         estimate = next((outcome.measured.call_seconds for outcome in self._outcomes()), None)
-        return TimingTask(estimate, flush if self.options.sampling.cold_cache else 0)
+        sampling = self.options.sampling
+        brief = self.compared and self.rounds >= sampling.min_processes
+        return TimingTask(
+            estimate, flush if sampling.cold_cache else 0, sampling_seconds=BRIEF_SECONDS if brief else None
+        )
 
     def _described(self, status: Status) -> Result:
         job, device, facts = self.job, self.device, self.facts
@@ -90,7 +114,10 @@ class JobState:
             cold_cache=self.options.sampling.cold_cache,
             retaken=len(self._taken()) - len(self.processes),
             cooled_seconds=self.side.cooled_seconds if self.side else 0.0,
-            workload_digest=job.workload.snapshot.digest if job.workload.snapshot else "",
+            workload_digest=self.provenance.workload_digest,
+            parameters=self.provenance.parameters,
+            evaluation_digest=self.provenance.evaluation_digest,
+            commit=self.provenance.commit,
             bytes_sent=sum(outcome.bytes_sent for outcome in self._outcomes()),
             finished_at=time.time(),
         )
@@ -118,9 +145,10 @@ class JobState:
                 engine_version=artifact.engine_version,
                 compiler_build=artifact.compiler_build,
                 artifact=artifact.digest,
+                input_shapes=artifact.input_shapes,
                 build_cached=artifact.cached,
                 build_seconds=artifact.build_seconds,
-                warnings=result.warnings + artifact.warnings,
+                warnings=result.warnings + artifact.warnings + self.warnings,
             )
         return result
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from farm.core import folders
 from farm.core.artifact import BuildRequest
@@ -31,6 +31,7 @@ class Profile:
     """The costliest first, over all its calls."""
     verified: bool = False
     marks: tuple[str, ...] = ()
+    parameters: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def sum_seconds(self) -> float:
@@ -70,7 +71,10 @@ async def _profile(
             found[sides[side]] = side.error or side.outcomes.popitem()[1].measured
     except JobError as error:
         found = {schedule: found.get(schedule, error) for schedule in schedules}
-    return [_described(session, Profile(session.name, workload.name, s), found[s]) for s in schedules]
+    return [
+        _described(session, Profile(session.name, workload.name, s, parameters=workload.parameters), found[s])
+        for s in schedules
+    ]
 
 
 def _described(session: DeviceSession, named: Profile, found: Measured | JobError) -> Profile:

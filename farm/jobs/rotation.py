@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import AsyncGenerator, Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from farm.core.errors import JobError
 from farm.jobs.session import Deployment, DeviceSession
 from farm.jobs.workers import LeaseOutcome
-from farm.measure.tasks import Task
+from farm.measure.tasks import Task, TimingTask
 
 
 @dataclass(eq=False)
@@ -21,6 +21,8 @@ class Side:
     """The longest that it waits, in all, for a hot device."""
     outcomes: dict[int, LeaseOutcome] = field(default_factory=dict)
     """By turn, and all of one binary. Those of different sides with the same turn ran back to back."""
+    rounds: int = 0
+    """How many it has taken part in."""
     error: JobError | None = None
     done: bool = False
 
@@ -41,26 +43,31 @@ async def rotate(session: DeviceSession, sides: Sequence[Side]) -> AsyncGenerato
         if not order:
             session.release()
             return
-        follows = False
+        last: LeaseOutcome | None = None
         for place, side in enumerate(order, 1):
             if side.done:
                 continue
             more = any(not later.done for later in order[place:])
-            if outcome := await _measure(session, side, follows, more):
-                turn += not (follows and outcome.back_to_back)
-                side.outcomes[turn], follows = outcome, True
+            if outcome := await _measure(session, side, last, more):
+                turn += not (last and outcome.back_to_back)
+                side.outcomes[turn] = last = outcome
+            side.rounds += 1
             yield side
 
 
-async def _measure(session: DeviceSession, side: Side, follows: bool, more: bool) -> LeaseOutcome | None:
+async def _measure(
+    session: DeviceSession, side: Side, last: LeaseOutcome | None, more: bool
+) -> LeaseOutcome | None:
     session.activity = f"timing {side.title}, process {len(side.outcomes) + 1}"
-    binary = side.deployment.artifact.digest
+    binary, task = side.deployment.artifact.digest, side.next_task()
+    if last and isinstance(task, TimingTask):
+        task = replace(task, core=last.measured.core)
     try:
         outcome = await session.measure(
             side.deployment,
-            side.next_task(),
+            task,
             cool_down_seconds=side.cool_down_seconds - side.cooled_seconds,
-            follows=follows,
+            follows=last is not None,
             more=more,
         )
     except JobError as error:

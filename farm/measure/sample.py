@@ -42,14 +42,13 @@ def sample(program: Loaded, task: TimingTask, poll: Poll) -> Measured:
         return _verified(program, _observed(program, 1, 1, task, poll))
     first = program.call()
     program.retire_outputs()
+    program.pin_threads()
+    program.pin_lone_thread(task.core)
     if estimate is not None:
-        program.pin_threads()
-        return _verified(
-            program, _observed(program, *batches(estimate, cold=bool(task.cold_cache_bytes)), task, poll)
-        )
+        plan = batches(estimate, task.sampling_seconds or SAMPLING_SECONDS, bool(task.cold_cache_bytes))
+        return _verified(program, _observed(program, *plan, task, poll))
     error = program.verify()
     accuracy = None if task.batches else program.accuracy()
-    program.pin_threads()
     if process := _first_process(program, task, poll, first):
         return replace(_verified(program, process, error), accuracy=accuracy)
     return Measured(first, None, error, program.bytes_uploaded, accuracy=accuracy)
@@ -75,7 +74,7 @@ def _first_process(
 def _verified(program: Loaded, process: Process, first_error: float | None = None) -> Measured:
     seconds = statistics.median(process.samples_seconds)
     errors = [error for error in (first_error, program.verify_after_timing(seconds)) if error is not None]
-    return Measured(seconds, process, max(errors, default=None), program.bytes_uploaded)
+    return Measured(seconds, process, max(errors, default=None), program.bytes_uploaded, core=program.core)
 
 
 def _observed(program: Loaded, calls: int, samples: int, task: TimingTask, poll: Poll) -> Process:

@@ -49,6 +49,7 @@ class Loaded:
         self.artifact = artifact
         self.deadline = time.monotonic() + place.seconds
         self.bytes_uploaded = 0
+        self.core: int | None = None
         self._remote = remote
         self._outputs: list[Array] = []
         # Freeing a remote object waits for the device while holding the GIL, which stalls every other
@@ -151,6 +152,12 @@ class Loaded:
             if before_any_call and self._on_cpu:
                 self._global("farm.start_threads")()
             self._global("farm.pin_threads")()
+
+    def pin_lone_thread(self, core: int | None) -> None:
+        """After a call, which shows whether the program has one thread. Without a `core`, where it is."""
+        if self._has_agent and self._on_cpu:
+            pinned = int(self._global("farm.pin_lone_thread")(-1 if core is None else core))
+            self.core = None if pinned < 0 else pinned
 
     def cpu_seconds(self) -> float | None:
         return float(self._global("farm.cpu_seconds")()) if self._has_agent else None

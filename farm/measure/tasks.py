@@ -35,6 +35,11 @@ class TimingTask:
     """Exactly this many calls a sample and this many samples, without telemetry: a tuning trial."""
     library: str = LIBRARY
     """Which file of the bundle to load. Trials share a bundle, so that their inputs are sent once."""
+    sampling_seconds: float | None = None
+    """How long to sample for, if not the usual time."""
+    core: int | None = None
+    """Where a program of one thread runs. The cores of a shared machine differ in speed from moment to
+    moment, so the processes of a round all take the first one's."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +66,7 @@ class Measured:
     bytes_uploaded: int = 0
     kernels: tuple[KernelTime, ...] = ()
     accuracy: Accuracy | None = None
+    core: int | None = None
 
 
 class SessionFailed(Exception):

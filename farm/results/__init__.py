@@ -4,10 +4,19 @@ Importing this is quick: pydantic, scipy, jinja2 and prometheus_client are loade
 """
 
 from farm.results import layout, wording
-from farm.results.comparison import Comparison, Pair, Skipped, Verdict, compare, compare_variants
+from farm.results.comparison import (
+    Comparison,
+    Pair,
+    Skipped,
+    Verdict,
+    compare,
+    compare_kept,
+    compare_variants,
+)
 from farm.results.conditions import Difference, marks
 from farm.results.disturbances import timing_warnings
 from farm.results.figures import Timing, timing
+from farm.results.gate import Gate, GateOutcome, judge
 from farm.results.json_forms import comparison_json, history_json, run_json, runs_json, status_json
 from farm.results.metrics import metrics_text
 from farm.results.report import write_report
@@ -19,6 +28,8 @@ from farm.results.store import RunSummary, Store, new_run_id
 __all__ = [
     "Comparison",
     "Difference",
+    "Gate",
+    "GateOutcome",
     "Pair",
     "Point",
     "RunSummary",
@@ -28,10 +39,12 @@ __all__ = [
     "Timing",
     "Verdict",
     "compare",
+    "compare_kept",
     "compare_variants",
     "comparison_json",
     "history_json",
     "html_report",
+    "judge",
     "layout",
     "leaving",
     "marks",

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 from farm.core.errors import InputError, Status, suggestion
-from farm.core.result import Result, Run
+from farm.core.result import Process, Result, Run
 from farm.results import ratios
-from farm.results.conditions import Difference, conditions, differences, marks
+from farm.results.conditions import Difference, conditions, differences, different_work, marks
 from farm.results.figures import Interval, process_medians, timing
 from farm.results.store import Store
 
@@ -42,6 +42,8 @@ class Pair:
     drift: ratios.Drift | None
     """What the interval allows for the two being timed at different times; None if they were interleaved."""
     differences: tuple[Difference, ...]
+    different_work: str | None = None
+    """How the two differ, if they did different work under one name. The verdict is then `inconclusive`."""
 
     @property
     def marks(self) -> tuple[str, ...]:
@@ -56,6 +58,7 @@ class Skipped:
     reason: str
     broken: bool
     """Whether the first has a timing, and the second should have had one too."""
+    parameters: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -68,10 +71,13 @@ class Comparison:
     skipped: tuple[Skipped, ...]
     confidence: float
     """Of each interval, after correcting for their number."""
+    against: str | None = None
+    """The run whose kept artifacts a single run timed beside its own."""
 
     @property
     def geometric_mean(self) -> float | None:
-        return statistics.geometric_mean(pair.ratio for pair in self.pairs) if self.pairs else None
+        alike = [pair.ratio for pair in self.pairs if not pair.different_work]
+        return statistics.geometric_mean(alike) if alike else None
 
     def regressions(self, percent: float) -> tuple[Pair, ...]:
         """Those shown to be slower, by an estimated `percent` or more."""
@@ -82,10 +88,13 @@ def compare(first: Run, second: Run, store: Store | None = None, drift: float | 
     """Set each result of `second` against the same device, workload and schedule in `first`.
 
     The intervals allow for drift between runs: `drift` (0.02 is 2%) if given, else what earlier runs in
-    `store` show, else an assumed amount.
+    `store` show, else an assumed amount. If `second` timed the kept artifacts of `first`, those are used.
     """
+    if second.against == first.id:
+        return compare_kept(second)
     firsts, seconds = (
-        {(r.device, r.workload, r.schedule): r for r in run.results} for run in (first, second)
+        {(r.device, r.workload, r.schedule): r for r in run.results if not r.is_kept}
+        for run in (first, second)
     )
     if not firsts.keys() & seconds.keys():
         raise InputError(
@@ -98,11 +107,34 @@ def compare(first: Run, second: Run, store: Store | None = None, drift: float | 
         ("the first run", "the second run"),
         absence_is_failure=unfinished,
     )
-    miss = _miss(len(couples))
+    miss = miss_among(len(couples))
     pairs = tuple(
         _apart(a, b, miss, _given(drift) or _measured(a, b, store, first.label)) for a, b in couples
     )
     return Comparison(first, second, None, pairs, skipped, 1 - miss)
+
+
+def compare_kept(run: Run) -> Comparison:
+    """Set each result of a run that was made `against` another against that one's kept artifact."""
+    if run.against is None:
+        raise InputError(f"run {run.id} timed no kept artifacts; run it with --against")
+    kept, new = (
+        {(r.device, r.workload, r.schedule.partition("@")[0]): r for r in run.results if r.is_kept is wanted}
+        for wanted in (True, False)
+    )
+    couples, skipped = _sorted_out(
+        [(kept.get(key), new.get(key)) for key in new | kept],
+        ("the kept artifact", "the new one"),
+        absence_is_failure=True,
+    )
+    miss = miss_among(len(kept))
+    pairs = tuple(
+        _pair(a, b, (1.0, (1.0, 1.0)), None)
+        if a.same_as == b.job
+        else _interleaved(a, b, miss) or _apart(a, b, miss, None)
+        for a, b in couples
+    )
+    return Comparison(run, run, None, pairs, skipped, 1 - miss, run.against)
 
 
 def compare_variants(run: Run, baseline: str, drift: float | None = None) -> Comparison:
@@ -121,7 +153,7 @@ def compare_variants(run: Run, baseline: str, drift: float | None = None) -> Com
         [(bases.get((other.device, getattr(other, fixed))), other) for other in others],
         ("the baseline", "this variant"),
     )
-    miss = _miss(len(couples))
+    miss = miss_among(len(couples))
     pairs = tuple(_interleaved(a, b, miss) or _apart(a, b, miss, _given(drift)) for a, b in couples)
     return Comparison(run, run, baseline, pairs, skipped, 1 - miss)
 
@@ -137,7 +169,21 @@ def verdict(interval: Interval | None) -> Verdict:
     return Verdict.SAME if low >= 1 / (1 + SAME_WITHIN) and high <= 1 + SAME_WITHIN else Verdict.INCONCLUSIVE
 
 
-def _miss(count: int) -> float:
+def least_regression(percent: float) -> float:
+    """As a ratio. Nothing negligible is ever called slower."""
+    return 1 + max(percent / 100, NEGLIGIBLE)
+
+
+def paired_steps(first: Sequence[Process], second: Sequence[Process]) -> list[float]:
+    """The log ratio of each two processes that ran back to back."""
+    firsts, seconds = (
+        dict(zip((p.turn for p in side), map(math.log, process_medians(side)), strict=True))
+        for side in (first, second)
+    )
+    return [seconds[turn] - firsts[turn] for turn in firsts if turn in seconds]
+
+
+def miss_among(count: int) -> float:
     return min(SINGLE_MISS, FAMILY_MISS / max(count, 1))
 
 
@@ -154,7 +200,9 @@ def _sorted_out(
         elif named := second or first:
             reason = "; ".join(f"{side}: {lack}" for side, lack in zip(sides, lacks, strict=True) if lack)
             broken = not lacks[0] and (second is not None or absence_is_failure)
-            skipped.append(Skipped(named.device, named.workload, named.schedule, reason, broken))
+            skipped.append(
+                Skipped(named.device, named.workload, named.schedule, reason, broken, named.parameters)
+            )
     return couples, tuple(skipped)
 
 
@@ -167,11 +215,7 @@ def _lack(result: Result | None) -> str | None:
 
 
 def _interleaved(first: Result, second: Result, miss: float) -> Pair | None:
-    firsts, seconds = (
-        dict(zip((p.turn for p in result.processes), _logs(result), strict=True))
-        for result in (first, second)
-    )
-    steps = [seconds[turn] - firsts[turn] for turn in firsts if turn in seconds]
+    steps = paired_steps(first.processes, second.processes)
     if first.group != second.group or len(steps) < 2:
         return None
     return _pair(first, second, ratios.paired(steps, miss), None)
@@ -192,7 +236,9 @@ def _measured(first: Result, second: Result, store: Store | None, label: str | N
         return None
     # Nothing after the earlier of the two, or the change under test would count as drift.
     until = min(first.finished_at, second.finished_at)
-    found = store.history(first.workload, first.device, first.schedule, _DRIFT_HISTORY, until)
+    found = store.history(
+        first.workload, first.device, first.schedule, _DRIFT_HISTORY, until, first.parameters
+    )
     points = found[0].points if found else ()
     # Runs with other labels are often experiments, whose real changes would count as drift too.
     alike = [point for point in points if point.label == label]
@@ -205,8 +251,10 @@ def _logs(result: Result) -> list[float]:
 
 def _pair(first: Result, second: Result, estimate: ratios.Estimate, drift: ratios.Drift | None) -> Pair:
     ratio, interval = estimate
-    # Variants are meant to differ in these two.
-    variants = (first.workload, first.schedule) != (second.workload, second.schedule)
-    intended = ("workload_digest", "rules") if variants else ()
+    # Variants are meant to differ in these.
+    variants = not first.is_kept and (first.workload, first.schedule) != (second.workload, second.schedule)
+    intended = ("workload_digest", "evaluation_digest", "input_shapes", "rules") if variants else ()
     changed = (d for d in differences(conditions(first), conditions(second)) if d.condition not in intended)
-    return Pair(first, second, ratio, interval, verdict(interval), drift, tuple(changed))
+    work = different_work(first, second) if first.workload == second.workload else None
+    found = Verdict.INCONCLUSIVE if work else verdict(interval)
+    return Pair(first, second, ratio, interval, found, drift, tuple(changed), work)

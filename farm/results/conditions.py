@@ -10,6 +10,7 @@ from typing import Any
 from farm.core.errors import Status
 from farm.core.result import Result
 from farm.core.telemetry import Telemetry
+from farm.results.wording import parameters_text
 
 Conditions = Mapping[str, str]
 
@@ -19,7 +20,9 @@ MARKS = {
     "unverified": "has no reference, so its output was not checked",
     "cold_cache": "was timed with the caches flushed before each call",
 }
-_NEWER = ("compiler_build",)
+_SAME_WORK = ("algorithm", "inputs")
+"""Parameters that change how, or on which values, the same thing is computed."""
+_NEWER = ("compiler_build", "input_shapes", "evaluation_digest")
 """Conditions that older results lack, which is no sign that they changed."""
 
 
@@ -58,6 +61,8 @@ def conditions(result: Result) -> dict[str, str]:
         "niceness": str(result.niceness or ""),
         "rules": ",".join(sorted(set(result.rules))),
         "workload_digest": result.workload_digest,
+        "evaluation_digest": result.evaluation_digest,
+        "input_shapes": result.input_shapes,
         **dict.fromkeys(marks(result), "yes"),
     }
     return {name: value for name, value in found.items() if value}
@@ -69,6 +74,19 @@ def differences(first: Conditions, second: Conditions) -> tuple[Difference, ...]
         for name in {**first, **second}
         if first.get(name) != second.get(name) and (name not in _NEWER or (name in first and name in second))
     )
+
+
+def different_work(first: Result, second: Result) -> str | None:
+    """How two results of one name differ in what they computed."""
+    before, after = (
+        parameters_text({name: value for name, value in result.parameters.items() if name not in _SAME_WORK})
+        for result in (first, second)
+    )
+    if before != after:
+        return f"{before or 'the defaults'} -> {after or 'the defaults'}"
+    if first.input_shapes and second.input_shapes and first.input_shapes != second.input_shapes:
+        return f"inputs of {first.input_shapes} -> {second.input_shapes}"
+    return None
 
 
 def readings(result: Result) -> list[Telemetry]:

@@ -6,12 +6,15 @@ import json
 import math
 import sqlite3
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from farm.core.errors import Status
 from farm.core.result import Result
 from farm.results.conditions import marks
 from farm.results.documents import mapping, storable
+
+SeriesKey = tuple[str, str, str, str]
+"""Workload, device, schedule and parameters."""
 
 BUILD_BUCKETS = (0.1, 0.5, 1.0, 2.5, 5.0, 15.0, 30.0, 60.0, 120.0, 300.0, 900.0, math.inf)
 
@@ -27,6 +30,7 @@ class Latest:
     succeeded_at: float | None
     marks: tuple[str, ...]
     build_seconds: Mapping[str, float]
+    parameters: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -39,8 +43,17 @@ class Counters:
     build_seconds: float
 
 
-def series_key(result: Result) -> tuple[str, str, str]:
-    return storable(result.workload), storable(result.device), storable(result.schedule)
+def series_key(result: Result) -> SeriesKey:
+    return (
+        storable(result.workload),
+        storable(result.device),
+        storable(result.schedule),
+        parameters_column(result.parameters),
+    )
+
+
+def parameters_column(parameters: Mapping[str, str]) -> str:
+    return json.dumps(dict(parameters), sort_keys=True)
 
 
 def count(db: sqlite3.Connection, result: Result, finished_at: float) -> None:
@@ -56,37 +69,48 @@ def count(db: sqlite3.Connection, result: Result, finished_at: float) -> None:
             ON CONFLICT (bound) DO UPDATE SET count = count + 1, seconds = seconds + excluded.seconds""",
             (next(bound for bound in BUILD_BUCKETS if seconds <= bound), seconds),
         )
-    if result.status is not Status.CANCELLED:
-        _update_series(db, result, finished_at)
+    if not result.is_kept:  # Its timing is of an earlier run's code.
+        stages = json.dumps(dict(result.build_seconds)) if result.build_seconds else None
+        latest = (result.status, finished_at, result.median_seconds, " ".join(marks(result)), stages)
+        update_series(db, series_key(result), *latest)
 
 
-def _update_series(db: sqlite3.Connection, result: Result, finished_at: float) -> None:
-    key = series_key(result)
+def update_series(
+    db: sqlite3.Connection,
+    key: SeriesKey,
+    status: str,
+    finished_at: float,
+    median_seconds: float | None,
+    its_marks: str,
+    stages: str | None,
+) -> None:
+    if status == Status.CANCELLED:
+        return
     newest = db.execute(
-        """INSERT INTO series (workload, device, schedule, status, finished_at) VALUES (?, ?, ?, ?, ?)
-        ON CONFLICT (workload, device, schedule) DO UPDATE
+        """INSERT INTO series (workload, device, schedule, parameters, status, finished_at)
+        VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (workload, device, schedule, parameters) DO UPDATE
         SET status = excluded.status, finished_at = excluded.finished_at
         WHERE excluded.finished_at >= finished_at""",
-        (*key, result.status, finished_at),
+        (*key, status, finished_at),
     ).rowcount
     if not newest:
         return
-    where = "WHERE workload = ? AND device = ? AND schedule = ?"
-    if result.status is Status.OK:
+    where = "WHERE workload = ? AND device = ? AND schedule = ? AND parameters = ?"
+    if status == Status.OK:
         db.execute(
             f"UPDATE series SET latency_seconds = ?, succeeded_at = ?, marks = ? {where}",
-            (result.median_seconds, finished_at, " ".join(marks(result)), *key),
+            (median_seconds, finished_at, its_marks, *key),
         )
-    elif result.status is Status.WRONG_RESULT:
+    elif status == Status.WRONG_RESULT:
         db.execute(f"UPDATE series SET latency_seconds = NULL, marks = '' {where}", key)
-    if result.build_seconds:
-        stages = json.dumps(dict(result.build_seconds))
+    if stages:
         db.execute(f"UPDATE series SET build_seconds = ? {where}", (stages, *key))
 
 
 def read(db: sqlite3.Connection) -> Counters:
     rows = db.execute(
-        """SELECT device, workload, schedule, status, latency_seconds, succeeded_at, marks, build_seconds
+        """SELECT device, workload, schedule, status, latency_seconds, succeeded_at, marks, build_seconds,
+            parameters
         FROM series"""
     )
     series = tuple(
@@ -99,8 +123,9 @@ def read(db: sqlite3.Connection) -> Counters:
             at,
             tuple(names.split()),
             mapping(stages, (float, int)),
+            mapping(parameters, str),
         )
-        for device, workload, schedule, status, latency, at, names, stages in rows
+        for device, workload, schedule, status, latency, at, names, stages, parameters in rows
     )
     jobs = {(device, status): total for device, status, total in db.execute("SELECT * FROM job_counts")}
     builds = db.execute("SELECT bound, count, seconds FROM build_counts").fetchall()

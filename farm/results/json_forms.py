@@ -11,9 +11,10 @@ from typing import Any
 from farm.core.result import Process, Result, Run
 from farm.core.status import DeviceStatus, FarmStatus
 from farm.core.telemetry import Telemetry
-from farm.results.comparison import Comparison, Pair
+from farm.results.comparison import Comparison, Pair, compare_kept
 from farm.results.conditions import conditions, marks
 from farm.results.figures import percentiles, timing
+from farm.results.gate import judge
 from farm.results.series import Series
 from farm.results.store import RunSummary
 
@@ -30,7 +31,20 @@ def run_json(run: Run) -> Json:
         "started_at": run.started_at,
         "finished_at": run.finished_at,
         "jobs": run.jobs,
+        "commit": run.commit,
+        "against": run.against,
         "results": [result_json(result) for result in run.results],
+        **(_against_json(run) if run.against else {}),
+    }
+
+
+def _against_json(run: Run) -> Json:
+    comparison = compare_kept(run)
+    whole = comparison_json(comparison)
+    gate = None if run.regression_percent is None else judge(comparison, run.regression_percent)
+    return {
+        **{key: whole[key] for key in ("comparisons", "skipped", "confidence", "geometric_mean")},
+        "gate": gate and {"outcome": gate.outcome.value, **_fields(gate)},
     }
 
 
@@ -69,7 +83,7 @@ def history_json(history: Sequence[Series]) -> Json:
 def comparison_json(comparison: Comparison) -> Json:
     return {
         "format": FORMAT,
-        "first": comparison.first.id,
+        "first": comparison.against or comparison.first.id,
         "second": comparison.second.id,
         "baseline": comparison.baseline,
         "confidence": comparison.confidence,
@@ -106,10 +120,13 @@ def _readings_json(poll: Telemetry | None) -> Json | None:
 
 
 def _series_json(series: Series) -> Json:
-    points = zip(series.points, series.changes(), strict=True)
+    points = zip(series.points, series.changes(), series.steps(), strict=True)
     return {
         **_fields(series, "points"),
-        "points": [{**_fields(point), "changes": _plain(changes)} for point, changes in points],
+        "points": [
+            {**_fields(point), "changes": _plain(changes), "step": _plain(step)}
+            for point, changes, step in points
+        ],
     }
 
 
@@ -128,6 +145,9 @@ def _pair_json(pair: Pair) -> Json:
         "drift": pair.drift and {"deviation": pair.drift.deviation, "source": pair.drift.source},
         "marks": list(pair.marks),
         "differences": _plain(pair.differences),
+        "parameters": _plain(pair.second.parameters),
+        "different_work": pair.different_work,
+        "same_artifact": pair.second.artifact is not None and pair.first.artifact == pair.second.artifact,
     }
 
 

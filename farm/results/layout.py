@@ -13,12 +13,24 @@ from farm.results.conditions import MARKS, marks
 from farm.results.figures import Interval, reach, timing
 from farm.results.series import Series
 from farm.results.store import RunSummary
-from farm.results.wording import ABSENT, counted, duration, marked, moment, number, percent
+from farm.results.wording import (
+    ABSENT,
+    counted,
+    duration,
+    marked,
+    moment,
+    number,
+    parameters_text,
+    percent,
+    short_commit,
+    with_parameters,
+)
 
 _STOPPED = {
     Stopped.PRECISE: "the interval was tight",
     Stopped.BUDGET: "the budget was spent",
     Stopped.PROCESSES: "that many processes were the limit",
+    Stopped.DECIDED: "its comparison was decided",
     Stopped.INTERRUPTED: "it was interrupted",
 }
 _DRIFT_SOURCES = {"given": "as given", "history": "measured from earlier runs", "assumed": "assumed"}
@@ -35,6 +47,26 @@ def job_name(job: Result | Series | Skipped) -> str:
     return f"{job.device} / {job.workload} / {job.schedule}"
 
 
+def job_title(job: Result | Series | Skipped) -> str:
+    return with_parameters(job_name(job), job.parameters)
+
+
+def work(result: Result) -> str:
+    """Its parameters. A Python function has none, so there the shapes of its inputs stand for them."""
+    if result.evaluation_digest and result.input_shapes and not result.parameters:
+        return f"inputs={result.input_shapes}"
+    return parameters_text(result.parameters)
+
+
+def _with_work(table: Table, results: Sequence[Result]) -> Table:
+    cells = [work(result) for result in results]
+    if not any(cells):
+        return table
+    return Table(
+        (*table.headers, "parameters"), [(*row, cell) for row, cell in zip(table.rows, cells, strict=True)]
+    )
+
+
 def run_name(run: Run | RunSummary) -> str:
     return f"{run.id} ({run.label})" if run.label else run.id
 
@@ -48,7 +80,8 @@ def run_headline(run: Run) -> str:
 
 def results_table(run: Run) -> Table:
     rows = [(r.device, r.workload, r.schedule, *_figures(r)) for r in run.results]
-    return Table(("device", "workload", "schedule", "median", "spread", "GFLOP/s", "verified"), rows)
+    headers = ("device", "workload", "schedule", "median", "spread", "GFLOP/s", "verified")
+    return _with_work(Table(headers, rows), run.results)
 
 
 def _figures(result: Result) -> tuple[str, str, str, str]:
@@ -64,6 +97,8 @@ def sampling_note(result: Result) -> str | None:
     timed = timing(result)
     if timed is None:
         return None
+    if result.same_as is not None:
+        return "the same artifact as the new one, which alone was timed"
     interval = timed.interval_seconds
     sure = f"±{reach(timed.median_seconds, interval):.1%}" if interval else "no interval"
     samples = counted(len(result.samples_seconds), "single call" if timed.single_calls else "batch mean")
@@ -109,13 +144,14 @@ def runs_table(runs: Sequence[RunSummary]) -> Table:
 def history_table(series: Series) -> Table:
     rows = []
     before = None
-    for point, changes in zip(series.points, series.changes(), strict=True):
+    for point, changes, step in zip(series.points, series.changes(), series.steps(), strict=True):
         median, interval = point.median_seconds, point.interval_seconds
         rows.append(
             (
                 moment(point.finished_at),
                 point.run,
                 point.label or ABSENT,
+                short_commit(point.commit) + (" <- stepped" if step else ""),
                 marked(duration(median), point.marks) if median else point.status.value,
                 f"±{reach(median, interval):.1%}" if median and interval else ABSENT,
                 f"{median / before - 1:+.1%}" if median and before else ABSENT,
@@ -123,11 +159,27 @@ def history_table(series: Series) -> Table:
             )
         )
         before = median or before
-    return Table(("finished", "run", "label", "median", "interval", "step", "conditions changed"), rows)
+    headers = ("finished", "run", "label", "commit", "median", "interval", "change", "conditions changed")
+    return Table(headers, rows)
+
+
+def step_notes(series: Series) -> list[str]:
+    notes = []
+    for point, step in zip(series.points, series.steps(), strict=True):
+        if step:
+            before, after = short_commit(step.from_commit), short_commit(step.to_commit)
+            where = f"runs {step.from_run} and {point.run}"
+            if step.from_commit and step.to_commit:
+                where = f"{where}, both at {after}" if before == after else f"commits {before} and {after}"
+            cause = "; the artifact is the same, so the device or its conditions changed" * step.same_artifact
+            notes.append(f"It stepped by {step.ratio - 1:+.1%} between {where}{cause}.")
+    return notes
 
 
 def comparison_headline(comparison: Comparison) -> str:
     second = run_name(comparison.second)
+    if comparison.against:
+        return f"The time of each new artifact divided by that of the one kept from run {comparison.against}"
     if comparison.baseline is not None:
         return f'Run {second}: each variant\'s time divided by that of "{comparison.baseline}"'
     return f"The time in run {second} divided by that in run {run_name(comparison.first)}"
@@ -135,6 +187,7 @@ def comparison_headline(comparison: Comparison) -> str:
 
 def comparison_table(comparison: Comparison) -> Table:
     sides = ("first", "second") if comparison.baseline is None else ("baseline", "variant")
+    sides = ("kept", "new") if comparison.against else sides
     rows = [
         (
             pair.second.device,
@@ -143,19 +196,29 @@ def comparison_table(comparison: Comparison) -> Table:
             *(marked(duration(side.median_seconds), marks(side)) for side in (pair.first, pair.second)),
             number(pair.ratio),
             _between(pair.interval),
-            pair.verdict.value,
+            verdict_name(pair),
         )
         for pair in comparison.pairs
     ]
-    return Table(("device", "workload", "schedule", *sides, "ratio", "interval", "verdict"), rows)
+    headers = ("device", "workload", "schedule", *sides, "ratio", "interval", "verdict")
+    return _with_work(Table(headers, rows), [pair.second for pair in comparison.pairs])
+
+
+def verdict_name(pair: Pair) -> str:
+    return "different work" if pair.different_work else pair.verdict.value
 
 
 def comparison_notes(comparison: Comparison) -> list[str]:
     pairs = comparison.pairs
-    notes = []
-    if pairs:
+    notes = [
+        f"{job_name(pair.second)}: the two sides did different work ({pair.different_work}), so their ratio "
+        "is no verdict."
+        for pair in pairs
+        if pair.different_work
+    ]
+    if alike := len(pairs) - len(notes):
         notes.append(
-            f"Geometric mean of {counted(len(pairs), 'ratio')}: {number(comparison.geometric_mean)}. "
+            f"Geometric mean of {counted(alike, 'ratio')}: {number(comparison.geometric_mean)}. "
             f"Each interval has {_confidence(comparison.confidence)} confidence."
         )
         notes += _method_notes(pairs)
@@ -170,7 +233,9 @@ def _method_notes(pairs: Sequence[Pair]) -> list[str]:
         if pair.drift:
             drifts[pair.drift.source].append(pair.drift.deviation)
     notes = []
-    if interleaved := sum(pair.drift is None for pair in pairs):
+    if same := sum(pair.first.same_as is not None for pair in pairs):
+        notes.append(f"{same} of {len(pairs)} built the very artifact that was kept, and timed it once.")
+    if interleaved := sum(pair.drift is None for pair in pairs) - same:
         notes.append(f"{interleaved} of {len(pairs)} interleaved, so drift cancels.")
     for source, found in drifts.items():
         amount = " to ".join(dict.fromkeys((percent(min(found)), percent(max(found)))))
@@ -180,8 +245,8 @@ def _method_notes(pairs: Sequence[Pair]) -> list[str]:
         )
     if "assumed" in drifts:
         notes.append(
-            "A shared machine can drift more than that. Interleaved jobs are surer: up to eight neighbours "
-            "in one run, compared with --baseline."
+            "A shared machine can drift more than that. Jobs of one run are surer: `farm run --against` "
+            "times an earlier run's artifacts beside the new ones."
         )
     return notes
 

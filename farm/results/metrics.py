@@ -14,6 +14,7 @@ from farm.core.status import WAIT_BUCKETS, DeviceStatus, FarmStatus
 from farm.results.counters import BUILD_BUCKETS, Counters, Latest
 from farm.results.documents import storable
 from farm.results.store import Store
+from farm.results.wording import parameters_text
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
@@ -58,7 +59,7 @@ def metrics_text(store: Store, status: FarmStatus | None = None) -> bytes:
 
 
 def _benchmarks(latest: Sequence[Latest]) -> Iterator[Metric]:
-    series = [({"device": s.device, "workload": s.workload, "schedule": s.schedule}, s) for s in latest]
+    series = [({"device": s.device, **dict(_names(s))}, s) for s in latest]
     yield _family(
         "farm_benchmark_latency_seconds",
         "The median time of one call in the last good result. Absent after a wrong result.",
@@ -80,16 +81,21 @@ def _benchmarks(latest: Sequence[Latest]) -> Iterator[Metric]:
         (({**labels, "mark": mark}, 1) for labels, s in series for mark in s.marks),
     )
     # Like devices share one build, so a label for the device would only repeat these many times over.
-    slowest: dict[tuple[str, str, str], float] = {}
+    slowest: dict[tuple[tuple[str, str], ...], float] = {}
     for s in latest:
         for stage, seconds in s.build_seconds.items():
-            key = s.workload, s.schedule, stage
+            key = (*_names(s), ("stage", stage))
             slowest[key] = max(seconds, slowest.get(key, 0.0))
     yield _family(
         "farm_build_stage_seconds",
         "The time of one stage of a workload's latest build, for the target on which it took longest.",
-        (({"workload": w, "schedule": s, "stage": stage}, took) for (w, s, stage), took in slowest.items()),
+        ((dict(key), took) for key, took in slowest.items()),
     )
+
+
+def _names(series: Latest) -> list[tuple[str, str]]:
+    parameters = [("parameters", storable(parameters_text(series.parameters)))] if series.parameters else []
+    return [("workload", series.workload), ("schedule", series.schedule), *parameters]
 
 
 def _totals(counters: Counters, devices: Sequence[str]) -> Iterator[Metric]:

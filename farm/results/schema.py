@@ -4,16 +4,44 @@ from __future__ import annotations
 
 import sqlite3
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from farm.core.errors import FarmError
+from farm.core.job import Plan
+from farm.results import counters
+from farm.results.documents import Unreadable, decode
 
 BUSY_SECONDS = 30.0
 
+
+def _split_series_by_parameters(db: sqlite3.Connection) -> None:
+    """The parameters of earlier results are in their runs' plans."""
+    for (run_id,) in db.execute("SELECT id FROM runs").fetchall():
+        with suppress(Unreadable):
+            jobs = decode(
+                Plan, db.execute("SELECT plan FROM runs WHERE id = ?", (run_id,)).fetchone()[0]
+            ).jobs
+            db.executemany(
+                "UPDATE results SET parameters = ? WHERE run = ? AND job = ?",
+                [
+                    (counters.parameters_column(found), run_id, job.number)
+                    for job in jobs
+                    if (found := job.workload.parameters)
+                ],
+            )
+    rows = db.execute(
+        """SELECT workload, device, schedule, parameters, status, finished_at, median_seconds, marks,
+            CASE WHEN json_valid(result) THEN json_extract(result, '$.build_seconds') END
+        FROM results ORDER BY rowid"""
+    )
+    for row in rows:
+        counters.update_series(db, row[:4], *row[4:])
+
+
 # A file's version is the number of these that it has had. Append only: files with each exist.
-MIGRATIONS: tuple[tuple[str, ...], ...] = (
+MIGRATIONS: tuple[tuple[str | Callable[[sqlite3.Connection], None], ...], ...] = (
     (
         # Large documents come last in their rows, so that SQLite can skip them.
         """CREATE TABLE runs (
@@ -37,6 +65,25 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
             device TEXT NOT NULL, status TEXT NOT NULL, count INTEGER NOT NULL,
             PRIMARY KEY (device, status)) WITHOUT ROWID""",
         "CREATE TABLE build_counts (bound REAL PRIMARY KEY, count INTEGER NOT NULL, seconds REAL NOT NULL)",
+    ),
+    (
+        "ALTER TABLE runs ADD COLUMN git_commit TEXT",
+        "ALTER TABLE runs ADD COLUMN against TEXT",
+        "ALTER TABLE runs ADD COLUMN regression_percent REAL",
+        "ALTER TABLE results ADD COLUMN parameters TEXT NOT NULL DEFAULT '{}'",
+        "ALTER TABLE results ADD COLUMN artifact TEXT",
+        "DROP INDEX results_by_series",
+        "DROP TABLE series",
+        """CREATE TABLE series (
+            workload TEXT NOT NULL, device TEXT NOT NULL, schedule TEXT NOT NULL, parameters TEXT NOT NULL,
+            status TEXT NOT NULL, finished_at REAL NOT NULL, latency_seconds REAL, succeeded_at REAL,
+            marks TEXT NOT NULL DEFAULT '', build_seconds TEXT NOT NULL DEFAULT '{}',
+            PRIMARY KEY (workload, device, schedule, parameters)) WITHOUT ROWID""",
+        _split_series_by_parameters,
+        # The new columns lie behind the large documents, so histories read them from indexes.
+        """CREATE INDEX results_by_series
+            ON results (workload, device, schedule, parameters, finished_at, artifact)""",
+        "CREATE INDEX runs_by_id ON runs (id, label, git_commit)",
     ),
 )
 
@@ -92,5 +139,5 @@ def _migrate(db: sqlite3.Connection, path: Path) -> None:
     with transaction(db, write=True):
         for migration in MIGRATIONS[_version(db, path) :]:
             for statement in migration:
-                db.execute(statement)
+                db.execute(statement) if isinstance(statement, str) else statement(db)
         db.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")

@@ -1,12 +1,16 @@
-"""One workload, device and schedule over time."""
+"""One workload with its parameters, device and schedule over time."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+import statistics
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from farm.core.errors import Status
 from farm.results.conditions import Conditions, Difference, differences
 from farm.results.figures import Interval
+from farm.results.steps import find_steps
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,19 @@ class Point:
     interval_seconds: Interval | None
     marks: tuple[str, ...]
     conditions: Conditions
+    commit: str | None = None
+    artifact: str | None = None
+
+
+@dataclass(frozen=True)
+class LevelChange:
+    ratio: float
+    """The new level divided by the one before."""
+    from_run: str
+    from_commit: str | None
+    to_commit: str | None
+    same_artifact: bool
+    """If so, it is the device or its conditions that changed."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +45,20 @@ class Series:
     schedule: str
     points: tuple[Point, ...]
     """Oldest first."""
+    parameters: Mapping[str, str] = field(default_factory=dict)
+
+    def steps(self) -> list[LevelChange | None]:
+        """For each point, the step that led to it."""
+        timed = [(index, point) for index, point in enumerate(self.points) if point.median_seconds]
+        # A 95% interval is about four standard errors wide.
+        errors = [math.log(ends[1] / ends[0]) / 4 for _, p in timed if (ends := p.interval_seconds)]
+        found: list[LevelChange | None] = [None] * len(self.points)
+        medians = [point.median_seconds or 0.0 for _, point in timed]
+        for place, ratio in find_steps(medians, statistics.median(errors or [0.0])).items():
+            (_, before), (index, after) = timed[place - 1 : place + 1]
+            same = after.artifact is not None and before.artifact == after.artifact
+            found[index] = LevelChange(ratio, before.run, before.commit, after.commit, same)
+        return found
 
     def changes(self) -> list[tuple[Difference, ...]]:
         """For each point, how its conditions differ from those of the timing before it."""

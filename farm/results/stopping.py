@@ -7,10 +7,16 @@ from collections.abc import Sequence
 
 from farm.core.job import Sampling
 from farm.core.result import Process, Stopped
+from farm.results import ratios
+from farm.results.comparison import Verdict, least_regression, miss_among, paired_steps, verdict
 from farm.results.figures import FEWEST_FOR_INTERVAL, median_interval, process_medians, reach
 
 # A process that takes no longer than this is worth running over budget, to get an interval at all.
 CHEAP_PROCESS_SECONDS = 10.0
+COMPARISON_BUDGETS = 6
+"""A new artifact and its kept one may spend this many budgets between them."""
+FEWEST_PAIRS_TO_PASS = 8
+FEWEST_PAIRS_TO_FAIL = 20
 
 
 def should_stop(processes: Sequence[Process], sampling: Sampling) -> Stopped | None:
@@ -30,6 +36,28 @@ def leaving(group: Sequence[Sequence[Process]], sampling: Sampling) -> list[Stop
         reason if all(reasons) or _limit_reached(processes, sampling) else None
         for processes, reason in zip(group, reasons, strict=True)
     ]
+
+
+def pair_leaving(
+    kept: Sequence[Process], new: Sequence[Process], sampling: Sampling, percent: float | None, count: int
+) -> Stopped | None:
+    """For one of `count` comparisons, whose jobs each have enough processes for their own sakes."""
+    spent = sum(process.device_seconds for process in (*kept, *new))
+    if (
+        spent * (1 + 2 / len(new)) >= COMPARISON_BUDGETS * sampling.budget_seconds
+    ):  # With room for a slow round.
+        return Stopped.BUDGET
+    steps = paired_steps(kept, new)
+    if len(steps) < FEWEST_PAIRS_TO_PASS or not (interval := ratios.paired(steps, miss_among(count))[1]):
+        return None
+    if interval[0] > least_regression(percent or 0):
+        return Stopped.DECIDED if len(steps) >= FEWEST_PAIRS_TO_FAIL else None
+    clear = (
+        verdict(interval) is not Verdict.INCONCLUSIVE
+        if percent is None
+        else interval[1] < least_regression(percent)
+    )
+    return Stopped.DECIDED if clear else None
 
 
 def _limit_reached(processes: Sequence[Process], sampling: Sampling) -> Stopped | None:

@@ -10,9 +10,9 @@ import secrets
 import sqlite3
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
@@ -62,6 +62,16 @@ def new_run_id() -> str:
     return secrets.token_hex(6)
 
 
+def _result(document: str, parameters: str) -> Result:
+    """The documents of store version 1 lack their parameters."""
+    result = decode(Result, document)
+    return (
+        result
+        if result.parameters or parameters == "{}"
+        else replace(result, parameters=mapping(parameters, str))
+    )
+
+
 class Store:
     def __init__(self, path: Path | None = None, *, busy_seconds: float = schema.BUSY_SECONDS) -> None:
         self.path = path or folders.store()
@@ -83,11 +93,13 @@ class Store:
         """Does nothing if the run exists."""
         label = plan.label and storable(plan.label)
         row = (run_id, label, RunState.RUNNING, time.time(), len(plan.jobs), encode(plan))
+        gate = (plan.commit and storable(plan.commit), plan.against, plan.regression_percent)
         with self._transaction(write=True) as db:
             db.execute(
-                """INSERT INTO runs (id, label, state, started_at, jobs, plan) VALUES (?, ?, ?, ?, ?, ?)
-                ON CONFLICT (id) DO NOTHING""",
-                row,
+                """INSERT INTO runs (id, label, state, started_at, jobs, plan,
+                    git_commit, against, regression_percent)
+                VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO NOTHING""",
+                (*row, *gate),
             )
 
     def add_result(self, run_id: str, result: Result) -> None:
@@ -105,13 +117,14 @@ class Store:
             " ".join(marks(result)),
             json.dumps(conditions(result)),
             encode(result),
+            result.artifact,
         )
         with self._transaction(write=True) as db:
             self._require(run_id)
             added = db.execute(
-                """INSERT INTO results (run, job, workload, device, schedule, status, finished_at,
-                    median_seconds, low_seconds, high_seconds, marks, conditions, result)
-                VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (run, job) DO NOTHING""",
+                """INSERT INTO results (run, job, workload, device, schedule, parameters, status, finished_at,
+                    median_seconds, low_seconds, high_seconds, marks, conditions, result, artifact)
+                VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (run, job) DO NOTHING""",
                 row,
             ).rowcount
             if added:
@@ -146,12 +159,14 @@ class Store:
     def run(self, reference: str) -> Run:
         with self._transaction() as db:
             run_id = self._resolve(storable(reference))
-            label, state, started_at, finished_at, jobs = db.execute(
-                "SELECT label, state, started_at, finished_at, jobs FROM runs WHERE id = ?", (run_id,)
+            label, state, started_at, finished_at, jobs, *gate = db.execute(
+                """SELECT label, state, started_at, finished_at, jobs, git_commit, against, regression_percent
+                FROM runs WHERE id = ?""",
+                (run_id,),
             ).fetchone()
-            rows = db.execute("SELECT result FROM results WHERE run = ? ORDER BY job", (run_id,))
-            results = tuple(decode(Result, text) for (text,) in rows)
-        return Run(run_id, label, word(RunState, state), started_at, finished_at, jobs, results)
+            rows = db.execute("SELECT result, parameters FROM results WHERE run = ? ORDER BY job", (run_id,))
+            results = tuple(_result(*row) for row in rows)
+        return Run(run_id, label, word(RunState, state), started_at, finished_at, jobs, results, *gate)
 
     def runs(self, limit: int = 20) -> list[RunSummary]:
         """Newest first."""
@@ -177,17 +192,30 @@ class Store:
         schedule: str | None = None,
         limit: int = 20,
         until: float = math.inf,
+        parameters: Mapping[str, str] | None = None,
+        label: str | None = None,
     ) -> list[Series]:
-        """A series for each device and schedule, with its last `limit` results up to a time."""
+        """A series for each device, schedule and parameters, with its last `limit` results up to a time."""
         names = [name and storable(name) for name in (workload, device, schedule)]
+        column = None if parameters is None else counters.parameters_column(parameters)
         with self._transaction() as db:
             keys = db.execute(
-                """SELECT device, workload, schedule FROM series
+                """SELECT device, workload, schedule, parameters FROM series
                 WHERE workload = ? AND device = coalesce(?, device) AND schedule = coalesce(?, schedule)
-                ORDER BY device, schedule""",
-                names,
+                    AND parameters = coalesce(?, parameters)
+                ORDER BY device, schedule, finished_at""",
+                (*names, column),
             ).fetchall()
-            found = [Series(key[0], key[1], key[2], self._points(key, limit, until)) for key in keys]
+            found = [
+                Series(
+                    key[0],
+                    key[1],
+                    key[2],
+                    self._points(key, limit, until, label and storable(label)),
+                    mapping(key[3], str),
+                )
+                for key in keys
+            ]
         return [series for series in found if series.points]
 
     def counters(self) -> Counters:
@@ -197,15 +225,15 @@ class Store:
     tallies = counters
     """Its released name."""
 
-    def _points(self, key: tuple[str, str, str], limit: int, until: float) -> tuple[Point, ...]:
+    def _points(self, key: tuple[str, ...], limit: int, until: float, label: str | None) -> tuple[Point, ...]:
         rows = self._db.execute(
             """SELECT run, label, results.finished_at, status, median_seconds, low_seconds, high_seconds,
-                marks, conditions
-            FROM results JOIN runs ON id = run
-            WHERE device = ? AND workload = ? AND schedule = ? AND results.finished_at <= ?
-                AND status != 'cancelled'
+                marks, conditions, git_commit, artifact
+            FROM results JOIN runs INDEXED BY runs_by_id ON id = run
+            WHERE device = ? AND workload = ? AND schedule = ? AND parameters = ? AND results.finished_at <= ?
+                AND status != 'cancelled' AND label IS coalesce(?, label)
             ORDER BY results.finished_at DESC LIMIT ?""",
-            (*key, until, limit),
+            (*key, until, label, limit),
         ).fetchall()
         parsed = functools.cache(
             functools.partial(mapping, values=str)
@@ -220,8 +248,9 @@ class Store:
                 low and (low, high),
                 (*names.split(),),
                 parsed(text),
+                *built,
             )
-            for run, label, at, status, median, low, high, names, text in reversed(rows)
+            for run, label, at, status, median, low, high, names, text, *built in reversed(rows)
         )
 
     def _ids(self, clause: str, *values: object) -> list[str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 ABSENT = "-"
 _UNITS = (("s", 1.0), ("ms", 1e-3), ("µs", 1e-6), ("ns", 1e-9))
@@ -40,6 +40,18 @@ def moment(timestamp: float | None) -> str:
 def counted(count: int, noun: str) -> str:
     plural = "" if count == 1 else "es" if noun.endswith("s") else "s"
     return f"{count} {noun}{plural}"
+
+
+def parameters_text(parameters: Mapping[str, str]) -> str:
+    return " ".join(f"{name}={value}" for name, value in sorted(parameters.items()))
+
+
+def with_parameters(name: str, parameters: Mapping[str, str]) -> str:
+    return f"{name} [{parameters_text(parameters)}]" if parameters else name
+
+
+def short_commit(commit: str | None) -> str:
+    return ABSENT if commit is None else re.sub("^([0-9a-f]{10})[0-9a-f]{30,}", r"\1", commit)
 
 
 def mark_name(mark: str) -> str:

@@ -1,8 +1,11 @@
 """The Python API takes what the command line does, and refuses the rest by name."""
 
+import subprocess
+
 import pytest
 
 import farm
+from farm.api.planning import current_commit
 from farm.core.loop import Loop
 from tests.support.lab import write
 
@@ -51,3 +54,20 @@ def test_a_shape_given_twice_is_swept(tmp_path):
         ("m-n64", {"n": 64, "ids": (1, 8)}),
     ]
     assert farm.load_suite(tmp_path / "m.onnx", shapes="n=16").workloads[0].name == "m"
+
+
+def test_the_commit_is_the_working_folders(tmp_path, monkeypatch):
+    def git(*arguments):
+        identity = ["-c", "user.name=Test", "-c", "user.email=test@localhost"]
+        return subprocess.check_output(["git", *identity, *arguments], text=True).strip()
+
+    monkeypatch.chdir(tmp_path)
+    git("init", "-q")
+    assert current_commit() is None
+    (tmp_path / "tracked").write_text("1")
+    git("add", "tracked")
+    git("commit", "-qm", "First")
+    (tmp_path / "report.md").touch()
+    assert current_commit() == git("rev-parse", "HEAD")
+    (tmp_path / "tracked").write_text("22")
+    assert current_commit() == git("rev-parse", "HEAD") + "-dirty"

@@ -322,6 +322,14 @@ def test_each_thread_is_pinned_to_a_core_of_its_own_in_every_process(fleet, fold
     assert [sorted(tasks.values()) for tasks in last.values()] == [[[core] for core in result.cores]] * 2
 
 
+def test_a_round_of_lone_threads_shares_a_core_but_a_kernel_that_starts_threads_keeps_all(fleet, folder):
+    (folder / "placed").unlink(missing_ok=True)
+    first, *_ = run(fleet, folder, "here", a=kernel("alone"), b=kernel("alone"), c=kernel("starts_a_thread"))
+    last_calls = {line.split()[0]: line.split()[2:] for line in (folder / "placed").read_text().splitlines()}
+    a, b, c = last_calls.values()
+    assert a == b and len(a) == 1 and c == list(map(str, first.cores))
+
+
 def test_a_hot_device_is_waited_for_and_throttled_processes_are_retaken(fleet, folder):
     """A stand-in for a Raspberry Pi's firmware, which reports heat for its first few polls."""
     (folder / "firmware").mkdir()

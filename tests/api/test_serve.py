@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -72,6 +73,31 @@ def test_a_run_joins_and_prometheus_answers_for_it(served, tmp_path):
     check_metrics(served.get("/metrics"))
     check_metrics(cli("metrics", env=served.env).stdout.encode())
     assert [d["state"] for d in cli_json("devices", env=served.env)["devices"]] == ["idle", "idle"]
+
+
+SIZED_BY_THE_CALLER = """
+import os
+from tvm import te
+from only_on_the_callers_path import SIZE
+
+def build():
+    a, k = te.placeholder((SIZE,), name="a"), te.reduce_axis((0, int(os.environ["TERMS"])))
+    return te.create_prim_func([a, te.compute((SIZE,), lambda i: te.sum(a[(i + k) % SIZE], k))])
+"""
+
+
+def test_a_joined_run_builds_in_its_own_environment_and_is_gated(served, tmp_path):
+    (tmp_path / "path").mkdir()
+    (tmp_path / "path/only_on_the_callers_path.py").write_text("SIZE = 4096")
+    (tmp_path / "k.py").write_text(SIZED_BY_THE_CALLER)
+    run = ("run", write(tmp_path / "suite.yaml", workloads={"sums": {"python": "k.py:build"}}), "-d", "board")
+    path = os.pathsep.join(filter(None, [str(tmp_path / "path"), os.environ.get("PYTHONPATH")]))
+    env = served.env | {"PYTHONPATH": path}
+    cli(*run, "--label", "main", "--processes", "1", "--commit", "old", env=env | {"TERMS": "2"})
+    done = cli(*run, "--against", "main", "--fail-on-regression", "3", env=env | {"TERMS": "512"}, status=1)
+    assert "Joined the running farm" in done.stderr and "regression: board / sums / default is" in done.stderr
+    new, kept = cli_json("show", env=env)["results"]
+    assert (new["verified"], kept["verified"], kept["commit"]) == (True, True, "old")
 
 
 def test_a_second_serve_is_refused(served):

@@ -31,9 +31,9 @@ def jobs(*schedules, device="pi"):
     return tuple(Job(n, device, MM, schedule) for n, schedule in enumerate(schedules or [Schedule.DEFAULT]))
 
 
-def execute(workers, plan: Plan):
+def execute(workers, plan: Plan, run_id="abc"):
     results = []
-    asyncio.run(Execution(workers, "me", plan.jobs, plan.options, 0, results.append).run())
+    asyncio.run(Execution(workers, "me", run_id, plan, (), results.append).run())
     return sorted(results, key=lambda result: result.job)
 
 

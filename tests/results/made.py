@@ -1,6 +1,7 @@
 """Made-up results, for tests of what is done with them."""
 
 import time
+from dataclasses import replace
 
 from farm.core.device import Backend
 from farm.core.errors import Status
@@ -53,9 +54,9 @@ def plan(jobs=1, label=None):
     )
 
 
-def stored(store, *results, label=None):
+def stored(store, *results, label=None, commit=None):
     run_id = new_run_id()
-    store.create_run(plan(len(results), label), run_id)
+    store.create_run(replace(plan(len(results), label), commit=commit), run_id)
     for each in results:
         store.add_result(run_id, each)
     store.set_state(run_id, RunState.FINISHED)

@@ -30,7 +30,7 @@ def write(path, **document):
 
 def kernel_library(arch=None):
     source = Path(__file__).with_name("kernels") / "kernels.c"
-    arguments = ["-shared", "-fPIC", "-O1", source]
+    arguments = ["-shared", "-fPIC", "-O1", source, "-lpthread"]
     return zig.build_native("kernels.so", source.parent, "cc", arch or platform.machine(), arguments)
 
 

@@ -7,12 +7,13 @@ from collections import Counter
 from dataclasses import dataclass
 
 from farm.core.result import Result, Run
-from farm.results.comparison import Comparison, compare, compare_variants
+from farm.results.comparison import Comparison, compare, compare_kept, compare_variants
 from farm.results.conditions import conditions
+from farm.results.gate import Gate, judge
 from farm.results.layout import Table
 from farm.results.series import Series
 from farm.results.store import Store
-from farm.results.wording import ABSENT
+from farm.results.wording import ABSENT, with_parameters
 
 HISTORY_POINTS = 30
 
@@ -20,14 +21,14 @@ HISTORY_POINTS = 30
 @dataclass(frozen=True)
 class Matrix:
     columns: list[tuple[str, str]]
-    """Each a workload and a schedule."""
+    """Each a workload, with its parameters, and a schedule."""
     rows: dict[str, list[Result | None]]
     """By device."""
 
 
 def matrix(run: Run) -> Matrix:
-    columns = list(dict.fromkeys((result.workload, result.schedule) for result in run.results))
-    cells = {(result.device, result.workload, result.schedule): result for result in run.results}
+    cells = {(r.device, with_parameters(r.workload, r.parameters), r.schedule): r for r in run.results}
+    columns = list(dict.fromkeys(key[1:] for key in cells))
     devices = dict.fromkeys(result.device for result in run.results)
     return Matrix(columns, {device: [cells.get((device, *key)) for key in columns] for device in devices})
 
@@ -38,13 +39,20 @@ def histories(store: Store, run: Run) -> dict[int, Series]:
         result.job: series
         for result in run.results
         for series in store.history(
-            result.workload, result.device, result.schedule, HISTORY_POINTS, result.finished_at or math.inf
+            result.workload,
+            result.device,
+            result.schedule,
+            HISTORY_POINTS,
+            result.finished_at or math.inf,
+            result.parameters,
         )
     }
 
 
 def usual_comparisons(store: Store, run: Run, past: dict[int, Series]) -> list[Comparison]:
     """The run's schedules with each other, and the run with the one that last timed most of its jobs."""
+    if run.against:
+        return [compare_kept(run)]
     found = []
     schedules = list(dict.fromkeys(result.schedule for result in run.results))
     if len(schedules) > 1:
@@ -55,6 +63,13 @@ def usual_comparisons(store: Store, run: Run, past: dict[int, Series]) -> list[C
     if previous:
         found.append(compare(store.run(previous.most_common(1)[0][0]), run, store))
     return found
+
+
+def gate_of(run: Run, comparison: Comparison | None) -> Gate | None:
+    """Of a run that was given a limit."""
+    if comparison and comparison.against and run.regression_percent is not None:
+        return judge(comparison, run.regression_percent)
+    return None
 
 
 def conditions_table(run: Run) -> Table:

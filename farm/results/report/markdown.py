@@ -3,44 +3,76 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
 
 from farm.core.errors import Status
 from farm.core.result import Result, Run
 from farm.results import layout
-from farm.results.comparison import Comparison
+from farm.results.comparison import Comparison, Verdict
 from farm.results.conditions import marks
 from farm.results.layout import Table
 from farm.results.report import contents
 from farm.results.store import Store
-from farm.results.wording import ABSENT, duration, marked, moment, printable
+from farm.results.wording import ABSENT, duration, marked, moment, printable, short_commit
 
 # An underscore inside a word means nothing, so `wrong_result` stays readable as source.
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])|^[-+](?= )|:(?=\w+:)")
 
 
 def markdown_report(store: Store, run: Run, comparison: Comparison | None = None) -> str:
+    """A run that is set against an earlier one leads with the verdict, and folds the rest away."""
+    if comparison and comparison.baseline is None:
+        details = [
+            "<details><summary>Details</summary>",
+            *_details(run, [comparison], tables=False),
+            "</details>",
+        ]
+        return "\n\n".join(filter(None, _verdict(run, comparison) + details)) + "\n"
+    comparisons = (
+        [comparison] if comparison else contents.usual_comparisons(store, run, contents.histories(store, run))
+    )
     grid = contents.matrix(run)
     medians = Table(
         ("device", *(f"{workload} ({schedule})" for workload, schedule in grid.columns)),
         [(device, *map(_median, results)) for device, results in grid.rows.items()],
     )
     blocks = [f"# {_text(layout.run_headline(run))}", f"Started {moment(run.started_at)}."]
-    blocks += _section("Medians", _table(medians))
-    blocks += _section("Results", _table(layout.results_table(run)))
-    if comparison:
-        comparisons = [comparison]
-    else:
-        comparisons = contents.usual_comparisons(store, run, contents.histories(store, run))
+    return "\n\n".join(blocks + _section("Medians", _table(medians)) + _details(run, comparisons)) + "\n"
+
+
+def _verdict(run: Run, comparison: Comparison) -> list[str]:
+    pairs = sorted(comparison.pairs, key=lambda pair: (pair.verdict is not Verdict.SLOWER, -pair.ratio))
+    counts = [f"{count} {name}" for name, count in Counter(map(layout.verdict_name, pairs)).items()]
+    counts += [f"{len(comparison.skipped)} not compared"] * bool(comparison.skipped)
+    gate = contents.gate_of(run, comparison)
+    broken = [f"{layout.job_title(job)}: {job.reason}" for job in comparison.skipped if job.broken]
+    before = next((pair.first.commit for pair in pairs), None)
+    earlier = comparison.against or comparison.first.id
+    sides = f"Run {layout.run_name(run)}{_at(run.commit)}, against run {earlier}{_at(before)}"
+    return [
+        f"### {_text(gate.headline if gate else 'Benchmarks')}",
+        _text(f"{sides}: {', '.join(counts) or 'no results'}."),
+        _list(gate.failures + gate.undecided if gate else broken),
+        _table(layout.comparison_table(replace(comparison, pairs=tuple(pairs)))),
+    ]
+
+
+def _at(commit: str | None) -> str:
+    return f" at {short_commit(commit)}" if commit else ""
+
+
+def _details(run: Run, comparisons: list[Comparison], tables: bool = True) -> list[str]:
+    blocks = _section("Results", _table(layout.results_table(run)))
     for each in comparisons:
-        table, notes = _table(layout.comparison_table(each)), _list(layout.comparison_notes(each))
-        blocks += _section(layout.comparison_headline(each), table, notes)
+        table = _table(layout.comparison_table(each)) if tables else ""
+        blocks += _section(layout.comparison_headline(each), table, _list(layout.comparison_notes(each)))
     failed = [result for result in run.results if result.status is not Status.OK]
-    blocks += _section("Failures", _list(f"{layout.job_name(r)}: {layout.failure(r)}" for r in failed))
+    blocks += _section("Failures", _list(f"{layout.job_title(r)}: {layout.failure(r)}" for r in failed))
     blocks += _section("Warnings", _list(layout.mark_notes(run) + layout.warning_notes(run)))
     blocks += _section("Sampling", _list(layout.sampling_notes(run)))
-    blocks += _section("Conditions", _table(contents.conditions_table(run)))
-    return "\n\n".join(blocks) + "\n"
+    return blocks + _section("Conditions", _table(contents.conditions_table(run)))
 
 
 def _median(result: Result | None) -> str:

@@ -8,6 +8,7 @@ import io
 from farm.core.result import Run
 from farm.results.comparison import Comparison
 from farm.results.json_forms import result_json
+from farm.results.layout import work
 from farm.results.store import Store
 from farm.results.wording import printable
 
@@ -17,18 +18,20 @@ _COLUMNS = (
     *("stopped", "verified", "max_abs_error", "marks", "model", "threads", "tvm_build", "conditions"),
     *("warnings", "error"),
 )
+_LATER_COLUMNS = ("parameters", "commit", "artifact")
+"""Last, so that every earlier column keeps its place."""
 _COMPARISON_COLUMNS = ("ratio", "ratio_low", "ratio_high", "verdict")
 
 
 def csv_report(_store: Store, run: Run, comparison: Comparison | None = None) -> str:
     pairs = {pair.second.job: pair for pair in comparison.pairs} if comparison else {}
-    columns = _COLUMNS + (_COMPARISON_COLUMNS if comparison else ())
+    columns = _COLUMNS + (_COMPARISON_COLUMNS if comparison else ()) + _LATER_COLUMNS
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(columns)
     for result in run.results:
         row = result_json(result)
-        row.update(run=run.id, label=run.label, processes=len(result.processes))
+        row.update(parameters=work(result), run=run.id, label=run.label, processes=len(result.processes))
         row["low_seconds"], row["high_seconds"] = row["interval_seconds"] or (None, None)
         row["conditions"] = [f"{name}={value}" for name, value in row["conditions"].items()]
         if pair := pairs.get(result.job):

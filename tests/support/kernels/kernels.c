@@ -1,5 +1,6 @@
 /* Kernels that behave badly, or take a known time. Unless they say more, they ignore their tensor. */
 #define _GNU_SOURCE
+#include <pthread.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdio.h>
@@ -45,8 +46,9 @@ KERNEL(hang) {
   for (;;) usleep(1000);
 }
 
-/* Passes of multiplies and adds over 256 kB, which a busy neighbour slows as it would a real kernel. */
-static void sweep(int passes) {
+/* Passes of multiplies and adds over 256 kB, which a busy neighbour slows as it would a real kernel.
+ * It is not inlined, for copies of a loop differ in speed by where they lie. */
+__attribute__((noinline)) static void sweep(int passes) {
   static volatile float values[1 << 16];
   for (int pass = 0; pass < passes; pass++) {
     for (int i = 0; i < 1 << 16; i++) values[i] = values[i] * 0.5f + 1;
@@ -58,8 +60,13 @@ KERNEL(work) {
   return 0;
 }
 
+KERNEL(same_work) {
+  sweep(20);
+  return 0;
+}
+
 KERNEL(more_work) {
-  sweep(23);
+  sweep(21);
   return 0;
 }
 
@@ -121,6 +128,15 @@ static int note_cores(int task, void* group, void* data) {
   }
   fprintf(file, "\n");
   return fclose(file);
+}
+
+KERNEL(alone) { return note_cores(0, NULL, NULL); }
+
+static void* note_in_thread(void* unused) { return note_cores(0, NULL, NULL) == 0 ? NULL : unused; }
+
+KERNEL(starts_a_thread) {
+  pthread_t thread;
+  return pthread_create(&thread, NULL, note_in_thread, NULL) || pthread_join(thread, NULL);
 }
 
 KERNEL(placed) { return TVMBackendParallelLaunch(note_cores, NULL, 0); }

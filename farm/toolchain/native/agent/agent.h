@@ -51,6 +51,8 @@ DLManagedTensor* view_without_offset(const DLTensor* tensor);
 /* cpu.c */
 void confine_to_cores(const char* cores);
 int pin_threads(void);
+/* To this core, or with -1 to the one that it is on. Returns the core, or -1 if it is not alone. */
+int pin_lone_thread(int core);
 double used_cpu_seconds(void);
 void describe_cpu(void);
 

@@ -33,7 +33,7 @@ void confine_to_cores(const char* cores) {
 static int is_thread(const struct dirent* entry) { return entry->d_name[0] != '.'; }
 
 /* One core each, for the threads that exist by now. Two spinning workers on one core would
- * otherwise double a timing until the scheduler parts them. A lone thread may stay free. */
+ * otherwise double a timing until the scheduler parts them. */
 int pin_threads(void) {
   struct dirent** threads;
   int count = scandir("/proc/self/task", &threads, is_thread, versionsort);
@@ -52,10 +52,25 @@ int pin_threads(void) {
   return status;
 }
 
-double used_cpu_seconds(void) {
+static double seconds_on(clockid_t clock) {
   struct timespec time;
-  clock_gettime(CLOCK_PROCESS_CPUTIME_ID, &time);
+  clock_gettime(clock, &time);
   return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
+}
+
+double used_cpu_seconds(void) { return seconds_on(CLOCK_PROCESS_CPUTIME_ID); }
+
+/* A kernel that starts threads on each call is left free, for they would inherit its one core. Their
+ * time stays on the process's clock after they have ended. */
+int pin_lone_thread(int core) {
+  double all_threads = used_cpu_seconds();
+  if (all_threads > seconds_on(CLOCK_THREAD_CPUTIME_ID)) return -1;
+  if (core < 0) core = sched_getcpu();
+  if (core < 0 || core >= CPU_SETSIZE) return -1;
+  cpu_set_t set;
+  CPU_ZERO(&set);
+  CPU_SET(core, &set);
+  return sched_setaffinity(0, sizeof set, &set) == 0 ? core : -1;
 }
 
 #ifdef __aarch64__

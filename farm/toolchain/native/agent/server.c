@@ -143,6 +143,12 @@ static int pin(void* self, const TVMFFIAny* arguments, int32_t count, TVMFFIAny*
   return 0;
 }
 
+static int pin_lone(void* self, const TVMFFIAny* arguments, int32_t count, TVMFFIAny* result) {
+  if (count != 1 || arguments->type_index != kTVMFFIInt) return raise_error("pin_lone_thread takes a core");
+  *result = (TVMFFIAny){.type_index = kTVMFFIInt, .v_int64 = pin_lone_thread((int)arguments->v_int64)};
+  return 0;
+}
+
 static int cpu_seconds(void* self, const TVMFFIAny* arguments, int32_t count, TVMFFIAny* result) {
   *result = (TVMFFIAny){.type_index = kTVMFFIFloat, .v_float64 = used_cpu_seconds()};
   return 0;
@@ -270,6 +276,7 @@ void run_server(const Options* options, const char* scratch, int control) {
   publish("tvm.rpc.server.load_module", load_module);
   publish("farm.start_threads", start_threads);
   publish("farm.pin_threads", pin);
+  publish("farm.pin_lone_thread", pin_lone);
   publish("farm.make_stopwatch", make_stopwatch);
   publish("farm.stopwatch_totals", stopwatch_totals);
   publish("farm.cpu_seconds", cpu_seconds);

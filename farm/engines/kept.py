@@ -1,0 +1,193 @@
+"""The artifacts of labelled runs, kept in FARM_HOME so that a later run can time them again.
+
+`files/` holds each file once, under its SHA-256, and `runs/RUN/JOB.json` describes one job's artifact.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from farm.core import folders, locks
+from farm.core.artifact import EXPECTED, Artifact, Kernel
+from farm.core.bundle import file_sha256, is_whole, store_copy
+from farm.core.errors import FarmError, Unsupported
+from farm.core.job import Job, Plan
+from farm.core.platform import Facts, Platform
+from farm.core.workload import Snapshot
+
+FORMAT = 1
+LIMIT_VARIABLE = "FARM_KEPT_LIMIT_GB"
+DEFAULT_LIMIT_GB = 5.0
+MOST_RUNS = 100
+
+
+class NotKept(FarmError):
+    pass
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """What an artifact was made from, as its result records it."""
+
+    parameters: Mapping[str, str]
+    workload_digest: str
+    evaluation_digest: str | None
+    commit: str | None
+
+    @classmethod
+    def of(cls, job: Job, plan: Plan) -> Provenance:
+        taken = job.workload.snapshot or Snapshot(Path())
+        return cls(job.workload.parameters, taken.digest, taken.evaluation_digest or None, plan.commit)
+
+
+@dataclass(frozen=True)
+class Kept:
+    format: int
+    label: str
+    job: tuple[str, str, str]
+    """Its device, workload and schedule."""
+    files: Mapping[str, str]
+    """The SHA-256 of each, by name."""
+    platform: Platform
+    model: str
+    """Of the processor that ran it."""
+    provenance: Provenance
+    artifact: Artifact
+
+
+_MANIFESTS = TypeAdapter(Kept)
+
+
+def limit_bytes() -> float:
+    return folders.limit_bytes(LIMIT_VARIABLE, DEFAULT_LIMIT_GB)
+
+
+def has_artifacts(run_id: str) -> bool:
+    return any(_run_folder(run_id).glob("*.json"))
+
+
+def keep(run_id: str, plan: Plan, job: Job, artifact: Artifact, facts: Facts) -> None:
+    files = {file.name: file.sha256 for file in artifact.bundle.files}
+    rules = tuple(Kernel("", rule) for rule in sorted({kernel.rule for kernel in artifact.kernels}))
+    names = (job.device, job.workload.name, job.variant.name)
+    described = replace(artifact, folder=Path(), kernels=rules, build_seconds={}, cached=True)
+    try:
+        if artifact.reference:
+            files[EXPECTED] = file_sha256(artifact.folder / EXPECTED)
+        sizes = {sha256: (artifact.folder / name).stat().st_size for name, sha256 in files.items()}
+        folders.kept().mkdir(parents=True, exist_ok=True)
+        with locks.locked(folders.kept(), shared=True):
+            if sum((_contents(_run_folder(run_id)).sizes | sizes).values()) > plan.kept_limit_bytes:
+                raise NotKept(f"this run's artifacts alone pass {LIMIT_VARIABLE}")
+            for name, sha256 in files.items():
+                if (
+                    not is_whole(_file(sha256))
+                    and store_copy(_file(sha256).parent, artifact.folder / name) != sha256
+                ):
+                    raise NotKept(f"{artifact.folder / name} has changed since it was built")
+            _run_folder(run_id).mkdir(parents=True, exist_ok=True)
+            draft = _run_folder(run_id) / f"{job.number}.draft"
+            provenance = Provenance.of(job, plan)
+            kept = Kept(
+                FORMAT, plan.label or "", names, files, facts.platform, facts.model, provenance, described
+            )
+            draft.write_bytes(_MANIFESTS.dump_json(kept))
+            draft.replace(draft.with_suffix(".json"))
+    except OSError as error:
+        raise NotKept(str(error)) from None
+
+
+def load(job: Job, facts: Facts, scratch: Path) -> Kept:
+    """With its files linked into `scratch`. It is never built again: one that cannot run is an error."""
+    run_id = job.variant.kept or ""
+    kept, subject = _find(run_id, job), f"the artifact that run {run_id} kept"
+    then, now = kept.platform, facts.platform
+    # The same processor runs it even if today's compiler would choose another target for it.
+    if (then.arch, then.backend) != (now.arch, now.backend) or (
+        kept.model != facts.model and _canonical(then) != _canonical(now)
+    ):
+        raise Unsupported(
+            f"{subject} is for {kept.model} ({then.arch}, {then.backend}), but the device is now "
+            f"{facts.model} ({now.arch}, {now.backend}); label a new run on it"
+        )
+    folder = scratch / str(job.number)
+    folder.mkdir()
+    for name, sha256 in kept.files.items():
+        if not is_whole(_file(sha256)):
+            raise Unsupported(
+                f"{subject} is damaged: {_file(sha256)} is missing or has changed; label a new run"
+            )
+        (folder / name).symlink_to(_file(sha256))
+    with contextlib.suppress(OSError):
+        os.utime(_run_folder(run_id))  # Marks it as used, for `prune`.
+    return replace(kept, artifact=replace(kept.artifact, folder=folder).within(job.workload.tolerance))
+
+
+def prune(limit: float, current: str) -> None:
+    """Runs that a newer one of their label has replaced go first, and then the least recently used."""
+    with locks.locked(folders.kept()):
+        runs = {folder: _contents(folder) for folder in _run_folder(current).parent.iterdir()}
+        newest = {run.label: folder for folder, run in sorted(runs.items(), key=lambda item: item[1].made_at)}
+        staying: dict[str, int] = {}
+        by_worth = sorted(runs, key=lambda f: (f.name == current, f in newest.values(), f.stat().st_mtime))
+        for place, folder in enumerate(reversed(by_worth)):
+            if place and (place >= MOST_RUNS or sum((staying | runs[folder].sizes).values()) > limit):
+                shutil.rmtree(folder)
+            else:
+                staying |= runs[folder].sizes
+        for file in (folders.kept() / "files").glob("*"):
+            if file.name not in staying:
+                file.unlink()
+
+
+@dataclass
+class _Contents:
+    sizes: dict[str, int]
+    label: str = ""
+    made_at: float = 0.0
+
+
+def _contents(folder: Path) -> _Contents:
+    """Every format has `label` and `files`, so that no release removes the files of another."""
+    found = _Contents({})
+    for manifest in folder.glob("*.json"):
+        with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
+            described = json.loads(manifest.read_bytes())
+            found.label, found.made_at = str(described["label"]), max(found.made_at, manifest.stat().st_mtime)
+            files = filter(Path.exists, map(_file, described["files"].values()))
+            found.sizes |= {file.name: file.stat().st_size for file in files}
+    return found
+
+
+def _find(run_id: str, job: Job) -> Kept:
+    wanted, problem = (job.device, job.workload.name, str(job.variant.schedule)), "has no kept artifact of it"
+    for manifest in _run_folder(run_id).glob("*.json"):
+        try:
+            described = json.loads(content := manifest.read_bytes())
+            if described["format"] != FORMAT:
+                problem = f"kept it in format {described['format']}, and this farm reads format {FORMAT}"
+            elif tuple(described["job"]) == wanted:
+                return _MANIFESTS.validate_json(content)
+        except (OSError, ValueError, LookupError, TypeError):
+            problem = f"has a kept artifact that cannot be read, {manifest}"
+    raise Unsupported(f"run {run_id} {problem}; label a new run")
+
+
+def _canonical(platform: Platform) -> str:
+    return json.dumps(platform.target, sort_keys=True, default=dict)
+
+
+def _run_folder(run_id: str) -> Path:
+    return folders.kept() / "runs" / run_id
+
+
+def _file(sha256: str) -> Path:
+    return folders.kept() / "files" / sha256

@@ -1,0 +1,89 @@
+"""Where each job of a run gets its artifact: from a build that like jobs share, or from an earlier run."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from farm.core import folders
+from farm.core.artifact import Artifact, BuildRequest, Reuse
+from farm.core.job import Job, Plan
+from farm.core.platform import Facts
+from farm.core.workload import Schedule
+from farm.engines import kept
+from farm.jobs.job_state import JobState
+from farm.jobs.session import Deployment, DeviceSession
+from farm.jobs.workers import Workers
+
+
+@dataclass(frozen=True)
+class _Build:
+    request: BuildRequest
+    task: asyncio.Task[Artifact]
+    shared: bool
+    """Whether another job had asked for it first."""
+
+
+class Deployer:
+    def __init__(self, workers: Workers, run_id: str, plan: Plan) -> None:
+        self._workers = workers
+        self._run_id = run_id
+        self._plan = plan
+        self._tasks: dict[str, asyncio.Task[Artifact]] = {}
+        self._builds: dict[int, _Build] = {}
+        self._held = contextlib.ExitStack()
+
+    def start_build(self, job: Job, facts: Facts) -> None:
+        if job.variant.kept:
+            return
+        options = self._plan.options
+        records = folders.records() if job.variant.schedule is Schedule.TUNED else None
+        reuse = Reuse.NEVER if options.rebuild else Reuse.UNTOUCHED
+        request = BuildRequest(job.workload, job.variant, facts.platform, records=records, reuse=reuse)
+        key = repr((job.workload.definition, job.workload.snapshot, job.variant, facts.platform))
+        shared = key in self._tasks
+        if not shared:
+            self._tasks[key] = asyncio.create_task(
+                self._workers.build(request, options.build_timeout_seconds)
+            )
+        self._builds[job.number] = _Build(request, self._tasks[key], shared)
+
+    async def deploy(self, session: DeviceSession, state: JobState) -> None:
+        job, state.facts = state.job, session.facts
+        session.activity = (
+            f"{'loading' if job.variant.kept else 'compiling'} {job.workload.name} ({job.schedule})"
+        )
+        if job.variant.kept:
+            scratch = Path(self._held.enter_context(tempfile.TemporaryDirectory(prefix="farm-kept-")))
+            found = await asyncio.to_thread(kept.load, job, session.facts, scratch)
+            state.built, state.provenance = found.artifact, found.provenance
+            state.facts = replace(session.facts, platform=found.platform)
+            state.start(session.deploy(found.artifact))
+            return
+        build = self._builds[job.number]
+        artifact = await asyncio.shield(build.task)
+        state.built = artifact = replace(artifact, cached=artifact.cached or build.shared)
+        deployment = session.deploy(artifact, build.request)
+        if self._plan.kept_limit_bytes:
+            try:
+                await self._keep(session, job, deployment)
+            except kept.NotKept as error:
+                state.warnings += (f"its artifact is not kept, so no run can be timed against it: {error}",)
+        state.start(deployment)
+
+    async def close(self) -> None:
+        self._held.close()
+        for task in self._tasks.values():
+            if not task.cancel() and not task.cancelled():
+                task.exception()
+        if self._plan.kept_limit_bytes:
+            with contextlib.suppress(OSError):  # Nothing was kept, or the results say why not.
+                await asyncio.to_thread(kept.prune, self._plan.kept_limit_bytes, self._run_id)
+
+    async def _keep(self, session: DeviceSession, job: Job, deployment: Deployment) -> None:
+        # What is kept can never be built again, so the cache's files are not taken on trust.
+        await session.repair(deployment)
+        await asyncio.to_thread(kept.keep, self._run_id, self._plan, job, deployment.artifact, session.facts)

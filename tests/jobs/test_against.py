@@ -1,0 +1,213 @@
+"""New artifacts against kept ones, on a device whose noise is known."""
+
+import json
+import random
+import shutil
+from dataclasses import replace
+from xml.etree import ElementTree
+
+import pytest
+
+from farm.api import planning
+from farm.core import folders
+from farm.core.artifact import EXPECTED
+from farm.core.bundle import Bundle
+from farm.core.device import Device
+from farm.core.errors import InputError
+from farm.core.job import Plan, RunOptions
+from farm.core.platform import Platform
+from farm.core.result import RunState
+from farm.core.workload import Matmul, Suite, Workload
+from farm.results import Store, compare, layout, metrics_text, new_run_id, run_json, write_report
+from tests.jobs.fake import FACTS, MM, FakeWorkers, exactly, execute
+
+WEIGHTS = bytes(100_000)
+
+
+class Lab(FakeWorkers):
+    """Its library holds the time that a call takes."""
+
+    def __init__(self, folder):
+        super().__init__()
+        self.folder, self.noise, self.random = folder, 0.002, random.Random(0)
+        self.seconds = lambda artifact: (
+            float((artifact.folder / "library.so").read_text()) * self.random.lognormvariate(0, self.noise)
+        )
+
+    async def build(self, request, seconds):
+        self.folder.mkdir(exist_ok=True)
+        files = {"library.so": str(self.code).encode(), "weights": WEIGHTS}
+        for name, content in (files | {EXPECTED: b"outputs"}).items():
+            (self.folder / name).write_bytes(content)
+        bundle = Bundle.of(self.folder / name for name in files)
+        return replace(await super().build(request, seconds), folder=self.folder, bundle=bundle)
+
+    def run(self, code, label=None, against=None, percent=3, room=1e9, workload=MM, options=None):
+        shutil.rmtree(self.folder, ignore_errors=True)
+        self.code, self.timed, run_id = code, [], new_run_id()
+        earlier = planning.kept_run(against)
+        jobs = planning.jobs_of(Suite((workload,)), [Device("pi")], earlier)
+        gate = (earlier.id, percent) if earlier else (None, None)
+        plan = Plan(jobs, options or RunOptions(), label, None, f"commit-{code}", *gate, room if label else 0)
+        with Store() as store:
+            store.create_run(plan, run_id)
+            for result in execute(self, plan, run_id):
+                store.add_result(run_id, result)
+            store.set_state(run_id, RunState.FINISHED)
+            return store.run(run_id)
+
+    def gate(self, code, **arguments):
+        return run_json(self.run(code, against="main", **arguments))
+
+
+@pytest.fixture
+def lab(tmp_path):
+    made = Lab(tmp_path / "cache")
+    made.main = made.run(1.0, "main")
+    return made
+
+
+def test_a_slowdown_fails_once_more_pairs_confirm_it(lab):
+    found = lab.gate(1.05)
+    new, kept = found["results"]
+    assert (kept["variant"], kept["artifact"]) == (f"default@{lab.main.id}", lab.main.results[0].artifact)
+    assert (kept["commit"], new["commit"]) == ("commit-1.0", "commit-1.05")
+    (pair,) = found["comparisons"]
+    assert (pair["ratio"], pair["verdict"], pair["interleaved"]) == (
+        pytest.approx(1.05, abs=0.005),
+        "slower",
+        True,
+    )
+    assert (found["gate"]["outcome"], len(new["processes"]), len(kept["processes"])) == ("failed", 20, 20)
+
+
+@pytest.mark.parametrize("code", [0.5, 1.001, 1.02])
+def test_what_is_clearly_within_the_limit_passes_early(lab, code):
+    assert lab.gate(code)["gate"]["outcome"] == "passed"
+    assert len(lab.timed) == 16
+
+
+def test_noise_gets_more_pairs_within_the_budget_and_what_stays_open_is_said(lab):
+    lab.noise = 0.3
+    found = lab.gate(1.03)
+    assert found["gate"]["outcome"] == "undecided" and "raise --budget" in found["gate"]["undecided"][0]
+    assert 28 < sum(p["device_seconds"] for result in found["results"] for p in result["processes"]) <= 30
+
+
+def test_an_exact_number_of_processes_is_kept_to(lab):
+    lab.gate(1.05, options=exactly(3))
+    assert len(lab.timed) == 6
+
+
+def test_the_same_artifact_is_the_same_and_timed_once(lab):
+    found = lab.gate(1.0)
+    (pair,) = found["comparisons"]
+    assert (pair["verdict"], pair["ratio"], pair["same_artifact"]) == ("same", 1, True)
+    assert (found["gate"]["outcome"], len(lab.timed)) == ("passed", len(found["results"][0]["processes"]))
+
+
+def test_other_work_under_the_same_name_gets_no_verdict(lab):
+    run = lab.run(2.0, against="main", workload=Workload("mm", Matmul(m=16)))
+    (pair,) = run_json(run)["comparisons"]
+    assert (pair["verdict"], pair["different_work"]) == ("inconclusive", "m=8 -> m=16")
+    assert "nothing could be compared" in run_json(run)["gate"]["failures"][0]
+    assert [row[-1] for row in layout.results_table(run).rows] == ["m=16", "m=8"]
+    with Store() as store:
+        assert [series.parameters for series in store.history("mm")] == [{"m": "8"}, {"m": "16"}]
+        gauges = [
+            line
+            for line in metrics_text(store).decode().splitlines()
+            if line.startswith("farm_benchmark_lat")
+        ]
+    assert len(gauges) == 2 and 'parameters="m=16"' in gauges[0]
+
+
+def rewrite(manifest, **fields):
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | fields))
+
+
+@pytest.mark.parametrize(
+    ("harm", "said"),
+    [
+        (lambda lab, files, manifest: files[0].write_bytes(b"x" * files[0].stat().st_size), "is damaged"),
+        (lambda lab, files, manifest: files[-1].unlink(), "is damaged"),
+        (lambda lab, files, manifest: manifest.write_text("{"), "cannot be read"),
+        (lambda lab, files, manifest: rewrite(manifest, format=2), "format 2"),
+        (
+            lambda lab, *_: setattr(
+                lab, "facts", replace(FACTS, platform=Platform({"kind": "llvm"}, "x86_64"))
+            ),
+            "is now",
+        ),
+        (
+            lambda lab, *_: setattr(
+                lab, "facts", replace(FACTS, platform=Platform({}, "aarch64"), model="A53")
+            ),
+            "A53",
+        ),
+    ],
+)
+def test_a_kept_artifact_that_cannot_run_is_reported_and_not_built_again(lab, harm, said):
+    harm(lab, sorted((folders.kept() / "files").iterdir()), *folders.kept().rglob("*.json"))
+    found = lab.gate(1.0)
+    assert [result["status"] for result in found["results"]] == ["ok", "unsupported"]
+    assert found["gate"]["outcome"] == "failed" and said in found["gate"]["failures"][0]
+    assert len(lab.cache) == 1
+
+
+def test_it_still_runs_when_the_compiler_chooses_another_target_for_the_same_processor(lab):
+    lab.facts = replace(FACTS, platform=Platform({"kind": "llvm", "mattr": ["+dotprod"]}, "aarch64"))
+    (pair,) = lab.gate(0.5)["comparisons"]
+    assert (pair["verdict"], [each["condition"] for each in pair["differences"]]) == (
+        "faster",
+        ["target.mattr"],
+    )
+
+
+def test_files_are_kept_once_and_within_the_limit_with_each_labels_newest_last(lab):
+    def kept_bytes():
+        return sum(file.stat().st_size for file in (folders.kept() / "files").iterdir())
+
+    three_runs = kept_bytes() + 6
+    superseded, newest, other = (
+        lab.run(*each, room=three_runs) for each in [(2.0, "pr"), (3.0, "pr"), (4.0, "b")]
+    )
+    assert kept_bytes() == three_runs < 1.01 * len(WEIGHTS)
+    assert [planning.kept_run(run.id) for run in (lab.main, newest, other)] == [lab.main, newest, other]
+    with pytest.raises(InputError, match="FARM_KEPT_LIMIT_GB"):
+        planning.kept_run(superseded.id)
+    (result,) = lab.run(5.0, "huge", room=10).results
+    assert result.status == "ok" and "is not kept" in result.warnings[0]
+
+
+def test_a_run_that_cannot_be_a_baseline_is_refused(lab):
+    with pytest.raises(InputError, match="only a run with a --label"):
+        lab.run(1.0, against=lab.run(1.0).id)
+    with pytest.raises(InputError, match="timed none of these"):
+        lab.gate(1.0, workload=Workload("other", Matmul()))
+    with pytest.raises(InputError, match="needs --against"):
+        planning.kept_run(None, 3)
+
+
+def test_a_label_stands_for_its_newest_finished_run(lab):
+    with Store() as store:
+        store.set_state(lab.run(2.0, "main").id, RunState.CANCELLED)
+    assert planning.kept_run("main") == lab.main
+
+
+def test_reports_and_compare_use_the_interleaved_pairs(lab, tmp_path):
+    run = lab.run(1.1, against="main")
+    with Store() as store:
+        assert compare(lab.main, run, store).pairs[0].drift is None
+        for name in ("r.xml", "r.md", "r.html", "r.csv"):
+            write_report(tmp_path / name, store, run)
+            assert "slower" in (tmp_path / name).read_text()
+    (suite,) = ElementTree.parse(tmp_path / "r.xml").getroot()
+    assert (suite.get("tests"), suite.get("failures")) == ("1", "1")
+    assert "slower (limit 3%)" in suite.find("testcase/failure").get("message")
+    visible = (tmp_path / "r.md").read_text().partition("<details>")[0]
+    assert (
+        visible.startswith("### The gate failed")
+        and "commit-1.0" in visible
+        and len(visible.splitlines()) < 12
+    )
