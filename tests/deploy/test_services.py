@@ -1,14 +1,17 @@
 import json
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import typer
 import yaml
 
+from farm.cli.main import app
 from tests.support.programs import lacking, need
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
@@ -72,3 +75,15 @@ def test_compose_accepts_its_file_which_publishes_only_on_loopback(tmp_path):
     (scrape,) = yaml.safe_load((DEPLOY / "prometheus/prometheus.yml").read_text())["scrape_configs"]
     (source,) = yaml.safe_load((DEPLOY / "grafana/datasources.yml").read_text())["datasources"]
     assert {*scrape["static_configs"][0]["targets"], source["url"].removeprefix("http://")} <= ports.keys()
+
+
+def test_the_workflows_commands_are_the_farms():
+    steps = yaml.safe_load((DEPLOY / "ci/benchmark.yml").read_text())["jobs"]["benchmark"]["steps"]
+    lines = [shlex.split(line) for step in steps for line in step.get("run", "").splitlines()]
+    parsed = [
+        typer.main.get_command(app).commands[name].make_context(name, arguments).params
+        for program, name, *arguments in lines
+        if program == "farm"
+    ]
+    assert [options.get("against") for options in parsed] == [None, "main", None]
+    assert parsed[0]["label"] == "main"
