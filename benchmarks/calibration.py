@@ -38,7 +38,7 @@ def main():
             for number in range(count):
                 for change, function in CHANGES.items():
                     run = fleet.run(suite(function), against="main", fail_on_regression=LIMIT_PERCENT)
-                    assert run.ok
+                    assert run.ok, [(result.status, result.error) for result in run.results]
                     together, apart = compare_kept(run), compare(main_run, replace(run, against=None))
                     outcome = judge(together, LIMIT_PERCENT).outcome
                     outcomes[change, "--against"][outcome] += 1

@@ -158,6 +158,8 @@ def _print_explanation(title: str, found: Explanation, top: int) -> None:
             "bold red",
         )
     print_line()
+    if found.launches:
+        _print_launches(found)
     print_table(("stage", "time"), [(name, wording.duration(s)) for name, s in found.build_seconds.items()])
     print_line()
     passes = [(entry.name, entry.calls, wording.duration(entry.seconds)) for entry in found.passes]
@@ -165,3 +167,25 @@ def _print_explanation(title: str, found: Explanation, top: int) -> None:
     print_line()
     for line in (found.source or "").splitlines():
         print_line(line.expandtabs())
+
+
+def _print_launches(found: Explanation) -> None:
+    rows = [
+        (
+            launch.name,
+            *(
+                "x".join(map(str, sizes)).removesuffix("x1").removesuffix("x1")
+                for sizes in (launch.grid, launch.block)
+            ),
+            "-" if launch.registers is None else launch.registers,
+            "-" if launch.spill_bytes is None else f"{launch.spill_bytes} B",
+            f"{launch.shared_bytes} B",
+            "-" if launch.occupancy is None else f"{launch.occupancy:.0%}",
+            f"!! {', '.join(launch.concerns)}" if launch.concerns else "",
+        )
+        for launch in found.launches
+    ]
+    print_table(("kernel", "grid", "block", "registers", "spills", "shared", "occupancy", "concerns"), rows)
+    how = "probed" if found.platform.gpu and found.platform.gpu.multiprocessors else "assumed"
+    print_line(f"Tiles are sized for {found.multiprocessors} multiprocessors, as {how}.")
+    print_line()

@@ -31,8 +31,8 @@ class Convolution:
         """An element of the image as if it had its padding, and zeros beyond that."""
         row, column = row - self.padding[0], column - self.padding[1]
         inside = tirx.all(row >= 0, row < self.image[1], column >= 0, column < self.image[2])
-        value = image(item, row, column, channel).astype(self.dtype)
-        return tirx.if_then_else(inside, value, tirx.const(0, self.dtype))
+        value = image(item, row, column, channel)
+        return tirx.if_then_else(inside, value, tirx.const(0, image.dtype)).astype(self.dtype)
 
 
 def convolution_of(builder: relax.BlockBuilder, call: ir.Call, layout: str) -> Convolution | None:
@@ -56,3 +56,22 @@ def convolution_of(builder: relax.BlockBuilder, call: ir.Call, layout: str) -> C
         int(attrs.groups),
         result.dtype,
     )
+
+
+def depthwise(builder: relax.BlockBuilder, image: relax.Expr, conv: Convolution) -> relax.Expr:
+    """With channels last."""
+
+    def compute(pixels: te.Tensor, w: te.Tensor) -> te.Tensor:
+        at = [te.reduce_axis((0, extent), name) for extent, name in zip(w.shape, ("ky", "kx"), strict=False)]
+
+        def element(item: Any, row: Any, column: Any, channel: Any) -> Any:
+            y, x = [
+                corner * conv.stride[axis] + at[axis] * conv.dilation[axis]
+                for axis, corner in enumerate((row, column))
+            ]
+            return te.sum(conv.padded(pixels, item, y, x, channel) * w(*at, channel).astype(conv.dtype), at)
+
+        return te.compute(conv.result, element, "result")
+
+    weights = rewrite.as_constant(conv.weights[:, 0].transpose(1, 2, 0))
+    return rewrite.kernel(builder, "depthwise_conv2d", compute, image, weights)

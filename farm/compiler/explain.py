@@ -5,6 +5,7 @@ from __future__ import annotations
 import tempfile
 import time
 from collections import Counter, defaultdict
+from dataclasses import replace
 from pathlib import Path
 
 import tvm
@@ -12,6 +13,7 @@ from tvm import IRModule
 
 from farm.compiler import codegen
 from farm.compiler.frontend.load import load
+from farm.compiler.gpu import generations, launches
 from farm.compiler.pipeline import compile_program, refuse_impossible
 from farm.core.artifact import LIBRARY, BuildRequest, Explanation, PassTime
 from farm.core.device import Backend
@@ -69,11 +71,18 @@ def explain(request: BuildRequest, source: bool = False) -> Explanation:
         )
     refuse_impossible(request)
     stages, clock = Stages(), _PassClock()
-    with tvm.transform.PassContext(instruments=[_Instrument(clock)]):
+    functions: dict[str, tvm.tirx.PrimFunc] = {}
+    with tvm.transform.PassContext(instruments=[launches.DeviceFunctions(functions), _Instrument(clock)]):
         program = load(request.workload, stages, with_reference=False)
         compiled = compile_program(program, request, stages)
     if request.platform.backend is Backend.CPU:  # LLVM writes its machine code only now.
         with stages("link"), tempfile.TemporaryDirectory(prefix="farm-explain-") as scratch:
             codegen.link(compiled.module, Path(scratch, LIBRARY), request.platform)
-    text = codegen.source(compiled.module, request.platform) if source else None
-    return Explanation(request.platform, compiled.kernels, clock.times(), stages.seconds, text)
+    platform = request.platform
+    text = codegen.source(compiled.module, platform) if source else None
+    found = Explanation(platform, compiled.kernels, clock.times(), stages.seconds, text)
+    if platform.backend is Backend.CPU:
+        return found
+    code = codegen.source(compiled.module, platform)
+    described = launches.describe(functions, compiled.kernels, code, platform)
+    return replace(found, launches=described, multiprocessors=generations.multiprocessors(platform))

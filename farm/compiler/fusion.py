@@ -12,6 +12,7 @@ from tvm import IRModule, ir, relax, tirx
 
 from farm.compiler import inspection, rewrite, winograd
 from farm.compiler.cpu import lowering
+from farm.compiler.gpu import lowering as gpu_lowering
 from farm.compiler.program import MAIN, Program
 from farm.core.device import Backend
 from farm.core.errors import Unsupported
@@ -49,6 +50,8 @@ def fuse(program: Program, platform: Platform, schedule: Schedule, stages: Stage
             mod = lowering.lower(mod, platform, program.algorithm)
         elif program.algorithm == "winograd":
             mod = rewrite.apply(mod, winograd.channels_first)
+        elif schedule is not Schedule.NAIVE and "mali" not in target.keys:
+            mod = gpu_lowering.lower(mod)
         # It fails on matmul(x, transpose(x)), which then does without.
         with contextlib.suppress(IndexError):
             mod = passes.FuseTransposeMatmul()(mod)

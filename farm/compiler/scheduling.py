@@ -11,7 +11,7 @@ from farm.compiler.cpu import schedule as cpu
 from farm.compiler.fusion import Fused
 from farm.core.artifact import BuildRequest, Kernel
 from farm.core.device import Backend
-from farm.core.workload import Schedule
+from farm.core.workload import Network, OnnxModel, Schedule
 
 Concern = Literal["unscheduled", "fallback"] | None
 
@@ -37,7 +37,9 @@ def schedule_kernel(func: tirx.PrimFunc, request: BuildRequest) -> tuple[tirx.Pr
 
         if inspection.is_threaded(func):
             return func, "as written", None
-        return schedule_for_gpu(func, request.platform, request.variant.schedule)
+        # A lone operator's tolerance allows one rounding, and a user's own kernel states its types.
+        in_float16 = isinstance(request.workload.definition, Network | OnnxModel)
+        return schedule_for_gpu(func, request.platform, request.variant.schedule, in_float16)
     if inspection.is_scheduled(func):
         return func, "as written", None
     if request.variant.schedule is Schedule.NAIVE:

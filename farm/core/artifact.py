@@ -144,6 +144,25 @@ class PassTime:
 
 
 @dataclass(frozen=True)
+class Launch:
+    """One of the GPU kernels that an operator consists of."""
+
+    name: str
+    operator: str
+    grid: tuple[int, ...]
+    block: tuple[int, ...]
+    """Sizes that are known only at run time count as 1."""
+    shared_bytes: int
+    global_loads: int
+    """How many values it loads from the GPU's memory, at most."""
+    registers: int | None = None
+    spill_bytes: int | None = None
+    occupancy: float | None = None
+    """The share of a multiprocessor's threads that it can keep resident. These three are CUDA's."""
+    concerns: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class Explanation:
     """How a workload is compiled for a platform."""
 
@@ -152,3 +171,5 @@ class Explanation:
     passes: tuple[PassTime, ...]
     build_seconds: Mapping[str, float]
     source: str | None = None
+    launches: tuple[Launch, ...] = ()
+    multiprocessors: int | None = None

@@ -22,6 +22,8 @@ class Gpu:
     is_cpu: bool = False
     """An OpenCL device that is no GPU, such as PoCL's."""
     float64: bool = True
+    multiprocessors: int = 0
+    """Or OpenCL's compute units. 0 where they were not counted."""
 
 
 @dataclass(frozen=True)

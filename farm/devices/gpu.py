@@ -67,6 +67,7 @@ def _read_gpu(facts: Mapping[str, str]) -> Gpu:
         max_shared_memory_bytes=int(facts["max_shared_memory_bytes"]),
         float16=bool(int(facts["float16"])),
         float64=bool(int(facts["float64"])),
+        multiprocessors=int(facts.get("compute_units", 0)),
         is_cpu=bool(int(facts["is_cpu"])),
     )
 

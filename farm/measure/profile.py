@@ -25,10 +25,11 @@ def profile(program: Loaded) -> Measured:
     program.retire_outputs()
     error = program.verify()
     program.pin_threads()
+    program.record()
     estimate = min(program.time(1, 1))
     kernels = program.artifact.kernels
     if program.artifact.kind == "function" and len(kernels) == 1:
-        seconds = statistics.median(program.time(*batches(estimate)))
+        seconds = statistics.median(program.time(*batches(estimate, on_gpu=program.on_gpu)))
         program.verify_after_timing(seconds)
         return Measured(seconds, None, error, kernels=(KernelTime(kernels[0], seconds),))
     wholes: list[float] = []
@@ -40,10 +41,14 @@ def profile(program: Loaded) -> Measured:
             for kernel in kernels:
                 parts[kernel.name].append(totals.get(kernel.name, 0.0) / kernel.calls)
             continue
-        wholes.append(statistics.median(program.time(*batches(estimate))))
+        wholes.append(statistics.median(program.time(*batches(estimate, on_gpu=program.on_gpu))))
         for kernel in kernels:
             known = parts[kernel.name]
-            plan = batches(min(known), KERNEL_SECONDS) if known else (1, 3 if estimate < SLOW_SECONDS else 1)
+            plan = (
+                batches(min(known), KERNEL_SECONDS, on_gpu=program.on_gpu)
+                if known
+                else (1, 3 if estimate < SLOW_SECONDS else 1)
+            )
             known.append(statistics.median(program.time_kernel(kernel.name, kernel.args, *plan)))
     program.verify_after_timing(estimate)
     times = tuple(KernelTime(kernel, statistics.median(parts[kernel.name])) for kernel in kernels)

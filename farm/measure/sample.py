@@ -17,6 +17,10 @@ SAMPLING_SECONDS = 0.2
 """A process's timings agree better with each other than with the next process's, so it stays short."""
 SHORTEST_SAMPLE_SECONDS = 100e-6
 """Quicker calls are timed in batches, or the clock and the synchronisation would be what is measured."""
+SHORTEST_GPU_SAMPLE_SECONDS = 4e-3
+"""Waking a Mali and waiting for it takes up to 0.3 ms."""
+GPU_WARM_UP_SECONDS = 0.3
+"""A GPU's governor raises its clock only after this much work."""
 MAX_CALLS_PER_SAMPLE = 256
 """An unbounded queue of empty kernels can exhaust a GPU driver."""
 MAX_SAMPLES = 100
@@ -26,10 +30,13 @@ SLOW_SECONDS = 0.3
 Poll = Callable[[], Telemetry | None]
 
 
-def batches(call_seconds: float, seconds: float = SAMPLING_SECONDS, cold: bool = False) -> tuple[int, int]:
+def batches(
+    call_seconds: float, seconds: float = SAMPLING_SECONDS, cold: bool = False, on_gpu: bool = False
+) -> tuple[int, int]:
     """Calls a sample, and samples."""
     call_seconds = max(call_seconds, 1e-9)
-    calls = 1 if cold else min(math.ceil(SHORTEST_SAMPLE_SECONDS / call_seconds), MAX_CALLS_PER_SAMPLE)
+    shortest = SHORTEST_GPU_SAMPLE_SECONDS if on_gpu else SHORTEST_SAMPLE_SECONDS
+    calls = 1 if cold else min(math.ceil(shortest / call_seconds), MAX_CALLS_PER_SAMPLE)
     samples = round(seconds / (calls * call_seconds))
     return calls, max(1, min(samples, MAX_COLD_SAMPLES if cold else MAX_SAMPLES))
 
@@ -45,7 +52,11 @@ def sample(program: Loaded, task: TimingTask, poll: Poll) -> Measured:
     program.pin_threads()
     program.pin_lone_thread(task.core)
     if estimate is not None:
-        plan = batches(estimate, task.sampling_seconds or SAMPLING_SECONDS, bool(task.cold_cache_bytes))
+        program.record()
+        _warm_up(program, estimate)
+        plan = batches(
+            estimate, task.sampling_seconds or SAMPLING_SECONDS, bool(task.cold_cache_bytes), program.on_gpu
+        )
         return _verified(program, _observed(program, *plan, task, poll))
     error = program.verify()
     accuracy = None if task.batches else program.accuracy()
@@ -66,9 +77,20 @@ def _first_process(
         process = _observed(program, 1, 1, task, poll)
         if process.samples_seconds[0] >= SAMPLING_SECONDS:
             return process
+    program.record()
     # The first call also starts threads and, on a GPU, compiles kernels.
     estimate = min(program.time(1, 3 if first_call_seconds < SAMPLING_SECONDS / 4 else 1))
-    return _observed(program, *batches(estimate, cold=bool(task.cold_cache_bytes)), task, poll)
+    estimate = _warm_up(program, estimate)
+    plan = batches(estimate, cold=bool(task.cold_cache_bytes), on_gpu=program.on_gpu)
+    return _observed(program, *plan, task, poll)
+
+
+def _warm_up(program: Loaded, call_seconds: float) -> float:
+    """Keeps a GPU busy, and returns what a call takes by then, without the wait that a lone call includes."""
+    end = time.monotonic() + GPU_WARM_UP_SECONDS
+    while program.on_gpu and call_seconds < SLOW_SECONDS and time.monotonic() < end:
+        call_seconds = min(program.time(*batches(call_seconds, GPU_WARM_UP_SECONDS / 4, on_gpu=True)))
+    return call_seconds
 
 
 def _verified(program: Loaded, process: Process, first_error: float | None = None) -> Measured:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import struct
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -50,6 +51,7 @@ class Loaded:
         self.deadline = time.monotonic() + place.seconds
         self.bytes_uploaded = 0
         self.core: int | None = None
+        self.replays = False
         self._remote = remote
         self._outputs: list[Array] = []
         # Freeing a remote object waits for the device while holding the GIL, which stalls every other
@@ -58,6 +60,7 @@ class Loaded:
         self._device = remote.device(str(place.backend), place.index)
         self._has_agent = place.folder is not None
         self._on_cpu = place.backend is Backend.CPU
+        self._backend = place.backend
         folder = self._folder = place.folder or self._upload()
         self._library = remote.load_module(f"{folder}/{library}")
         device_type = self._device.dlpack_device_type() % rpc.base.RPC_SESS_MASK
@@ -105,6 +108,23 @@ class Loaded:
         if self.artifact.kind == "model":
             self._kept[object()] = self._output_tensors()
 
+    @property
+    def on_gpu(self) -> bool:
+        return not self._on_cpu
+
+    def record(self) -> None:
+        """Time a model as one CUDA graph from here on, if its launches do not depend on its data."""
+        if not (self._has_agent and self._backend is Backend.CUDA and self.artifact.kind == "model"):
+            return
+        try:
+            begin = self._global("farm.begin_recording.cuda")
+        except AttributeError:  # The device has a TVM build of its own.
+            return
+        begin()
+        self._kept["recorded"] = self._module[self._function]
+        self._kept["recorded"](*self._passed)
+        self.replays = bool(self._global("farm.end_recording.cuda")())
+
     def verify_after_timing(self, call_seconds: float) -> float | None:
         """A function's outputs still hold an earlier call's answer, so it is called once more, afresh."""
         try:
@@ -122,6 +142,13 @@ class Loaded:
 
     def time(self, calls: int, samples: int, flush_bytes: int = 0) -> tuple[float, ...]:
         """By the device's clock, after one more call to warm up, synchronising after each sample."""
+        if self.replays:
+            # Without a module, TVM's timer takes a global function. Its Python wrapper cannot ask for that.
+            place = (self._device.dlpack_device_type() % rpc.base.RPC_SESS_MASK, self._device.index)
+            rest = (calls, samples, 0, 100, 0, 1, flush_bytes, "")
+            timer = self._global("runtime.RPCTimeEvaluator")(None, "farm.replay.cuda", *place, *rest)
+            self._kept[object()] = timer
+            return struct.unpack(f"{samples}d", timer())
         timer = self._kept[object()] = self._module.time_evaluator(
             self._function, self._device, number=calls, repeat=samples, cache_flush_bytes=flush_bytes
         )
@@ -148,8 +175,9 @@ class Loaded:
         return whole, {name: float(seconds) / (calls + 1) for seconds, name in lines}  # With the warm-up.
 
     def pin_threads(self, before_any_call: bool = False) -> None:
-        if self._has_agent:
-            if before_any_call and self._on_cpu:
+        """Not for a GPU: the launching threads of a machine's GPUs would all spin on its first core."""
+        if self._has_agent and self._on_cpu:
+            if before_any_call:
                 self._global("farm.start_threads")()
             self._global("farm.pin_threads")()
 

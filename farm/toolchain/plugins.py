@@ -28,18 +28,19 @@ _PLUGIN_CORE = (
     "launch.c",
     "memory.c",
     "module.c",
+    "recording.c",
     "tvm_calls.cc",
     "tvm_device.cc",
     "tvm_module.cc",
+    "tvm_recording.cc",
     "tvm_timer.cc",
 )
 
 
 def plugin(backend: Backend, arch: str) -> Path:
     """Load it after TVM's runtime libraries, whose symbols it needs to be global."""
-    sources = [
-        SOURCES / name for name in (*_PLUGIN_CORE, f"{backend}/{backend}_driver.c", *_discovery(backend))
-    ]
+    shared = [SOURCES / name for name in (*_PLUGIN_CORE, *_discovery(backend))]
+    sources = sorted({*shared, *SOURCES.glob(f"{backend}/*.c")})
     arguments: list[str | Path] = [*_FLAGS, *_PLUGIN_FLAGS, "-isystem", ffi_headers(), *sources]
     return zig.build_native(PLUGIN, SOURCES, "cc", arch, [*arguments, "-ldl", "-lpthread"])
 

@@ -1,13 +1,15 @@
-"""TVM's runtime libraries: this machine's from the installed packages, others' from official wheels."""
+"""Files out of wheels: TVM's runtime for each architecture, and compilers that only some devices need."""
 
 from __future__ import annotations
 
+import contextlib
 import os
 import platform
 import subprocess
 import sys
 import tempfile
 import zipfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import util
 from pathlib import Path
@@ -68,6 +70,26 @@ def runtime_libraries(arch: str) -> tuple[Path, ...]:
     return tuple(library for wheel in WHEELS for library in _unpacked(wheel, arch))
 
 
+def unpacked_packages(requirements: Sequence[str]) -> Path:
+    """A folder in the cache with these wheels for this machine, apart from the installed packages."""
+    folder = folders.cache() / "packages" / requirements[0].replace("==", "-")
+    if folder.exists():
+        return folder
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    supplied = os.environ.get("FARM_WHEELS")
+    source = ["--no-index", "--find-links", str(Path(supplied).expanduser())] if supplied else []
+    wanted = ["--no-deps", "--only-binary=:all:", *requirements]
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        if cause := _pip_failure(["pip", "install", *source, *wanted, "--target", f"{scratch}/new"]):
+            raise FarmError(
+                f"pip cannot fetch it ({cause}). Run `pip download {' '.join(wanted)}` where there is "
+                "internet, and put the files in the folder named by FARM_WHEELS"
+            )
+        with contextlib.suppress(OSError):  # Another build was quicker.
+            Path(scratch, "new").rename(folder)
+    return folder
+
+
 def _installed(library: str) -> Path:
     own_build = os.environ.get("TVM_LIBRARY_PATH")
     if own_build and (path := Path(own_build, Path(library).name)).exists():
@@ -103,20 +125,18 @@ def _how_to_supply(wheel: Wheel, arch: str) -> str:
 
 
 def _download(wheel: Wheel, arch: str, folder: Path) -> Path:
-    command = [sys.executable, "-m", *_pip_arguments(wheel, arch), "--disable-pip-version-check"]
+    if cause := _pip_failure([*_pip_arguments(wheel, arch), "--dest", str(folder)]):
+        raise FarmError(f"pip cannot fetch {wheel.requirement} ({cause}). {_how_to_supply(wheel, arch)}")
+    return folder
+
+
+def _pip_failure(arguments: Sequence[str]) -> str | None:
+    command = [sys.executable, "-m", *arguments, "--disable-pip-version-check", "--no-input", "--quiet"]
     try:
-        done = subprocess.run(
-            [*command, "--no-input", "--quiet", "--dest", folder],
-            capture_output=True,
-            text=True,
-            timeout=DOWNLOAD_LIMIT_SECONDS,
-        )
-        if done.returncode == 0:
-            return folder
-        cause = done.stderr.strip().rpartition("\n")[2]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=DOWNLOAD_LIMIT_SECONDS)
     except subprocess.TimeoutExpired:
-        cause = f"no end within {DOWNLOAD_LIMIT_SECONDS} s"
-    raise FarmError(f"pip cannot fetch {wheel.requirement} ({cause}). {_how_to_supply(wheel, arch)}")
+        return f"no end within {DOWNLOAD_LIMIT_SECONDS} s"
+    return done.stderr.strip().rpartition("\n")[2] or "it gave no reason" if done.returncode else None
 
 
 def _pinned_file(wheel: Wheel, arch: str, folder: Path) -> Path:

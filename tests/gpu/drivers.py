@@ -1,7 +1,10 @@
-"""Builds the stand-in drivers. They compute nothing, so no result that comes from them is ever verified."""
+"""Builds the stand-in drivers. Only CUDA's computes anything, and only with `Emulator`'s nvcc."""
 
 import functools
+import hashlib
+import shlex
 import shutil
+import sys
 from importlib import util
 from pathlib import Path
 
@@ -32,12 +35,13 @@ def _library(name, source, *options):
 @functools.cache
 def opencl():
     need("/usr/include/CL/cl.h", "opencl-c-headers")
-    return _library("libmali.so", "opencl.c", "-idirafter", "/usr/include")
+    return _library("libmali.so", "opencl.c", "-Wl,-z,lazy", "-idirafter", "/usr/include")
 
 
 @functools.cache
 def cuda():
-    return _library("libcuda.so.1", "cuda.c", "-isystem", cuda_headers())
+    emulation = ["-O2", "-Wl,-Bsymbolic", SOURCES / "threads.c", SOURCES / "memory.c"]
+    return _library("libcuda.so.1", "cuda.c", "-isystem", cuda_headers(), *emulation)
 
 
 @functools.cache
@@ -63,3 +67,25 @@ class StandIn:
 
     def calls(self, start=""):
         return [line for line in self._log.read_text().splitlines() if line.startswith(start)]
+
+
+class Emulator(StandIn):
+    """A CUDA GPU on this CPU. Build with `nvcc` as FARM_NVCC, and start through `program`."""
+
+    def __init__(self, folder):
+        super().__init__(folder, cuda())
+        need("clang++", "clang")
+        script = Path(__file__).with_name("emulator") / "nvcc.py"
+        # Its path is part of each artifact's key, so artifacts are kept until the emulator changes.
+        digest = hashlib.sha256(cuda().read_bytes())
+        for file in sorted([script, *script.parent.glob("include/*")]):
+            digest.update(file.read_bytes())
+        self.nvcc = cuda().with_name(f"nvcc-{digest.hexdigest()[:12]}")
+        self.program = folder / "emulate"
+        variables = [f"{name}={value}" for name, value in self.variables.items()]
+        for program, command in (
+            (self.nvcc, [sys.executable, str(script), str(cuda())]),
+            (self.program, [shutil.which("env"), *variables]),
+        ):
+            program.write_text(f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n')
+            program.chmod(0o755)

@@ -162,3 +162,65 @@ def overrun():
 
 def same(a):
     return a
+
+
+def transformer(dtype="float32"):
+    """One encoder layer, with its normalisation and GELU spelled out as exporters do."""
+    random, tokens, width, heads = np.random.default_rng(0), 24, 64, 4
+    builder, op = relax.BlockBuilder(), relax.op
+
+    def number(value):
+        return relax.const(value, dtype)
+
+    def linear(x, inputs, outputs):
+        weights, bias = (random.normal(0, inputs**-0.5, shape) for shape in ((inputs, outputs), outputs))
+        return op.add(op.matmul(x, number(weights.astype(dtype))), number(bias.astype(dtype)))
+
+    def normalised(x):
+        x = builder.emit(x)
+        centred = builder.emit(op.subtract(x, op.mean(x, -1, keepdims=True)))
+        variance = op.mean(op.power(centred, number(2)), -1, keepdims=True)
+        return builder.emit(op.divide(centred, op.sqrt(op.add(variance, number(1e-3)))))
+
+    x = relax.Var("x", relax.TensorType((1, tokens, width), dtype))
+    with builder.function("main", [x]):
+        with builder.dataflow():
+            query, key, value = (
+                op.permute_dims(
+                    op.reshape(builder.emit(linear(x, width, width)), (1, tokens, heads, 16)), order
+                )
+                for order in ([0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3])
+            )
+            mixed = op.matmul(op.nn.softmax(op.divide(op.matmul(query, key), number(4))), value)
+            joined = op.reshape(builder.emit(op.permute_dims(mixed, [0, 2, 1, 3])), (1, tokens, width))
+            middle = normalised(op.add(x, linear(joined, width, width)))
+            wide = builder.emit(linear(middle, width, 4 * width))
+            gate = op.add(op.erf(op.divide(wide, number(2**0.5))), number(1))
+            active = op.multiply(op.multiply(wide, number(0.5)), gate)
+            output = builder.emit_output(normalised(op.add(middle, linear(active, 4 * width, width))))
+        builder.emit_func_output(output)
+    return builder.get()
+
+
+def half_transformer():
+    return transformer("float16")
+
+
+def two_stagings(width):
+    """Reverses a row twice, each time through dynamic shared memory of its own."""
+
+    @T.prim_func(s_tir=True)
+    def main(a: T.Buffer((width,), "float32"), b: T.Buffer((width,), "float32")):
+        for thread in T.thread_binding(32, "threadIdx.x"):
+            first = T.alloc_buffer((width,), "float32", scope="shared.dyn")
+            second = T.alloc_buffer((width,), "float32", scope="shared.dyn")
+            for step in range(width // 32):
+                first[step * 32 + thread] = a[step * 32 + thread]
+            for step in range(width // 32):
+                b[step * 32 + thread] = first[width - 1 - step * 32 - thread]
+            for step in range(width // 32):
+                second[step * 32 + thread] = b[step * 32 + thread]
+            for step in range(width // 32):
+                b[step * 32 + thread] = second[width - 1 - step * 32 - thread]
+
+    return main

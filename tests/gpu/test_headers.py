@@ -31,7 +31,7 @@ def clang(*arguments, source=None):
 @pytest.mark.parametrize("backend", [Backend.CUDA, Backend.OPENCL])
 def test_a_back_end_compiles_against_the_vendors_header(backend):
     sources = sorted(SOURCES.glob(f"{backend}/*.c"))
-    assert len(sources) == 3
+    assert len(sources) >= 3
     clang("-fsyntax-only", *vendor_header(backend), *sources)
 
 

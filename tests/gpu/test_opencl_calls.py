@@ -115,3 +115,39 @@ def test_the_queue_is_bounded_however_many_launches_a_client_asks_for(mali):
     launches = [batch.count("clEnqueueNDRangeKernel") for batch in batches]
     assert sum(launches) == 10_001
     assert max(launches) <= 4096
+
+
+def launch(variables, times=1):
+    with session(Backend.OPENCL, variables) as opened:
+        work = opened.load_bytes(modules.module(modules.kernel()))["work"]
+        for _ in range(times):
+            work(1, 1)
+        opened.device.sync()
+
+
+def test_the_gpu_is_set_to_work_while_a_model_is_still_being_queued(mali):
+    launch(mali.variables, 40)
+    steps = "".join("f" if call == "clFlush" else "k" for call in mali.calls(("clFlush", "clEnqueueND")))
+    assert [len(run) for run in steps.split("f")] == [1, 16, 16, 7]
+    assert len(mali.calls("clReleaseEvent")) == 40
+
+
+def test_a_kernel_that_the_driver_killed_is_an_error_that_names_the_watchdog(mali):
+    with pytest.raises(Exception, match=r"CL_OUT_OF_RESOURCES.*the driver stopped it.*watchdog"):
+        launch(mali.variables | {"STANDIN_KILLED": "-5"})
+
+
+def test_a_program_is_compiled_once_for_all_processes_of_one_driver(mali, tmp_path):
+    variables = mali.variables | {"FARM_GPU_CACHE": str(tmp_path / "kernels")}
+
+    def compiles(**changes):
+        before = len(mali.calls("clCreateProgramWithSource"))
+        launch(variables | changes)
+        return len(mali.calls("clCreateProgramWithSource")) - before
+
+    assert [compiles(), compiles()] == [1, 0]
+    assert mali.calls("binary") == ["binary machine code"]
+    (file,) = (tmp_path / "kernels").iterdir()
+    file.write_bytes(file.read_bytes()[:-1] + b"!")
+    assert [compiles(), compiles(), compiles(STANDIN_DRIVER="3.0")] == [1, 0, 1]
+    assert compiles(STANDIN_FAIL="clCreateProgramWithBinary:-42") == 1

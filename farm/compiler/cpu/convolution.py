@@ -9,7 +9,7 @@ from typing import Any
 from tvm import ir, relax, te
 
 from farm.compiler import rewrite, winograd
-from farm.compiler.convolution import Convolution, convolution_of
+from farm.compiler.convolution import Convolution, convolution_of, depthwise
 from farm.compiler.cpu import products
 from farm.compiler.cpu.machine import Machine, product_tile
 from farm.compiler.cpu.products import Index
@@ -38,7 +38,7 @@ def conv2d(machine: Machine, builder: relax.BlockBuilder, call: ir.Call) -> rela
     if conv is None:
         return None
     if conv.groups == conv.image[3] == conv.result[3]:
-        return _depthwise(builder, call.args[0], conv)
+        return depthwise(builder, call.args[0], conv)
     return _direct(machine, builder, call.args[0], conv)
 
 
@@ -71,23 +71,6 @@ def _direct(
         )
 
     return rewrite.kernel(builder, "conv2d", compute, image, rewrite.as_constant(panels))
-
-
-def _depthwise(builder: relax.BlockBuilder, image: relax.Expr, conv: Convolution) -> relax.Expr:
-    def compute(pixels: te.Tensor, w: te.Tensor) -> te.Tensor:
-        at = [te.reduce_axis((0, extent), name) for extent, name in zip(w.shape, ("ky", "kx"), strict=False)]
-
-        def element(item: Index, row: Index, column: Index, channel: Index) -> Any:
-            y, x = [
-                corner * conv.stride[axis] + at[axis] * conv.dilation[axis]
-                for axis, corner in enumerate((row, column))
-            ]
-            return te.sum(conv.padded(pixels, item, y, x, channel) * w(*at, channel).astype(conv.dtype), at)
-
-        return te.compute(conv.result, element, "result")
-
-    weights = rewrite.as_constant(conv.weights[:, 0].transpose(1, 2, 0))
-    return rewrite.kernel(builder, "depthwise_conv2d", compute, image, weights)
 
 
 def _direct_cycles(machine: Machine, conv: Convolution) -> float:

@@ -6,8 +6,8 @@ from functools import partial
 
 from tvm import IRModule, ir, relax
 
-from farm.compiler import rewrite
-from farm.compiler.cpu import as_conv2d, convolution, layout, products
+from farm.compiler import as_conv2d, layout, rewrite
+from farm.compiler.cpu import convolution, products
 from farm.compiler.cpu.machine import Machine, machine_of
 from farm.compiler.inspection import operator_name
 from farm.compiler.program import Algorithm

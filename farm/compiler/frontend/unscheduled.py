@@ -108,7 +108,9 @@ def _run(program: Program, mod: IRModule, file: Path, limit: int) -> None:
         if isinstance(func, tirx.PrimFunc):
             serial = func.with_body(tvm_ffi.structural_map(func.body, (tirx.For, _serial)))
             mod[variable] = serial.without_attr("target")
-    built = tvm.compile(mod, "llvm")
+    # Without these instructions, x86's just-in-time compiler never finishes some float16 kernels.
+    features = ["+f16c"] if "f16c" in Path("/proc/cpuinfo").read_text().split() else []
+    built = tvm.compile(mod, tvm.target.Target({"kind": "llvm", "mattr": features}))
     arrays = [
         program.case.inputs.get(index, np.zeros(arg.shape, arg.dtype))
         for index, arg in enumerate(program.case.args)

@@ -10,30 +10,52 @@ import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from importlib import util
 from pathlib import Path
-from typing import Any
 
+from farm.compiler.gpu import nvrtc
 from farm.core.errors import BuildFailed, Unsupported
 from farm.core.platform import Gpu, Platform
 
 NVCC_VARIABLE = "FARM_NVCC"
 
-# As in TVM's own builds, so that timings compare with them.
-_OPTIONS = ("--use_fast_math",)
+# All of --use_fast_math but its functions, of which powf is NaN for any negative base.
+_OPTIONS = ("--ftz=true", "--prec-div=false", "--prec-sqrt=false", "--fmad=true", "--ptxas-options=-v")
 _NVCC_SECONDS = 900
 _LOG_CHARACTERS = 1500
 # From CUDA 11 on, a driver loads cubins from any toolkit of its own major version.
 _FIRST_MINOR_COMPATIBLE = 11
 # Jetsons promise no binary compatibility, with each other or with desktop GPUs.
 _TEGRA = {(5, 3), (6, 2), (7, 2), (8, 7), (10, 1), (11, 0)}
-# TVM's source expects these from the host's headers, which NVRTC does not have.
-_NVRTC_PRELUDE = """\
-#include <cuda/std/cstdint>
-#include <cuda/std/limits>
-using namespace cuda::std;
-#define INFINITY (cuda::std::numeric_limits<float>::infinity())
-"""
+# nvcc refuses a newer g++, though it only preprocesses with it. By the first release that takes each.
+_NEWEST_GCC = {(0, 0): 8, (11, 0): 9, (11, 1): 10, (11, 4): 11, (12, 0): 12, (12, 4): 13, (12, 8): 14}
+_OLDEST_GCC = 5
+_USAGE = re.compile(
+    r"Function properties for (\w+)\n\D*(\d+) bytes stack frame, (\d+) bytes spill stores.*\n"
+    r".*Used (\d+) registers(?:.*?(\d+) bytes smem)?"
+)
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What the assembler reports of one kernel."""
+
+    registers: int
+    spill_bytes: int
+    stack_bytes: int
+    shared_bytes: int
+
+
+@dataclass(frozen=True)
+class Cubin:
+    content: bytes
+    log: str
+
+    @property
+    def usage(self) -> dict[str, Usage]:
+        return {
+            name: Usage(int(registers), int(spilled), int(stack), int(shared or 0))
+            for name, stack, spilled, registers, shared in _USAGE.findall(self.log)
+        }
 
 
 @dataclass(frozen=True)
@@ -41,14 +63,18 @@ class Compiler:
     name: str
     version: tuple[int, int]
     architectures: frozenset[int]
-    compile: Callable[[str, str], bytes]
+    compile: Callable[[str, str], Cubin]
     """From source and an architecture such as `sm_87`."""
 
     def __str__(self) -> str:
         return "{} {}.{}".format(self.name, *self.version)
 
 
-def compile_source(source: str, platform: Platform) -> bytes:
+def is_available() -> bool:
+    return bool(os.environ.get(NVCC_VARIABLE) or nvrtc.installed() or shutil.which("nvcc"))
+
+
+def compile_source(source: str, platform: Platform) -> Cubin:
     return choose_compiler(platform).compile(source, str(platform.target["arch"]))
 
 
@@ -62,7 +88,7 @@ def choose_compiler(platform: Platform) -> Compiler:
     if gpu is not None:
         _check_generation(arch, divmod(number, 10), parts[2] == "a", gpu)
     problems = []
-    for compiler in _compilers():
+    for compiler in _compilers(number, gpu):
         if number not in compiler.architectures:
             problems.append(f"{compiler} does not compile for {arch}")
         elif gpu is not None and not _driver_loads(gpu.driver, compiler.version):
@@ -99,14 +125,24 @@ def _driver_loads(driver: str, toolkit: tuple[int, int]) -> bool:
     return toolkit <= (major, minor) or toolkit[0] == major >= _FIRST_MINOR_COMPATIBLE
 
 
-def _compilers() -> Iterator[Compiler]:
+def _compilers(arch: int, gpu: Gpu | None) -> Iterator[Compiler]:
     """A named nvcc comes first, but one farm can have devices that need another."""
     if named := os.environ.get(NVCC_VARIABLE):
         yield _nvcc(named)
-    if nvrtc := _nvrtc():
-        yield nvrtc
+    if installed := nvrtc.installed():
+        yield _nvrtc(installed)
     if on_path := shutil.which("nvcc"):
         yield _nvcc(on_path)
+    for release in nvrtc.OTHER_RELEASES if installed else ():
+        if arch in release.architectures and (gpu is None or _driver_loads(gpu.driver, release.version)):
+            yield _nvrtc(nvrtc.fetched(release))
+
+
+def _nvrtc(library: nvrtc.Nvrtc) -> Compiler:
+    def compile_with(source: str, arch: str) -> Cubin:
+        return Cubin(*library.compile(source, arch, _OPTIONS))
+
+    return Compiler("NVRTC", library.version, library.architectures, compile_with)
 
 
 def _nvcc(program: str) -> Compiler:
@@ -115,16 +151,27 @@ def _nvcc(program: str) -> Compiler:
         raise BuildFailed(f"{program} prints no CUDA release for --version; set {NVCC_VARIABLE} to an nvcc")
     # --list-gpu-code would be neater, but CUDA 10, which a Jetson Nano needs, lacks it.
     known = re.findall(r"'sm_(\d+)'", _run([program, "--help"]))
-    compile_with = functools.partial(_compile_with_nvcc, program)
-    return Compiler("nvcc", (int(version[1]), int(version[2])), frozenset(map(int, known)), compile_with)
+    release = (int(version[1]), int(version[2]))
+    compile_with = functools.partial(_compile_with_nvcc, program, release)
+    return Compiler("nvcc", release, frozenset(map(int, known)), compile_with)
 
 
-def _compile_with_nvcc(program: str, source: str, arch: str) -> bytes:
+def _compile_with_nvcc(program: str, release: tuple[int, int], source: str, arch: str) -> Cubin:
+    newest = max(gcc for first, gcc in _NEWEST_GCC.items() if first <= release)
+    hosts = filter(None, (shutil.which(f"g++-{gcc}") for gcc in range(newest, _OLDEST_GCC - 1, -1)))
+    options = [*_OPTIONS, *(["-ccbin", host] if (host := next(hosts, None)) else [])]
     with tempfile.TemporaryDirectory(prefix="farm-nvcc-") as scratch:
         kernels, cubin = Path(scratch, "kernels.cu"), Path(scratch, "kernels.cubin")
         kernels.write_text(source)
-        _run([program, "--cubin", f"-arch={arch}", *_OPTIONS, "-o", str(cubin), str(kernels)])
-        return cubin.read_bytes()
+        try:
+            log = _run([program, "--cubin", f"-arch={arch}", *options, "-o", str(cubin), str(kernels)])
+        except BuildFailed as error:
+            if "unsupported GNU version" not in str(error):
+                raise
+            raise BuildFailed(
+                f"{program} needs g++ {newest} or older; put one on the controller's PATH as g++-{newest}"
+            ) from None
+        return Cubin(cubin.read_bytes(), log)
 
 
 def _run(command: list[str]) -> str:
@@ -136,71 +183,4 @@ def _run(command: list[str]) -> str:
         ) from None
     if done.returncode:
         raise BuildFailed(f"{command[0]} failed: {(done.stderr or done.stdout).strip()[:_LOG_CHARACTERS]}")
-    return done.stdout
-
-
-@functools.cache
-def _nvrtc() -> Compiler | None:
-    """From the `cuda` extra. TVM's own wrapper cannot be used: it insists on an installed toolkit."""
-    try:
-        from cuda.bindings import nvrtc
-
-        major, minor = _checked(nvrtc.nvrtcVersion())
-        (known,) = _checked(nvrtc.nvrtcGetSupportedArchs())
-        includes = [_header_folder(package) for package in ("nvidia.cuda_runtime", "nvidia.cuda_cccl")]
-    except (ImportError, RuntimeError):  # The bindings raise the latter when the library is missing.
-        return None
-    compile_with = functools.partial(_compile_with_nvrtc, nvrtc, includes)
-    return Compiler("NVRTC", (major, minor), frozenset(known), compile_with)
-
-
-def _header_folder(package: str) -> Path:
-    spec = util.find_spec(package)
-    if spec is None or not spec.submodule_search_locations:
-        raise ImportError(package)
-    return Path(next(iter(spec.submodule_search_locations)), "include")
-
-
-def _tensor_core_headers() -> Path:
-    try:
-        return _header_folder("nvidia.cuda_nvcc")
-    except ImportError:
-        raise BuildFailed(
-            "the headers for tensor cores are missing; run `pip install nvidia-cuda-nvcc-cu12`"
-        ) from None
-
-
-def _compile_with_nvrtc(nvrtc: Any, includes: list[Path], source: str, arch: str) -> bytes:
-    if "#include <mma.h>" in source:
-        includes = [*includes, _tensor_core_headers()]
-    text = _NVRTC_PRELUDE + source.replace("#include <cuda.h>", "")
-    options = [
-        f"--gpu-architecture={arch}",
-        "-default-device",
-        *_OPTIONS,
-        *(f"-I{path}" for path in includes),
-    ]
-    (program,) = _checked(nvrtc.nvrtcCreateProgram(text.encode(), b"kernels.cu", 0, None, None))
-    try:
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), list(map(os.fsencode, options)))
-        if int(status):
-            log = _fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
-            reason = log.rstrip(b"\0").decode(errors="replace").strip()[:_LOG_CHARACTERS]
-            raise BuildFailed(f"NVRTC cannot compile the kernels for {arch}: {reason}")
-        return _fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
-    finally:
-        nvrtc.nvrtcDestroyProgram(program)
-
-
-def _fetch(program: Any, get_size: Callable[..., Any], get: Callable[..., Any]) -> bytes:
-    (size,) = _checked(get_size(program))
-    content = bytearray(size)
-    _checked(get(program, content))
-    return bytes(content)
-
-
-def _checked(returned: tuple[Any, ...]) -> list[Any]:
-    status, *values = returned
-    if int(status):
-        raise BuildFailed(f"NVRTC failed with {status.name}")
-    return values
+    return done.stdout + done.stderr

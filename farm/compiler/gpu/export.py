@@ -53,7 +53,7 @@ def _pack_with_cubins(
         if code.format != "cuda":
             return code
         return dataclasses.replace(
-            code, format="cubin", code=cubin.compile_source(code.code.decode(), platform)
+            code, format="cubin", code=cubin.compile_source(code.code.decode(), platform).content
         )
 
     imports = tvm.get_global_func("runtime.ModulePackImportsToTensor")(module).numpy().tobytes()

@@ -9,26 +9,13 @@ import tvm
 from tvm import IRModule, ir, s_tir, tirx
 
 from farm.compiler import inspection
-from farm.compiler.gpu import threads
+from farm.compiler.gpu import generations, threads
 from farm.core.device import Backend
 from farm.core.platform import Platform
 
 # TVM's `cuda` target leaves both limits open; every CUDA GPU has these.
 _CUDA_THREADS = 1024
 _CUDA_SHARED_BYTES = 48 * 1024
-# What a kernel can have on request, for a GPU that was not probed.
-_CUDA_TOTAL_SHARED_KIB = {
-    70: 96,
-    72: 96,
-    75: 64,
-    80: 163,
-    86: 99,
-    87: 163,
-    89: 99,
-    90: 227,
-    100: 227,
-    120: 99,
-}
 
 
 @dataclass(frozen=True)
@@ -50,7 +37,7 @@ def allowed(platform: Platform) -> WorkGroup:
     gpu = platform.gpu
     if platform.backend is Backend.CUDA and shared >= _CUDA_SHARED_BYTES:
         shared = _CUDA_SHARED_BYTES
-        total = gpu.max_shared_memory_bytes if gpu else _total_shared_bytes(str(attributes["arch"]))
+        total = gpu.max_shared_memory_bytes if gpu else generations.of(platform).shared_kib * 1024
     if gpu is None:
         return WorkGroup(most_threads, shared, total)
     most = gpu.max_shared_memory_bytes
@@ -59,11 +46,15 @@ def allowed(platform: Platform) -> WorkGroup:
 
 def needed(func: tirx.PrimFunc) -> WorkGroup:
     """The most that any of its kernels uses. A size known only at run time is the plug-in's to check."""
-    kernels, _ = threads.launches(_with_buffers_sized(func))
+    sized = with_buffers_sized(func)
+    if any(each.buffer.scope() == "shared.dyn" for each in inspection.find(sized.body, tirx.AllocBuffer)):
+        kernels = _lowered_kernels(func)
+    else:
+        kernels, _ = threads.launches(sized)
     return WorkGroup(
         max(map(_threads, kernels), default=0),
-        max((_shared_bytes(kernel, ("shared",)) for kernel in kernels), default=0),
-        max((_shared_bytes(kernel, ("shared", "shared.dyn")) for kernel in kernels), default=0),
+        max((shared_bytes(kernel, ("shared",)) for kernel in kernels), default=0),
+        max((shared_bytes(kernel, ("shared", "shared.dyn")) for kernel in kernels), default=0),
     )
 
 
@@ -80,12 +71,7 @@ def excess(func: tirx.PrimFunc, limit: WorkGroup) -> str | None:
     return None
 
 
-def _total_shared_bytes(arch: str) -> int:
-    kib = _CUDA_TOTAL_SHARED_KIB.get(int(arch.removeprefix("sm_").rstrip("af")), 0)
-    return max(_CUDA_SHARED_BYTES, kib * 1024)
-
-
-def _with_buffers_sized(func: tirx.PrimFunc) -> tirx.PrimFunc:
+def with_buffers_sized(func: tirx.PrimFunc) -> tirx.PrimFunc:
     """A staging buffer has its source's whole shape until these passes cut it down to what is used."""
     passes = s_tir.transform
     steps = [
@@ -100,7 +86,15 @@ def _with_buffers_sized(func: tirx.PrimFunc) -> tirx.PrimFunc:
     return tvm.transform.Sequential(steps)(IRModule({"main": func}))["main"]
 
 
-def _fixed(size: ir.Expr) -> int:
+def _lowered_kernels(func: tirx.PrimFunc) -> list[tirx.Stmt]:
+    """Late in lowering, TVM lays dynamic shared buffers over those that are no longer needed."""
+    target = tvm.target.Target({"kind": "cuda", "arch": "sm_80"}, host="llvm")
+    mod = tirx.transform.BindTarget(target)(IRModule({"main": func.with_attr("global_symbol", "main")}))
+    lowered = tirx.get_tir_pipeline("default")[0](mod)
+    return [each.body for each in lowered.functions.values() if threads.launches(each)[0]]
+
+
+def fixed(size: ir.Expr) -> int:
     return int(size) if isinstance(size, tirx.IntImm) else 1
 
 
@@ -108,11 +102,11 @@ def _threads(kernel: tirx.Stmt) -> int:
     extents: dict[str, int] = {}
     for name, extent in filter(None, map(threads.thread_axis, inspection.find(kernel, tirx.Stmt))):
         if name.startswith("threadIdx"):
-            extents[name] = max(extents.get(name, 1), _fixed(extent))
+            extents[name] = max(extents.get(name, 1), fixed(extent))
     return math.prod(extents.values())
 
 
-def _shared_bytes(kernel: tirx.Stmt, scopes: tuple[str, ...]) -> int:
+def shared_bytes(kernel: tirx.Stmt, scopes: tuple[str, ...]) -> int:
     buffers = [allocation.buffer for allocation in inspection.find(kernel, tirx.AllocBuffer)]
     total = sum(_bytes(buffer) for buffer in buffers if buffer.scope() in scopes)
     # A later pass gives each sum across threads one shared element for each thread.
@@ -121,7 +115,7 @@ def _shared_bytes(kernel: tirx.Stmt, scopes: tuple[str, ...]) -> int:
 
 
 def _bytes(buffer: tirx.Buffer) -> int:
-    elements = math.prod(map(_fixed, buffer.shape))
+    elements = math.prod(map(fixed, buffer.shape))
     if len(buffer.strides):  # Rows are padded against bank conflicts.
-        elements = _fixed(buffer.shape[0]) * _fixed(buffer.strides[0])
+        elements = fixed(buffer.shape[0]) * fixed(buffer.strides[0])
     return elements * int(tvm.DataType(str(buffer.dtype)).itemsize)

@@ -16,7 +16,7 @@ from tvm import ir, s_tir, tirx
 from tvm.s_tir.dlight import normalize_prim_func
 
 from farm.compiler import inspection
-from farm.compiler.gpu import threads
+from farm.compiler.gpu import half_sums, threads
 
 # A kernel that needs many registers is allowed smaller work groups than the device's largest.
 WORK_GROUP = 64
@@ -28,6 +28,8 @@ _ROWS = (4, 3, 2, 1)
 _SCALAR_COLUMNS = (7, 6, 5, 3, 2, 1)
 _LONGEST_UNROLLED = 7
 _MOST_LOADED = 32
+_LARGEST_DEPTHWISE = 25
+_LARGEST_PATCH = 48
 # One thread does a pooling window by itself. Longer reductions are better shared among threads.
 _LARGEST_WINDOW = 64
 
@@ -49,8 +51,11 @@ class _Reduction:
     is_product: bool
 
 
-def schedule(func: tirx.PrimFunc, group: int) -> tuple[tirx.PrimFunc, str] | None:
-    """The function and its rule's name, or None if TVM's general rules suit it better."""
+def schedule(func: tirx.PrimFunc, group: int, in_float16: bool = False) -> tuple[tirx.PrimFunc, str] | None:
+    """The function and its rule's name, or None if TVM's general rules suit it better.
+
+    With `in_float16`, short runs of float16 products are summed in float16.
+    """
     sch = s_tir.Schedule(func)
     stages = normalize_prim_func(sch) or []
     axes = [axis for stage in stages for axis in stage.iters]
@@ -65,10 +70,13 @@ def schedule(func: tirx.PrimFunc, group: int) -> tuple[tirx.PrimFunc, str] | Non
         if not stage.is_reduction():
             _inline(sch, stage.block_rv)
     for stage in sums:
-        _tile(sch, _describe(sch, stage), group)
+        reduction = _describe(sch, stage)
+        unrolled = (_tile_depthwise if _is_depthwise(reduction) else _tile)(sch, reduction, group)
+        for loop in unrolled if in_float16 else ():
+            sch.annotate(loop, half_sums.MARK, 1)
     for block in sch.get_child_blocks(sch.get_sblock("root")):
         threads.bind_block(sch, block, group)
-    return sch.mod["main"], name
+    return half_sums.apply(sch.mod["main"]) if in_float16 else sch.mod["main"], name
 
 
 def _describe(sch: s_tir.Schedule, stage: Any) -> _Reduction:
@@ -90,6 +98,8 @@ def _rule_name(sch: s_tir.Schedule, reductions: list[_Reduction]) -> str:
     products = [reduction for reduction in reductions if reduction.is_product]
     if not products:
         return "mali-window"
+    if all(map(_is_depthwise, products)):
+        return "mali-depthwise"
     # By its axes alone, a 1x1 convolution is a matrix product.
     if any(len(each.reduced) > 1 or "conv" in sch.get(each.block).name_hint for each in products):
         return "mali-conv"
@@ -105,20 +115,70 @@ def _inline(sch: s_tir.Schedule, block: Any) -> None:
             sch.compute_inline(block)
 
 
-def _tile(sch: s_tir.Schedule, reduction: _Reduction, group: int) -> None:
-    block, lanes = reduction.block, _lanes(reduction)
-    store = sch.cache_write(block, 0, "local")
+def _split(sch: s_tir.Schedule, reduction: _Reduction, sizes: list[int]) -> tuple[Any, list[Any], list[Any]]:
+    """The block that stores a tile of these sizes, the loops over tiles, and those within one."""
+    store = sch.cache_write(reduction.block, 0, "local")
     for epilogue in sch.get_consumers(store):
         with contextlib.suppress(s_tir.ScheduleError):  # It broadcasts or sums, so it is a kernel.
             sch.reverse_compute_inline(epilogue)
-
     outer: list[Any] = []
     tile: list[Any] = []
-    for axis in reduction.spatial:
-        size = _tile_size(reduction, axis, lanes)
+    for axis, size in zip(reduction.spatial, sizes, strict=True):
         outside, *inside = sch.split(axis.loop, [None, size]) if size > 1 else [axis.loop]
         outer.append(outside)
         tile += inside
+    return store, outer, tile
+
+
+def _is_depthwise(reduction: _Reduction) -> bool:
+    """A small window that slides over the last two axes of one operand, with weights for each channel."""
+    if not reduction.is_product or len(reduction.spatial) < 3 or len(reduction.reduced) != 2:
+        return False
+    *_, channel, rows, columns = reduction.spatial
+    image, weights = (operand.region for operand in reduction.operands)
+    slides = all(
+        _indexes(axis, [span]) and _indexes(tap, [span])
+        for axis, tap, span in zip((rows, columns), reduction.reduced, list(image)[-2:], strict=False)
+    )
+    is_small = math.prod(axis.extent for axis in reduction.reduced) <= _LARGEST_DEPTHWISE
+    return slides and is_small and _indexes(channel, image) and not _indexes(columns, weights)
+
+
+def _tile_depthwise(sch: s_tir.Schedule, reduction: _Reduction, group: int) -> list[Any]:
+    """Memory limits it, so a thread loads the patch under its tile once, and pads it as it does so."""
+    block, window = reduction.block, [axis.loop for axis in reduction.reduced]
+    *others, rows, columns = reduction.spatial
+    sizes = [2 if rows.extent % 2 == 0 else 1, next(n for n in (4, 7, 3, 2, 1) if columns.extent % n == 0)]
+    paddings = [each for each in sch.get_producers(block) if sch.get(each).init is None]
+    store, outer, tile = _split(sch, reduction, [1] * len(others) + sizes)
+    sch.reorder(*outer, *window, *tile)
+    sch.reverse_compute_at(store, outer[-1])
+    patch = sch.cache_read(block, 0, "local")
+    sch.compute_at(patch, outer[-1])
+    for padding in paddings:
+        with contextlib.suppress(s_tir.ScheduleError):  # It writes an output.
+            sch.compute_inline(padding)
+    loops = _loops_under(sch, patch, outer[-1])
+    if math.prod(int(sch.get(loop).extent) for loop in loops) > _LARGEST_PATCH:
+        sch.compute_inline(patch)
+    else:
+        for loop in loops:
+            sch.unroll(loop)
+    _flatten(sch, block, tile)
+    _flatten(sch, store, _loops_under(sch, store, outer[-1]))
+    for loop in window:
+        sch.unroll(loop)
+    threads.bind_loops(sch, outer, group)
+    sch.decompose_reduction(block, window[0])
+    return window
+
+
+def _tile(sch: s_tir.Schedule, reduction: _Reduction, group: int) -> list[Any]:
+    """Returns the unrolled loops of the sum."""
+    block, lanes = reduction.block, _lanes(reduction)
+    store, outer, tile = _split(
+        sch, reduction, [_tile_size(reduction, axis, lanes) for axis in reduction.spatial]
+    )
     *long_loops, last = (axis.loop for axis in reduction.reduced)
     last_extent = reduction.reduced[-1].extent
     if last_extent % lanes == 0:
@@ -141,6 +201,7 @@ def _tile(sch: s_tir.Schedule, reduction: _Reduction, group: int) -> None:
     sch.decompose_reduction(block, [*long_loops, *short_loops][0])
     for load in loads:
         _load_as_vectors(sch, load, _loops_under(sch, load, long_loops[-1]), lanes)
+    return short_loops
 
 
 def _lanes(reduction: _Reduction) -> int:
@@ -165,7 +226,7 @@ def _row_axis(reduction: _Reduction) -> _Axis | None:
     *others, columns = reduction.spatial
     streamed = [operand for operand in reduction.operands if _indexes(columns, operand.region)]
     reusing = [axis for axis in others if not any(_indexes(axis, operand.region) for operand in streamed)]
-    # A depthwise convolution has none, but its neighbouring rows share their weights.
+    # A large depthwise convolution has none, but its neighbouring rows share their weights.
     return next((axis for axis in reversed(reusing or others) if axis.extent > 1), None)
 
 

@@ -12,7 +12,7 @@ from tvm import s_tir, tirx
 from tvm.s_tir import dlight
 
 from farm.compiler import inspection
-from farm.compiler.gpu import limits, mali, threads
+from farm.compiler.gpu import generations, limits, mali, product, sums, threads, window
 from farm.compiler.gpu.check import check_limits
 from farm.core.device import Backend
 from farm.core.platform import Platform
@@ -26,8 +26,13 @@ Rule = Callable[[tirx.PrimFunc], Scheduled | None]
 _OPENCL_WORK_GROUP = 256
 
 
-def schedule_kernel(func: tirx.PrimFunc, platform: Platform, schedule: Schedule) -> Scheduled:
-    """The scheduled function, the name of its rule, and any concern about it."""
+def schedule_kernel(
+    func: tirx.PrimFunc, platform: Platform, schedule: Schedule, in_float16: bool = False
+) -> Scheduled:
+    """The scheduled function, the name of its rule, and any concern about it.
+
+    `in_float16` allows float16 arithmetic in sums that were widened to float32.
+    """
     if inspection.is_threaded(func):
         check_limits("the kernel", func, platform)
         return func, "as written", None
@@ -38,7 +43,11 @@ def schedule_kernel(func: tirx.PrimFunc, platform: Platform, schedule: Schedule)
         limit = dataclasses.replace(limit, threads=min(limit.threads, modest))
     rules: list[Rule] = []
     if schedule is not Schedule.NAIVE:
-        rules += [functools.partial(_mali, limit.threads)] if is_mali else []
+        rules += [
+            functools.partial(_mali, limit.threads, in_float16)
+            if is_mali
+            else functools.partial(_one_sum, platform, limit)
+        ]
         rules += _tvm_rules(platform, limit)
     rules.append(functools.partial(_naive, limit.threads))
     for rule in rules:
@@ -60,10 +69,9 @@ def _tvm_rules(platform: Platform, limit: limits.WorkGroup) -> list[Rule]:
         "max_shared_memory_per_block": limit.shared_bytes,
     }
     target = tvm.target.Target({**platform.target, **sizes})
-    # For this kind, matmul has no tensor cores with their 100 KiB, and the rules use 64 threads.
+    # For this kind the rules use 64 threads, and matmul does not spend a minute importing tensor intrinsics.
     smaller = tvm.target.Target({"kind": "vulkan", **sizes})
     general = [
-        ("gpu-matmul", dlight.gpu.Matmul(), target),
         ("gpu-matmul", dlight.gpu.Matmul(), smaller),
         ("gpu-gemv", dlight.gpu.GEMV(), target),
         ("gpu-reduction", dlight.gpu.Reduction(), target),
@@ -80,8 +88,17 @@ def _runs_on_gpu(func: tirx.PrimFunc) -> bool:
     return bool(kernels) and not outside
 
 
-def _mali(group: int, func: tirx.PrimFunc) -> Scheduled | None:
-    found = mali.schedule(func, group)
+def _one_sum(platform: Platform, limit: limits.WorkGroup, func: tirx.PrimFunc) -> Scheduled | None:
+    if (whole := sums.read(func)) is None:
+        return None
+    count = generations.multiprocessors(platform)
+    found = product.schedule(whole, limit, count, generations.has_tensor_cores(platform))
+    found = found or window.schedule(whole, limit.threads, count)
+    return None if found is None else (func.with_body(found[0]), found[1], None)
+
+
+def _mali(group: int, in_float16: bool, func: tirx.PrimFunc) -> Scheduled | None:
+    found = mali.schedule(func, group, in_float16)
     return None if found is None else (*found, None)
 
 

@@ -1,3 +1,4 @@
+import math
 import struct
 import subprocess
 import sys
@@ -5,13 +6,14 @@ import sys
 import pytest
 import tvm
 
-from farm.compiler.gpu import blob, cubin
+from farm.compiler.explain import explain
+from farm.compiler.gpu import blob, cubin, nvrtc
 from farm.compiler.gpu.export import export_library
 from farm.compiler.targets import resolve
 from farm.core.artifact import LIBRARY, BuildRequest
 from farm.core.errors import BuildFailed, Unsupported
 from farm.core.variant import Variant
-from farm.core.workload import Matmul, Network, Workload
+from farm.core.workload import Matmul, Network, Schedule, Workload
 from farm.engines.tvm import build
 from farm.workloads.library import architecture
 from tests.compiler.gpu.platforms import cuda
@@ -114,8 +116,8 @@ def test_nvrtc_serves_cuda_12_and_13_drivers_and_later_minor_generations(driver)
 
 
 def test_an_old_driver_is_refused_before_a_library_exists(tmp_path):
-    xavier = cuda("sm_72", "aarch64", driver="11.4")
-    message = r"for CUDA 11.4, cannot load what NVRTC 12\.\d+ makes; set FARM_NVCC .* no newer than CUDA 11.4"
+    xavier = cuda("sm_72", "aarch64", driver="10.2")
+    message = r"for CUDA 10.2, cannot load what NVRTC 12\.\d+ makes; set FARM_NVCC .* no newer than CUDA 10.2"
     with pytest.raises(Unsupported, match=message):
         export_library(compiled(kernels.tiny(), xavier.target), tmp_path / "library.so", xavier)
     assert not (tmp_path / "library.so").exists()
@@ -123,7 +125,7 @@ def test_an_old_driver_is_refused_before_a_library_exists(tmp_path):
 
 def test_an_old_nvcc_serves_the_devices_that_need_it_and_no_others(nvcc, monkeypatch):
     monkeypatch.setenv("FARM_NVCC", str(nvcc("11.8")))
-    assert b"--cubin -arch=sm_72" in cubin.compile_source("", cuda("sm_72", driver="11.4"))
+    assert b"--cubin -arch=sm_72" in cubin.compile_source("", cuda("sm_72", driver="11.4")).content
     assert cubin.choose_compiler(cuda("sm_90")).name == "NVRTC"
     with pytest.raises(Unsupported, match=r"cannot load what nvcc 11\.8 makes"):
         cubin.choose_compiler(cuda("sm_53", driver="10.2"))
@@ -142,7 +144,7 @@ def test_an_architecture_that_no_compiler_knows_is_named():
 
 
 def test_a_missing_compiler_says_what_to_install(monkeypatch, tmp_path):
-    monkeypatch.setattr(cubin, "_nvrtc", lambda: None)
+    monkeypatch.setattr(nvrtc, "installed", lambda: None)
     with pytest.raises(BuildFailed, match=r"pip install '\.\[cuda\]'"):
         cubin.choose_compiler(cuda("sm_87"))
     monkeypatch.setenv("FARM_NVCC", str(tmp_path / "absent"))
@@ -164,10 +166,53 @@ def test_resnet18_compiles_to_a_cubin_that_cuobjdump_accepts(platform, tmp_path)
     assert all(f"Function {kernel.name}_kernel:" in listing for kernel in artifact.kernels)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("arch", "kib", "tensor_cores"), [("sm_87", 163, True), ("sm_75", 64, False)])
-def test_float16_gets_tensor_cores_where_their_shared_memory_fits(tmp_path, arch, kib, tensor_cores):
-    artifact = built_for(Matmul(dtype="float16"), cuda(arch, max_shared_memory_bytes=kib * 1024))
-    assert [kernel.rule for kernel in artifact.kernels] == ["gpu-matmul"]
-    assert (b"tirx.use_dyn_shared_memory" in (artifact.folder / LIBRARY).read_bytes()) is tensor_cores
+@pytest.mark.parametrize(("arch", "rule"), [("sm_53", "gpu-matmul"), ("sm_75", "gpu-tensor-cores")])
+def test_float16_gets_tensor_cores_wherever_there_are_any(tmp_path, arch, rule):
+    artifact = built_for(Matmul(dtype="float16"), cuda(arch, max_shared_memory_bytes=48 * 1024))
+    assert [kernel.rule for kernel in artifact.kernels] == [rule]
     assert "Function" in dumped(artifact, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("arch", "driver", "compiler"), [("sm_72", "11.4", "NVRTC 11.8"), ("sm_110", "13.0", "NVRTC 13.0")]
+)
+def test_jetpack_5_and_thor_get_a_compiler_of_their_own(tmp_path, arch, driver, compiler):
+    platform = cuda(arch, "aarch64", driver=driver)
+    assert str(cubin.choose_compiler(platform)) == compiler
+    for definition in (Matmul(dtype="float16"), from_python("attention_pieces")):
+        assert f"sm={arch[3:]}" in dumped(built_for(definition, platform), tmp_path, "--dump-elf")
+
+
+def test_a_compiler_that_cannot_be_fetched_says_how_to_supply_it(monkeypatch, tmp_path):
+    monkeypatch.setenv("FARM_CACHE", str(tmp_path))
+    monkeypatch.setenv("FARM_WHEELS", str(tmp_path))
+    monkeypatch.setenv("PIP_CONFIG_FILE", "/dev/null")
+    with pytest.raises(
+        BuildFailed, match=r"needs NVRTC 11\.8.*pip download .*nvidia-cuda-nvrtc-cu11.*FARM_WHEELS"
+    ):
+        nvrtc.fetched.__wrapped__(nvrtc.OTHER_RELEASES[0])
+
+
+def test_an_old_nvcc_is_given_the_newest_gcc_that_it_takes(nvcc, tmp_path):
+    nvcc("10.2")
+    for version in (7, 8, 12):
+        (tmp_path / f"g++-{version}").touch(0o755)
+    assert (
+        f"-ccbin {tmp_path}/g++-8 " in cubin.compile_source("", cuda("sm_53", driver="10.2")).content.decode()
+    )
+
+
+def test_explain_gives_each_launch_its_resources_and_flags_the_poor_ones():
+    def launches(definition, schedule):
+        platform = cuda("sm_90", multiprocessors=132)
+        return explain(
+            BuildRequest(Workload("test", definition), Variant(Schedule(schedule)), platform)
+        ).launches
+
+    summing, adding = launches(Matmul(m=49, n=512, k=4608), "default")
+    assert math.prod(summing.grid) >= 132 and (summing.concerns, adding.concerns) == ((), ())
+    assert 16 < summing.registers < 256 and summing.spill_bytes == 0 and 0 < summing.occupancy <= 1
+    assert summing.shared_bytes > adding.shared_bytes == 0
+    (naive,) = launches(MATMUL, "naive")
+    assert (naive.grid, naive.concerns, naive.global_loads) == ((1, 1, 1), ("few blocks",), 3 * 32**3)

@@ -1,10 +1,12 @@
 """Each rule's kernels are run on PoCL and compared with a reference."""
 
+import os
 import re
 import subprocess
 
 import pytest
 
+from farm.compiler import inspection
 from farm.compiler.gpu import limits
 from farm.compiler.gpu.schedule import schedule_kernel
 from farm.compiler.pipeline import fused_kernels
@@ -34,10 +36,10 @@ def unscheduled(definition, platform):
     return [func for func, _ in fused_kernels(Workload("test", definition), platform).values()]
 
 
-def opencl_source(definition, target, schedule=Schedule.DEFAULT):
+def opencl_source(definition, target, schedule=Schedule.DEFAULT, in_float16=False):
     platform = resolve(target, None)
-    (func,) = unscheduled(definition, platform)
-    scheduled = schedule_kernel(func, platform, schedule)[0].with_attr("global_symbol", "main")
+    func = max(unscheduled(definition, platform), key=inspection.flops)
+    scheduled = schedule_kernel(func, platform, schedule, in_float16)[0].with_attr("global_symbol", "main")
     return compiled(scheduled, target).imports[0].inspect_source("cl")
 
 
@@ -54,7 +56,8 @@ def opencl_source(definition, target, schedule=Schedule.DEFAULT):
         (Conv2d(**SMALL, kernel=(1, 1), padding=(0, 0)), "mali-conv"),
         (Conv2d(**SMALL, dilation=(12, 12), padding=(12, 12)), "mali-conv"),
         (Conv2d(**SMALL, groups=4, batch=2, kernel=(2, 4)), "mali-conv"),
-        (Conv2d(in_channels=8, out_channels=8, height=7, width=7, groups=8), "mali-conv"),
+        (Conv2d(in_channels=8, out_channels=8, height=7, width=7, groups=8), "mali-depthwise"),
+        (Conv2d(in_channels=4, out_channels=4, groups=4, kernel=(5, 5), stride=(2, 2)), "mali-depthwise"),
         (
             Conv2d(
                 in_channels=3,
@@ -80,6 +83,7 @@ def opencl_source(definition, target, schedule=Schedule.DEFAULT):
         "dilated",
         "grouped",
         "depthwise",
+        "strided depthwise",
         "stem",
     ],
 )
@@ -95,15 +99,16 @@ def test_malis_rules_are_right(pocl, definition, rule):
         (Matmul(m=65, n=33, k=20), "gpu-matmul", None),
         (Matmul("dense", m=1, n=128, k=512), "gpu-gemv", None),
         (CONV, "gpu-matmul", None),
-        (Conv2d(in_channels=8, out_channels=8, height=7, width=7, groups=8), "gpu-fallback", "fallback"),
+        (Conv2d(in_channels=8, out_channels=8, height=7, width=7, groups=8), "gpu-depthwise", None),
         (from_python("centred_rows"), "gpu-reduction", None),
         (from_python("running_sum"), "one thread", "unscheduled"),
     ],
     ids=["matmul", "vector", "conv", "depthwise", "two stages", "dependent loop"],
 )
-def test_other_gpus_get_tvms_rules_and_a_mark_where_none_fits(pocl, definition, rule, concern):
+def test_other_gpus_get_general_rules_and_a_mark_where_none_fits(pocl, definition, rule, concern):
     artifact = built(definition, "opencl")
-    assert [(kernel.rule, kernel.concern) for kernel in artifact.kernels] == [(rule, concern)]
+    summing = [kernel for kernel in artifact.kernels if not kernel.name.startswith("transpose")]
+    assert [(kernel.rule, kernel.concern) for kernel in summing] == [(rule, concern)]
     pocl.verify(artifact)
 
 
@@ -140,12 +145,23 @@ def test_mali_loads_vectors_into_a_register_tile_without_local_memory(definition
     assert re.search("__local", opencl_source(definition, "opencl"))
 
 
-@pytest.mark.parametrize("definition", [Matmul(m=64, n=64, k=64, dtype="float16"), Conv2d(dtype="float16")])
-def test_malis_float16_kernels_are_valid_opencl(definition):
-    """PoCL has no float16, so these are only compiled."""
-    source = opencl_source(definition, MALI)
-    assert "half" in source
-    assert "vload" in source
+@pytest.mark.parametrize("in_float16", [False, True])
+@pytest.mark.parametrize(
+    "definition",
+    [Matmul(m=64, n=64, k=64, dtype="float16"), Conv2d(dtype="float16"), Conv2d(dtype="float16", groups=128)],
+    ids=["matmul", "conv", "depthwise"],
+)
+def test_malis_float16_kernels_are_valid_opencl_and_widen_once_a_run(definition, in_float16):
+    """Debian's PoCL has no float16, so these are only compiled."""
+    source = opencl_source(definition, MALI, in_float16=in_float16)
+    updates = [
+        line
+        for line in source.splitlines()
+        if "*" in line and re.match(r" *(\w+_local\w*\[\d+\]) = .*\1", line)
+    ]
+    widenings = {len(re.findall(r"convert_float|\(float\)", line)) for line in updates}
+    assert widenings == {1 if in_float16 else 2}
+    assert "vload" in source or definition.groups > 1
     command = [need("clang", "clang"), "-x", "cl", "-cl-std=CL1.2", "--target=spir64", "-fsyntax-only", "-"]
     done = subprocess.run(command, input=source, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
@@ -183,5 +199,20 @@ def test_a_function_with_threads_of_its_own_is_left_alone():
 @pytest.mark.parametrize("model", ["resnet18", "mobilenet_v2"])
 def test_malis_rules_cover_whole_networks(pocl, model):
     artifact = built(Network(model, image_size=64), MALI)
-    assert rules(artifact) <= {"mali-conv", "mali-matmul", "mali-window", "gpu-elementwise"}
+    assert rules(artifact) <= {"mali-conv", "mali-depthwise", "mali-matmul", "mali-window", "gpu-elementwise"}
     pocl.verify(artifact)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["resnet18", "mobilenet_v2"])
+def test_malis_float16_arithmetic_keeps_a_network_within_its_tolerance(model):
+    if "FARM_TEST_FLOAT16_ICD" not in os.environ:
+        pytest.skip(
+            "set FARM_TEST_FLOAT16_ICD to the .icd file of an OpenCL with float16, such as Intel's for CPUs"
+        )
+    with pocl_session(OCL_ICD_VENDORS=os.environ["FARM_TEST_FLOAT16_ICD"]) as opened:
+        opened.verify(built(Network(model, image_size=64, dtype="float16"), MALI))
+
+
+def test_shared_buffers_that_tvm_overlays_are_counted_once():
+    assert limits.needed(kernels.two_stagings(16384)).total_shared_bytes == 16384 * 4

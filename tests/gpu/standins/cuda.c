@@ -1,16 +1,22 @@
 // Stands in for libcuda.so.1 with two GPUs, of compute capability 8.7 and 9.0. It is compiled against
 // NVIDIA's header, so it has the symbols that the header's names stand for, and it keeps the rules of
-// NVIDIA's documentation. It reads each kernel's parameter sizes from the real cubin.
+// NVIDIA's documentation. It reads each kernel's parameter sizes from the real cubin, and runs the
+// kernel if tests/gpu/emulator/nvcc.py has put a host library after that.
+#define _GNU_SOURCE
 #include <cuda.h>
+#include <dlfcn.h>
 #include <elf.h>
 #include <stdbool.h>
 #include <stdint.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
+#include "emulation.h"
 #include "record.h"
 
 enum { GPUS = 2, THREADS = 1024, WARP = 32, UNITS = 16 };
 enum { SHARED_BYTES = 48 * 1024, SHARED_BYTES_ON_REQUEST = 163 * 1024 };
-enum { MAX_BUFFERS = 4096, MAX_PARAMETERS = 64, NAME_BYTES = 256, ALIGNMENT = 256 };
+enum { MAX_BUFFERS = 4096, MAX_PARAMETERS = 64, NAME_BYTES = 256, MESSAGE_BYTES = 1024 };
 
 // A cubin's section .nv.info.KERNEL is a list of these; one of format SIZED is followed by `size` bytes.
 typedef struct {
@@ -32,7 +38,31 @@ struct CUfunc_st {
   char name[NAME_BYTES];
   int shared_bytes_allowed;
   size_t parameter_bytes[MAX_PARAMETERS];
+  Entry entry;
 };
+
+struct CUmod_st {
+  const char* image;
+  void* host_library;
+};
+
+typedef struct Launch {
+  struct Launch* next;
+  CUfunction function;
+  Index grid, block;
+  unsigned shared_bytes;
+  uint64_t values[MAX_PARAMETERS];
+} Launch;
+
+// A stream, a graph and an executable graph are each a list of launches.
+typedef struct {
+  Launch* first;
+  Launch** end;
+} Launches;
+
+static const char HOST_MARK[] = "farm-host-kernels";
+static char fault[MESSAGE_BYTES];
+static bool capturing;
 
 static const int CAPABILITIES[GPUS][2] = {{8, 7}, {9, 0}};
 static bool started;
@@ -51,7 +81,13 @@ static size_t buffer_count;
     }                                      \
   } while (0)
 #define REQUIRE_START() REQUIRE(started, CUDA_ERROR_NOT_INITIALIZED)
-#define REQUIRE_CONTEXT() REQUIRE(current != NULL, CUDA_ERROR_INVALID_CONTEXT)
+// A kernel's fault ends the context: every later call reports it.
+#define REQUIRE_CONTEXT_OR_CAPTURE()                   \
+  REQUIRE(current != NULL, CUDA_ERROR_INVALID_CONTEXT); \
+  REQUIRE(fault[0] == '\0', CUDA_ERROR_ILLEGAL_ADDRESS)
+#define REQUIRE_CONTEXT()       \
+  REQUIRE_CONTEXT_OR_CAPTURE(); \
+  REQUIRE(!capturing, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED)
 
 CUresult cuGetErrorName(CUresult status, const char** name) {
 #define NAME(known) \
@@ -65,12 +101,13 @@ CUresult cuGetErrorName(CUresult status, const char** name) {
     NAME(CUDA_ERROR_INVALID_CONTEXT);
     NAME(CUDA_ERROR_NOT_FOUND);
     NAME(CUDA_ERROR_ILLEGAL_ADDRESS);
+    NAME(CUDA_ERROR_NOT_SUPPORTED);
     default: *name = NULL; return CUDA_ERROR_INVALID_VALUE;
   }
 }
 
 CUresult cuGetErrorString(CUresult status, const char** text) {
-  *text = "as the stand-in says";
+  *text = fault[0] ? fault : "as the stand-in says";
   return CUDA_SUCCESS;
 }
 
@@ -144,11 +181,10 @@ CUresult cuCtxSynchronize(void) {
   return CUDA_SUCCESS;
 }
 
-// Never freed, so that an address names one buffer for good.
 CUresult cuMemAlloc(CUdeviceptr* buffer, size_t size) {
   REQUIRE_CONTEXT();
   REQUIRE(size > 0, CUDA_ERROR_INVALID_VALUE);
-  void* memory = aligned_alloc(ALIGNMENT, (size / ALIGNMENT + 1) * ALIGNMENT);
+  void* memory = emulate_allocate(size);
   REQUIRE(memory != NULL && buffer_count < MAX_BUFFERS, CUDA_ERROR_OUT_OF_MEMORY);
   record("allocate %zu\n", size);
   buffers[buffer_count++] = memory;
@@ -159,17 +195,20 @@ CUresult cuMemAlloc(CUdeviceptr* buffer, size_t size) {
 CUresult cuMemFree(CUdeviceptr buffer) {
   REQUIRE_CONTEXT();
   record("free\n");
+  emulate_free((void*)buffer);
   return CUDA_SUCCESS;
 }
 
 CUresult cuMemcpyHtoD(CUdeviceptr to, const void* from, size_t size) {
   REQUIRE_CONTEXT();
+  REQUIRE(emulate_holds((void*)to, size), CUDA_ERROR_INVALID_VALUE);
   memcpy((void*)to, from, size);
   return CUDA_SUCCESS;
 }
 
 CUresult cuMemcpyDtoH(void* to, CUdeviceptr from, size_t size) {
   REQUIRE_CONTEXT();
+  REQUIRE(emulate_holds((void*)from, size), CUDA_ERROR_INVALID_VALUE);
   memcpy(to, (void*)from, size);
   return CUDA_SUCCESS;
 }
@@ -180,12 +219,34 @@ CUresult cuMemcpyDtoD(CUdeviceptr to, CUdeviceptr from, size_t size) {
   return CUDA_SUCCESS;
 }
 
+static void* load_host_library(const char* image) {
+  const Elf64_Ehdr* header = (const Elf64_Ehdr*)image;
+  size_t programs = header->e_phoff + (size_t)header->e_phnum * header->e_phentsize;
+  size_t sections = header->e_shoff + (size_t)header->e_shnum * header->e_shentsize;
+  const char* rest = image + (programs > sections ? programs : sections);
+  if (strncmp(rest, HOST_MARK, strlen(HOST_MARK)) != 0) {
+    return NULL;
+  }
+  uint64_t size = 0;
+  memcpy(&size, rest + strlen(HOST_MARK), sizeof size);
+  int file = memfd_create("kernels", 0);
+  char path[NAME_BYTES];
+  snprintf(path, sizeof path, "/proc/self/fd/%d", file);
+  bool written = write(file, rest + strlen(HOST_MARK) + sizeof size, size) == (ssize_t)size;
+  void* library = written ? dlopen(path, RTLD_NOW) : NULL;
+  if (library == NULL) {
+    snprintf(fault, sizeof fault, "the host library cannot be loaded: %s", dlerror());
+  }
+  return library;
+}
+
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
   REQUIRE_CONTEXT();
   const Elf64_Ehdr* header = image;
   REQUIRE(memcmp(image, ELFMAG, SELFMAG) == 0 && header->e_machine == EM_CUDA, CUDA_ERROR_INVALID_IMAGE);
   record("load\n");
-  *module = (CUmodule)image;
+  *module = malloc(sizeof **module);
+  **module = (struct CUmod_st){image, load_host_library(image)};
   return CUDA_SUCCESS;
 }
 
@@ -211,13 +272,15 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* 
   REQUIRE_CONTEXT();
   char section_name[NAME_BYTES];
   snprintf(section_name, sizeof section_name, ".nv.info.%s", name);
-  const Elf64_Shdr* section = find_section((const char*)module, section_name);
+  const Elf64_Shdr* section = find_section(module->image, section_name);
   REQUIRE(section != NULL, CUDA_ERROR_NOT_FOUND);
   *function = calloc(1, sizeof **function);
   REQUIRE(*function != NULL, CUDA_ERROR_OUT_OF_MEMORY);
   snprintf((*function)->name, NAME_BYTES, "%s", name);
   (*function)->shared_bytes_allowed = SHARED_BYTES;
-  const char* notes = (const char*)module + section->sh_offset;
+  snprintf(section_name, sizeof section_name, "emulate_%s", name);
+  (*function)->entry = module->host_library != NULL ? dlsym(module->host_library, section_name) : NULL;
+  const char* notes = module->image + section->sh_offset;
   for (size_t at = 0; at < section->sh_size;) {
     const Note* note = (const Note*)(notes + at);
     if (note->attribute == PARAMETER_ATTRIBUTE) {
@@ -252,20 +315,45 @@ static void record_argument(const unsigned char* bytes, size_t size) {
   }
 }
 
+// As on a GPU, a fault is reported by the next call.
+static void run(Launch* launch) {
+  void* arguments[MAX_PARAMETERS];
+  for (int i = 0; i < MAX_PARAMETERS; i++) {
+    arguments[i] = &launch->values[i];
+  }
+  Entry entry = launch->function->entry;
+  const char* why = entry == NULL || fault[0]
+                        ? NULL
+                        : emulate_launch(entry, arguments, launch->grid, launch->block, launch->shared_bytes);
+  if (why != NULL) {
+    snprintf(fault, sizeof fault, "in %s, %s", launch->function->name, why);
+  }
+}
+
 CUresult cuLaunchKernel(CUfunction function, unsigned blocks_x, unsigned blocks_y, unsigned blocks_z,
                         unsigned threads_x, unsigned threads_y, unsigned threads_z, unsigned shared_bytes,
                         CUstream stream, void** arguments, void** extra) {
-  REQUIRE_CONTEXT();
+  REQUIRE_CONTEXT_OR_CAPTURE();
+  REQUIRE(capturing == (stream != NULL), CUDA_ERROR_STREAM_CAPTURE_IMPLICIT);
   unsigned threads = threads_x * threads_y * threads_z;
   REQUIRE(blocks_x > 0 && blocks_y > 0 && blocks_z > 0, CUDA_ERROR_INVALID_VALUE);
   REQUIRE(threads > 0 && threads <= THREADS, CUDA_ERROR_INVALID_VALUE);
   REQUIRE((int)shared_bytes <= function->shared_bytes_allowed, CUDA_ERROR_INVALID_VALUE);
-  record("launch %s %ux%ux%u %ux%ux%u %u", function->name, blocks_x, blocks_y, blocks_z, threads_x,
-         threads_y, threads_z, shared_bytes);
+  record("%s %s %ux%ux%u %ux%ux%u %u", capturing ? "capture" : "launch", function->name, blocks_x, blocks_y,
+         blocks_z, threads_x, threads_y, threads_z, shared_bytes);
+  Launch launch = {NULL, function, {blocks_x, blocks_y, blocks_z}, {threads_x, threads_y, threads_z}, shared_bytes};
   for (int i = 0; function->parameter_bytes[i] > 0; i++) {
     record_argument(arguments[i], function->parameter_bytes[i]);
+    memcpy(&launch.values[i], arguments[i], function->parameter_bytes[i]);
   }
   record("\n");
+  if (capturing) {
+    Launches* captured = (Launches*)stream;
+    *captured->end = memcpy(malloc(sizeof launch), &launch, sizeof launch);
+    captured->end = &(*captured->end)->next;
+  } else {
+    run(&launch);
+  }
   return CUDA_SUCCESS;
 }
 
@@ -275,3 +363,45 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
                         config->blockDimY, config->blockDimZ, config->sharedMemBytes, config->hStream,
                         arguments, extra);
 }
+
+// Lists are never freed, so a graph outlives its stream and an executable graph its graph.
+CUresult cuStreamCreate(CUstream* stream, unsigned flags) {
+  REQUIRE_CONTEXT();
+  *stream = calloc(1, sizeof(Launches));
+  return CUDA_SUCCESS;
+}
+
+CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode) {
+  REQUIRE_CONTEXT();
+  REQUIRE(stream != NULL, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+  Launches* captured = (Launches*)stream;
+  *captured = (Launches){NULL, &captured->first};
+  capturing = true;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
+  REQUIRE(capturing, CUDA_ERROR_ILLEGAL_STATE);
+  capturing = false;
+  *graph = (CUgraph)stream;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuGraphInstantiateWithFlags(CUgraphExec* ready, CUgraph graph, unsigned long long flags) {
+  REQUIRE_CONTEXT();
+  *ready = (CUgraphExec)graph;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuGraphLaunch(CUgraphExec graph, CUstream stream) {
+  REQUIRE_CONTEXT();
+  record("graph\n");
+  for (Launch* launch = ((Launches*)graph)->first; launch != NULL; launch = launch->next) {
+    run(launch);
+  }
+  return CUDA_SUCCESS;
+}
+
+CUresult cuStreamDestroy(CUstream stream) { return CUDA_SUCCESS; }
+CUresult cuGraphDestroy(CUgraph graph) { return CUDA_SUCCESS; }
+CUresult cuGraphExecDestroy(CUgraphExec graph) { return CUDA_SUCCESS; }

@@ -2,6 +2,7 @@
 // STANDIN_GPUS GPUs. It is compiled against Khronos's header.
 #define CL_TARGET_OPENCL_VERSION 120
 #include <CL/cl.h>
+#include <stdbool.h>
 #include <stdint.h>
 
 #include "record.h"
@@ -10,6 +11,7 @@ enum { CPU_PLATFORM = 1, EMPTY_PLATFORM = 2, FIRST_GPU_PLATFORM = 3, NAME_BYTES 
 enum { WORK_GROUP = 384, KERNEL_WORK_GROUP = 128, LOCAL_BYTES = 32768, UNITS = 4 };
 
 static char anything;
+static bool has_kernel;
 
 static cl_int called(const char* function) {
   record("%s\n", function);
@@ -71,7 +73,8 @@ cl_int clGetDeviceInfo(cl_device_id device, cl_device_info what, size_t room, vo
   switch (what) {
     case CL_DEVICE_NAME: return TEXT(name);
     case CL_DEVICE_VENDOR: return TEXT("ARM");
-    case CL_DRIVER_VERSION: return TEXT("2.1");
+    case CL_DEVICE_VERSION: return TEXT("OpenCL 2.1");
+    case CL_DRIVER_VERSION: return TEXT(setting("STANDIN_DRIVER", "2.1"));
     case CL_DEVICE_EXTENSIONS: return TEXT("cl_khr_icd cl_khr_fp16");
     case CL_DEVICE_TYPE: return NUMBER(cl_device_type, gpu >= 0 ? CL_DEVICE_TYPE_GPU : CL_DEVICE_TYPE_CPU);
     case CL_DEVICE_GLOBAL_MEM_SIZE: return NUMBER(cl_ulong, memory_bytes());
@@ -106,10 +109,38 @@ cl_mem clCreateBuffer(cl_context context, cl_mem_flags flags, size_t size, void*
 
 cl_program clCreateProgramWithSource(cl_context context, cl_uint count, const char** sources,
                                      const size_t* sizes, cl_int* status) {
+  has_kernel = false;
   return created(__func__, status);
 }
 
+cl_program clCreateProgramWithBinary(cl_context context, cl_uint count, const cl_device_id* devices,
+                                     const size_t* sizes, const unsigned char** binaries, cl_int* accepted,
+                                     cl_int* status) {
+  record("binary %.*s\n", (int)sizes[0], binaries[0]);
+  return created(__func__, status);
+}
+
+// As with Arm's driver, a program's binary has machine code only once a kernel has been made of it.
+cl_int clGetProgramInfo(cl_program program, cl_program_info what, size_t room, void* to, size_t* size) {
+  const char* binary = has_kernel ? "machine code" : "intermediate code";
+  if (what == CL_PROGRAM_BINARY_SIZES) {
+    return NUMBER(size_t, strlen(binary));
+  }
+  memcpy(*(char**)to, binary, strlen(binary));
+  return called(__func__);
+}
+
+// STANDIN_KILLED is the status of every kernel, though clFinish succeeds.
+cl_int clGetEventInfo(cl_event event, cl_event_info what, size_t room, void* to, size_t* size) {
+  return NUMBER(cl_int, atoi(setting("STANDIN_KILLED", "0")));
+}
+
+// Some builds of libmali name display functions that a board without a display lacks.
+void wl_display_connect(void);
+void open_display(void) { wl_display_connect(); }
+
 cl_kernel clCreateKernel(cl_program program, const char* name, cl_int* status) {
+  has_kernel = true;
   return created(__func__, status);
 }
 
@@ -157,6 +188,8 @@ cl_int clEnqueueCopyBuffer(cl_command_queue queue, cl_mem from, cl_mem to, size_
   return called(__func__);
 }
 
+cl_int clFlush(cl_command_queue queue) { return called(__func__); }
+cl_int clReleaseEvent(cl_event event) { return called(__func__); }
 cl_int clFinish(cl_command_queue queue) { return called(__func__); }
 cl_int clReleaseMemObject(cl_mem buffer) { return called(__func__); }
 cl_int clReleaseProgram(cl_program program) { return called(__func__); }

@@ -1,5 +1,5 @@
-// What both stand-in drivers share. They compute nothing: they check calls and write them to the file
-// that STANDIN_LOG names. STANDIN_FAIL="function:status" makes that function fail.
+// What both stand-in drivers share. They check calls, and write them to the file that STANDIN_LOG
+// names. STANDIN_FAIL="function:status" makes that function fail.
 #pragma once
 
 #include <stdarg.h>

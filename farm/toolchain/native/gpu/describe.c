@@ -30,6 +30,7 @@ int main(void) {
   print_number("max_allocation_bytes", facts.max_allocation_bytes);
   print_number("max_threads_per_block", facts.max_threads_per_block);
   print_number("max_shared_memory_bytes", facts.max_shared_memory_bytes);
+  print_number("compute_units", facts.compute_units);
   print_number("float16", facts.float16);
   print_number("float64", facts.float64);
   print_number("is_cpu", facts.is_cpu);

@@ -7,6 +7,11 @@
 
 #include "launch.h"
 #include "module.h"
+#include "recording.h"
+
+// TVM's time_evaluator queues tiny kernels without limit, and a driver keeps memory for each. So gpu.c
+// waits after this many.
+enum { MAX_QUEUED_LAUNCHES = 4096 };
 
 // Comes before every other call, because a driver may keep its context for each thread.
 bool driver_enter(void);
@@ -27,3 +32,9 @@ bool driver_launch(Module* module, Kernel* kernel, Launch* launch);
 void driver_unload(Module* module);
 
 bool driver_wait(void);
+
+// A graph is a list of launches that is launched as one. Making it launches nothing.
+bool driver_has_graphs(void);
+void* driver_make_graph(Recorded* first);
+bool driver_launch_graph(void* graph);
+void driver_free_graph(void* graph);

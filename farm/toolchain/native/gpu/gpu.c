@@ -6,9 +6,7 @@
 #include "driver.h"
 #include "error.h"
 #include "memory.h"
-
-// TVM's time_evaluator queues tiny kernels without limit, and a driver keeps memory for each.
-enum { MAX_QUEUED_LAUNCHES = 4096 };
+#include "recording.h"
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static Facts facts;
@@ -38,7 +36,12 @@ static bool explained(bool succeeded) {
 
 static bool wait_for_queue(void) {
   queued_launches = 0;
-  return explained(driver_wait());
+  return explained(recording_interrupt() && driver_wait());
+}
+
+static bool count_launch(void) {
+  queued_launches++;
+  return queued_launches < MAX_QUEUED_LAUNCHES || wait_for_queue();
 }
 
 const Facts* gpu_facts(void) {
@@ -87,7 +90,7 @@ static bool copy(Place to, Place from, size_t size) {
 }
 
 bool gpu_copy(Place to, Place from, size_t size) {
-  bool copied = enter() && explained(copy(to, from, size));
+  bool copied = enter() && explained(recording_interrupt() && copy(to, from, size));
   leave();
   return copied;
 }
@@ -98,12 +101,14 @@ static bool queue_launch(Module* module, Kernel* kernel, Launch* launch) {
                 "; compile it with that max_threads_per_block",
                 kernel->name, launch->threads_per_block, facts.name, facts.max_threads_per_block);
   }
+  if (recording_is_open()) {
+    return recording_add(module, kernel, launch);
+  }
   if (!driver_launch(module, kernel, launch)) {
     fail("kernel %s: %s", kernel->name, last_error());
     return explained(false);
   }
-  queued_launches++;
-  return queued_launches < MAX_QUEUED_LAUNCHES || wait_for_queue();
+  return count_launch();
 }
 
 bool gpu_launch(Module* module, Kernel* kernel, const TVMFFIAny* values, size_t count) {
@@ -120,6 +125,7 @@ void gpu_unload(Module* module) {
   pthread_mutex_lock(&lock);
   // A module that never ran must not start the driver just to be dropped.
   if (found && driver_enter()) {
+    recording_forget_module(module);
     driver_unload(module);
   }
   leave();
@@ -129,4 +135,26 @@ bool gpu_wait(void) {
   bool finished = enter() && wait_for_queue();
   leave();
   return finished;
+}
+
+bool gpu_begin_recording(void) {
+  bool ready = enter() && recording_interrupt();
+  if (ready) {
+    recording_begin();
+  }
+  leave();
+  return ready;
+}
+
+bool gpu_end_recording(bool* has_graph) {
+  bool launched = enter() && explained(recording_end());
+  *has_graph = recording_has_graph();
+  leave();
+  return launched;
+}
+
+bool gpu_replay(void) {
+  bool launched = enter() && explained(recording_replay()) && count_launch();
+  leave();
+  return launched;
 }

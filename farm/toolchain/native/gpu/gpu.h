@@ -26,3 +26,8 @@ bool gpu_copy(Place to, Place from, size_t size);
 bool gpu_launch(Module* module, Kernel* kernel, const TVMFFIAny* values, size_t count);
 void gpu_unload(Module* module);
 bool gpu_wait(void);
+
+// See recording.h.
+bool gpu_begin_recording(void);
+bool gpu_end_recording(bool* has_graph);
+bool gpu_replay(void);

@@ -5,6 +5,7 @@
 
 #include "driver.h"
 #include "error.h"
+#include "recording.h"
 
 typedef struct Block {
   struct Block* next;
@@ -28,6 +29,7 @@ static void release(Block** link) {
   Block* block = *link;
   *link = block->next;
   held -= block->size;
+  recording_forget_buffer(block->buffer, block->size);
   driver_free(block->buffer);
   free(block);
 }

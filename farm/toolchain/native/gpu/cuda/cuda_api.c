@@ -6,6 +6,11 @@
 
 Cuda cuda;
 
+static bool ends_context(CUresult status) {
+  return status == CUDA_ERROR_ILLEGAL_ADDRESS || status == CUDA_ERROR_LAUNCH_TIMEOUT ||
+         (status >= CUDA_ERROR_HARDWARE_STACK_ERROR && status <= CUDA_ERROR_LAUNCH_FAILED);
+}
+
 bool cuda_check(const char* call, CUresult status) {
   cuda.last_status = status;
   if (status == CUDA_SUCCESS) {
@@ -17,7 +22,8 @@ bool cuda_check(const char* call, CUresult status) {
       cuda.cuGetErrorString(status, &text) != CUDA_SUCCESS) {
     return fail("%s failed with status %d", call, (int)status);
   }
-  return fail("%s failed with %s: %s", call, name, text);
+  const char* lost = ends_context(status) ? ". A kernel did this, and the process can use the GPU no more" : "";
+  return fail("%s failed with %s: %s%s", call, name, text, lost);
 }
 
 bool cuda_load(const char* library) {
@@ -32,6 +38,12 @@ bool cuda_load(const char* library) {
     return fail("%s has no %s", library, #name); \
   }
   CUDA_FUNCTIONS(LOAD)
+#undef LOAD
+  cuda.has_graphs = true;
+#define LOAD(name)                  \
+  cuda.name = dlsym(handle, #name); \
+  cuda.has_graphs = cuda.has_graphs && cuda.name != NULL;
+  CUDA_GRAPH_FUNCTIONS(LOAD)
 #undef LOAD
   return true;
 }

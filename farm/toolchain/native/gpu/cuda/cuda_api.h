@@ -12,10 +12,16 @@ typedef struct CUctx_st* CUcontext;
 typedef struct CUmod_st* CUmodule;
 typedef struct CUfunc_st* CUfunction;
 typedef struct CUstream_st* CUstream;
+typedef struct CUgraph_st* CUgraph;
+typedef struct CUgraphExec_st* CUgraphExec;
 
 typedef enum {
   CUDA_SUCCESS = 0,
   CUDA_ERROR_OUT_OF_MEMORY = 2,
+  CUDA_ERROR_ILLEGAL_ADDRESS = 700,
+  CUDA_ERROR_LAUNCH_TIMEOUT = 702,
+  CUDA_ERROR_HARDWARE_STACK_ERROR = 714,
+  CUDA_ERROR_LAUNCH_FAILED = 719,
 } CUresult;
 
 typedef enum {
@@ -31,6 +37,14 @@ typedef enum {
 typedef enum {
   CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8,
 } CUfunction_attribute;
+
+typedef enum {
+  CU_STREAM_NON_BLOCKING = 1,
+} CUstream_flags;
+
+typedef enum {
+  CU_STREAM_CAPTURE_MODE_THREAD_LOCAL = 1,
+} CUstreamCaptureMode;
 #endif
 
 // Without _v2, the driver's symbols of these names are those of CUDA 3.1, with 32-bit sizes.
@@ -60,6 +74,26 @@ CUresult cuLaunchKernel(CUfunction, unsigned blocks_x, unsigned blocks_y, unsign
                         unsigned threads_x, unsigned threads_y, unsigned threads_z, unsigned shared_bytes,
                         CUstream, void** arguments, void** extra);
 
+CUresult cuStreamCreate(CUstream* stream, unsigned flags);
+CUresult cuStreamDestroy_v2(CUstream);
+CUresult cuStreamBeginCapture_v2(CUstream, CUstreamCaptureMode);
+CUresult cuStreamEndCapture(CUstream, CUgraph* graph);
+CUresult cuGraphInstantiateWithFlags(CUgraphExec* ready, CUgraph, unsigned long long flags);
+CUresult cuGraphDestroy(CUgraph);
+CUresult cuGraphLaunch(CUgraphExec, CUstream);
+CUresult cuGraphExecDestroy(CUgraphExec);
+
+// Drivers before CUDA 11.4 lack some of these.
+#define CUDA_GRAPH_FUNCTIONS(X)  \
+  X(cuStreamCreate)              \
+  X(cuStreamDestroy_v2)          \
+  X(cuStreamBeginCapture_v2)     \
+  X(cuStreamEndCapture)          \
+  X(cuGraphInstantiateWithFlags) \
+  X(cuGraphDestroy)              \
+  X(cuGraphLaunch)               \
+  X(cuGraphExecDestroy)
+
 #define CUDA_FUNCTIONS(X)     \
   X(cuDeviceTotalMem_v2)      \
   X(cuMemAlloc_v2)            \
@@ -87,7 +121,9 @@ CUresult cuLaunchKernel(CUfunction, unsigned blocks_x, unsigned blocks_y, unsign
 typedef struct {
 #define MEMBER(name) __typeof__(name)* name;
   CUDA_FUNCTIONS(MEMBER)
+  CUDA_GRAPH_FUNCTIONS(MEMBER)
 #undef MEMBER
+  bool has_graphs;
   CUdevice device;
   CUresult last_status;
 } Cuda;

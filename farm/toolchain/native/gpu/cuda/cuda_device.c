@@ -67,7 +67,7 @@ bool device_find(const Settings* settings, Facts* facts) {
   if (!CUDA_CALL(cuInit, 0) || !CUDA_CALL(cuDeviceGetCount, &count) || count == 0) {
     return fail(
         "no NVIDIA GPU (%s). Check that nvidia-smi works for this login; on a Jetson, add the login to "
-        "the group video.",
+        "the groups video and render.",
         cuda.last_status == CUDA_SUCCESS ? "the driver lists none" : last_error());
   }
   if (settings->index >= (unsigned)count) {

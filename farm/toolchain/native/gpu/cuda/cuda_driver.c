@@ -97,13 +97,12 @@ static bool allow_shared_memory(struct LoadedKernel* loaded, size_t bytes) {
   return true;
 }
 
-bool driver_launch(Module* module, Kernel* kernel, Launch* launch) {
-  if (kernel->loaded == NULL && !load_kernel(module, kernel)) {
-    return false;
-  }
-  if (!allow_shared_memory(kernel->loaded, launch->shared_bytes)) {
-    return false;
-  }
+static bool prepare(Module* module, Kernel* kernel, const Launch* launch) {
+  return (kernel->loaded != NULL || load_kernel(module, kernel)) &&
+         allow_shared_memory(kernel->loaded, launch->shared_bytes);
+}
+
+static bool launch_on(CUstream stream, const Kernel* kernel, Launch* launch) {
   void* arguments[MAX_ARGUMENTS];
   for (size_t i = 0; i < kernel->argument_count; i++) {
     arguments[i] = &launch->arguments[i].value;
@@ -113,7 +112,11 @@ bool driver_launch(Module* module, Kernel* kernel, Launch* launch) {
   return CUDA_CALL(cuLaunchKernel, kernel->loaded->handle,
                    (unsigned)blocks[0], (unsigned)blocks[1], (unsigned)blocks[2],
                    (unsigned)threads[0], (unsigned)threads[1], (unsigned)threads[2],
-                   (unsigned)launch->shared_bytes, NULL, arguments, NULL);
+                   (unsigned)launch->shared_bytes, stream, arguments, NULL);
+}
+
+bool driver_launch(Module* module, Kernel* kernel, Launch* launch) {
+  return prepare(module, kernel, launch) && launch_on(NULL, kernel, launch);
 }
 
 void driver_unload(Module* module) {
@@ -129,3 +132,41 @@ void driver_unload(Module* module) {
 }
 
 bool driver_wait(void) { return cuda_check("cuCtxSynchronize", cuda.cuCtxSynchronize()); }
+
+bool driver_has_graphs(void) { return cuda.has_graphs; }
+
+static bool capture(CUstream stream, Recorded* first, CUgraph* graph) {
+  if (!CUDA_CALL(cuStreamBeginCapture_v2, stream, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)) {
+    return false;
+  }
+  bool launched = true;
+  for (Recorded* each = first; each != NULL && launched; each = each->next) {
+    launched = launch_on(stream, each->kernel, &each->launch);
+  }
+  return CUDA_CALL(cuStreamEndCapture, stream, graph) && launched;
+}
+
+// The default stream cannot be captured, and nothing may be loaded during a capture.
+void* driver_make_graph(Recorded* first) {
+  for (Recorded* each = first; each != NULL; each = each->next) {
+    if (!prepare(each->module, each->kernel, &each->launch)) {
+      return NULL;
+    }
+  }
+  CUstream stream = NULL;
+  if (!CUDA_CALL(cuStreamCreate, &stream, CU_STREAM_NON_BLOCKING)) {
+    return NULL;
+  }
+  CUgraph graph = NULL;
+  CUgraphExec ready = NULL;
+  bool made = capture(stream, first, &graph) && CUDA_CALL(cuGraphInstantiateWithFlags, &ready, graph, 0);
+  if (graph != NULL) {
+    cuda.cuGraphDestroy(graph);
+  }
+  cuda.cuStreamDestroy_v2(stream);
+  return made ? ready : NULL;
+}
+
+bool driver_launch_graph(void* graph) { return CUDA_CALL(cuGraphLaunch, graph, NULL); }
+
+void driver_free_graph(void* graph) { cuda.cuGraphExecDestroy(graph); }

@@ -90,8 +90,9 @@ bool opencl_check(const char* call, cl_int status) {
 }
 
 bool opencl_load(const char* library) {
-  // Never closed: a driver may have started threads.
-  void* handle = dlopen(library, RTLD_NOW | RTLD_LOCAL);
+  // Never closed: a driver may have started threads. Some builds of libmali name display functions
+  // that nothing provides, and that OpenCL never calls.
+  void* handle = dlopen(library, RTLD_LAZY | RTLD_LOCAL);
   if (handle == NULL) {
     return fail("%s", dlerror());
   }

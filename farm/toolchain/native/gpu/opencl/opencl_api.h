@@ -36,10 +36,14 @@ enum {
   CL_DEVICE_NAME = 0x102B,
   CL_DEVICE_VENDOR = 0x102C,
   CL_DRIVER_VERSION = 0x102D,
+  CL_DEVICE_VERSION = 0x102F,
   CL_DEVICE_EXTENSIONS = 0x1030,
   CL_CONTEXT_PLATFORM = 0x1084,
+  CL_PROGRAM_BINARY_SIZES = 0x1165,
+  CL_PROGRAM_BINARIES = 0x1166,
   CL_PROGRAM_BUILD_LOG = 0x1183,
   CL_KERNEL_WORK_GROUP_SIZE = 0x11B0,
+  CL_EVENT_COMMAND_EXECUTION_STATUS = 0x11D3,
 };
 #endif
 
@@ -72,6 +76,13 @@ cl_int clEnqueueNDRangeKernel(cl_command_queue, cl_kernel, cl_uint dimensions, c
                               const size_t* global, const size_t* local, cl_uint waits,
                               const cl_event* wait_for, cl_event* done);
 cl_int clReleaseKernel(cl_kernel);
+cl_program clCreateProgramWithBinary(cl_context, cl_uint count, const cl_device_id* devices,
+                                     const size_t* sizes, const unsigned char** binaries, cl_int* accepted,
+                                     cl_int* status);
+cl_int clGetProgramInfo(cl_program, cl_uint what, size_t room, void* value, size_t* size);
+cl_int clGetEventInfo(cl_event, cl_uint what, size_t room, void* value, size_t* size);
+cl_int clReleaseEvent(cl_event);
+cl_int clFlush(cl_command_queue);
 cl_int clFinish(cl_command_queue);
 
 #define OPENCL_FUNCTIONS(X)    \
@@ -94,6 +105,11 @@ cl_int clFinish(cl_command_queue);
   X(clSetKernelArg)            \
   X(clEnqueueNDRangeKernel)    \
   X(clReleaseKernel)           \
+  X(clCreateProgramWithBinary) \
+  X(clGetProgramInfo)          \
+  X(clGetEventInfo)            \
+  X(clReleaseEvent)            \
+  X(clFlush)                   \
   X(clFinish)
 
 typedef struct {

@@ -5,6 +5,10 @@
 #include "../driver.h"
 #include "../error.h"
 #include "opencl_api.h"
+#include "opencl_cache.h"
+
+// Arm's driver starts no work until its queue is flushed.
+enum { LAUNCHES_PER_FLUSH = 16 };
 
 struct LoadedKernel {
   cl_kernel handle;
@@ -13,6 +17,26 @@ struct LoadedKernel {
 
 static cl_context context;
 static cl_command_queue queue;
+static cl_event launches[MAX_QUEUED_LAUNCHES];
+static size_t launch_count;
+
+// After a wait, which can succeed although the driver has killed a kernel.
+static bool check_launches(void) {
+  cl_int worst = CL_SUCCESS;
+  for (size_t i = 0; i < launch_count; i++) {
+    cl_int status = CL_SUCCESS;
+    cl_int asked = cl.clGetEventInfo(launches[i], CL_EVENT_COMMAND_EXECUTION_STATUS, sizeof status, &status, NULL);
+    if (worst == CL_SUCCESS && (asked != CL_SUCCESS || status < 0)) {
+      worst = asked != CL_SUCCESS ? asked : status;
+    }
+    cl.clReleaseEvent(launches[i]);
+  }
+  launch_count = 0;
+  return opencl_check("a kernel", worst) ||
+         fail("%s: the driver stopped it. It faulted, or outlasted the driver's watchdog (half a second "
+              "with Panfrost); dmesg on the device says which",
+              last_error());
+}
 
 bool driver_enter(void) {
   cl_int status = CL_SUCCESS;
@@ -48,7 +72,8 @@ bool driver_write(void* buffer, size_t offset, const void* host, size_t size) {
 }
 
 bool driver_read(void* host, void* buffer, size_t offset, size_t size) {
-  return OPENCL_CALL(clEnqueueReadBuffer, queue, buffer, CL_TRUE, offset, size, host, 0, NULL, NULL);
+  return OPENCL_CALL(clEnqueueReadBuffer, queue, buffer, CL_TRUE, offset, size, host, 0, NULL, NULL) &&
+         check_launches();
 }
 
 bool driver_copy(void* to, size_t to_offset, void* from, size_t from_offset, size_t size) {
@@ -70,11 +95,21 @@ static void add_build_log(cl_program program) {
   free(log);
 }
 
-static bool build(cl_program program, const char* name, struct LoadedKernel* loaded) {
+static cl_program compile(const char* source, size_t size) {
+  cl_int status = CL_SUCCESS;
+  cl_program program = cl.clCreateProgramWithSource(context, 1, &source, &size, &status);
+  if (!opencl_check("clCreateProgramWithSource", status)) {
+    return NULL;
+  }
   if (!OPENCL_CALL(clBuildProgram, program, 1, &cl.device, "", NULL, NULL)) {
     add_build_log(program);
-    return false;
+    cl.clReleaseProgram(program);
+    return NULL;
   }
+  return program;
+}
+
+static bool create_kernel(cl_program program, const char* name, struct LoadedKernel* loaded) {
   cl_int status = CL_SUCCESS;
   loaded->handle = cl.clCreateKernel(program, name, &status);
   if (!opencl_check("clCreateKernel", status)) {
@@ -97,16 +132,19 @@ static bool load(const Module* module, Kernel* kernel) {
   if (source == NULL) {
     return false;
   }
-  cl_int status = CL_SUCCESS;
-  cl_program program = cl.clCreateProgramWithSource(context, 1, &source, &size, &status);
-  if (!opencl_check("clCreateProgramWithSource", status)) {
+  cl_program cached = cache_find(context, source, size);
+  cl_program program = cached != NULL ? cached : compile(source, size);
+  if (program == NULL) {
     return false;
   }
   struct LoadedKernel* loaded = calloc(1, sizeof *loaded);
   if (loaded == NULL) {
     fail("the host has no memory left to load it");
-  } else if (build(program, kernel->name, loaded)) {
+  } else if (create_kernel(program, kernel->name, loaded)) {
     kernel->loaded = loaded;
+    if (cached == NULL) {
+      cache_keep(program, source, size);
+    }
   } else {
     free(loaded);
   }
@@ -138,8 +176,12 @@ bool driver_launch(Module* module, Kernel* kernel, Launch* launch) {
   for (int axis = 0; axis < DIMENSIONS; axis++) {
     global[axis] = launch->blocks[axis] * launch->threads[axis];
   }
-  return OPENCL_CALL(clEnqueueNDRangeKernel, queue, handle, DIMENSIONS, NULL, global, launch->threads, 0,
-                     NULL, NULL);
+  if ((launch_count == MAX_QUEUED_LAUNCHES && !driver_wait()) ||
+      !OPENCL_CALL(clEnqueueNDRangeKernel, queue, handle, DIMENSIONS, NULL, global, launch->threads, 0, NULL,
+                   &launches[launch_count])) {
+    return false;
+  }
+  return launch_count++ % LAUNCHES_PER_FLUSH != 0 || OPENCL_CALL(clFlush, queue);
 }
 
 void driver_unload(Module* module) {
@@ -152,4 +194,10 @@ void driver_unload(Module* module) {
   }
 }
 
-bool driver_wait(void) { return OPENCL_CALL(clFinish, queue); }
+bool driver_wait(void) { return OPENCL_CALL(clFinish, queue) && check_launches(); }
+
+// OpenCL's command buffers are an extension that few drivers have.
+bool driver_has_graphs(void) { return false; }
+void* driver_make_graph(Recorded* first __attribute__((unused))) { return NULL; }
+bool driver_launch_graph(void* graph __attribute__((unused))) { return fail("OpenCL has no graphs"); }
+void driver_free_graph(void* graph __attribute__((unused))) {}

@@ -1,0 +1,80 @@
+"""Shorthand for the TIR statements that GPU kernels are written in."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import tvm_ffi
+from tvm import ir, tirx
+
+Expr = Any
+"""An expression, or a Python number."""
+Body = Callable[[Expr], tirx.Stmt]
+
+
+def index(value: Expr) -> ir.Expr:
+    """TVM narrows indices to 32 bits where they fit."""
+    return tirx.const(value, "int64") if isinstance(value, int) else value
+
+
+def loop(extent: int, body: Body, kind: int = tirx.ForKind.SERIAL) -> tirx.Stmt:
+    if extent == 1:
+        return body(index(0))
+    variable = tirx.Var("i", "int64")
+    return tirx.For(variable, index(0), index(extent), kind, body(variable))
+
+
+def unrolled(extent: int, body: Body) -> tirx.Stmt:
+    return loop(extent, body, tirx.ForKind.UNROLLED)
+
+
+def lanes(extent: int, body: Body, as_vector: bool = True) -> tirx.Stmt:
+    return loop(extent, body, tirx.ForKind.VECTORIZED if as_vector else tirx.ForKind.UNROLLED)
+
+
+def launch(blocks: int, threads: int, body: Callable[[Expr, Expr], tirx.Stmt]) -> tirx.Stmt:
+    """One kernel. `body` is given the block's and the thread's number."""
+    block, thread = (
+        tirx.IterVar(ir.Range(index(0), index(extent)), tirx.Var(tag, "int64"), tirx.IterVar.ThreadIndex, tag)
+        for tag, extent in (("blockIdx.x", blocks), ("threadIdx.x", threads))
+    )
+    # CUDA's compiler unrolls loops much sooner than TVM does.
+    work = tirx.AttrStmt(
+        thread, "pragma_unroll_explicit", tirx.const(0, "int32"), body(block.var, thread.var)
+    )
+    inside = tirx.AttrStmt(thread, "thread_extent", index(threads), work)
+    return tirx.AttrStmt(block, "thread_extent", index(blocks), inside)
+
+
+def buffer(name: str, shape: Sequence[int], dtype: str, scope: str) -> tirx.Buffer:
+    return tirx.decl_buffer([index(size) for size in shape], dtype, name, scope=scope)
+
+
+def store(target: tirx.Buffer, place: Sequence[Expr], value: Expr) -> tirx.Stmt:
+    return tirx.BufferStore(target, value, [index(each) for each in place])
+
+
+def together(*parts: tirx.Stmt | tirx.Buffer) -> tirx.Stmt:
+    """The statements in order. A buffer among them is allocated there."""
+    statements = [part if isinstance(part, tirx.Stmt) else tirx.AllocBuffer(part) for part in parts]
+    return tirx.stmt_seq(*statements)
+
+
+def when(conditions: Sequence[Expr], body: tirx.Stmt) -> tirx.Stmt:
+    """TVM drops the conditions that always hold."""
+    return tirx.IfThenElse(tirx.all(*conditions), body, None)
+
+
+def unravel(flat: Expr, extents: Sequence[int]) -> list[Expr]:
+    """For a number below the extents' product."""
+    places = [flat // math.prod(extents[axis + 1 :]) for axis in range(len(extents))]
+    return [place % extents[axis] if axis else place for axis, place in enumerate(places)]
+
+
+def substitute(node: Any, values: Mapping[ir.Var, Expr]) -> Any:
+    def replace(variable: ir.Var) -> Any:
+        return index(values[variable]).astype(str(variable.ty.dtype)) if variable in values else variable
+
+    return tvm_ffi.structural_map(node, (ir.Var, replace))
