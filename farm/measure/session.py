@@ -38,11 +38,15 @@ def close(remote: Any) -> None:
 @contextlib.contextmanager
 def loaded(place: Place, artifact: Artifact, library: str = LIBRARY) -> Iterator[Loaded]:
     remote = rpc.connect(place.host, place.port, place.ticket, session_timeout=place.seconds)
+    program = None
     try:
         program = Loaded(remote, place, artifact, library)
         yield program
     finally:
         close(remote)
+        if program:
+            # Its parts refer back to it, and until a collection would keep one of TVM's 32 sessions.
+            vars(program).clear()
 
 
 class Loaded:
