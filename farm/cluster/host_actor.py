@@ -83,9 +83,9 @@ class HostActor(Actor[HostConfig]):
         ]
         await asyncio.gather(*(self._claims.end(each, at_once=True) for each in orphans))
 
-    async def poll(self, name: str) -> Telemetry | None:
+    async def poll(self, name: str, opening: bool) -> Telemetry | None:
         monitor = (await self._devices()).monitors.get(name)
-        return await monitor.poll() if monitor else None
+        return await monitor.poll(opening) if monitor else None
 
     async def holds(self, artifact: Artifact, rehash: bool) -> Artifact | None:
         return await asyncio.to_thread(transfer.received, artifact, rehash)

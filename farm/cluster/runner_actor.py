@@ -41,9 +41,9 @@ class RunnerActor(Actor[None]):
         host: Remote[HostActor],
         device: str,
     ) -> Measured:
-        def poll() -> Telemetry | None:
+        def poll(opening: bool) -> Telemetry | None:
             try:
-                return self._polls.wait(host.call(HostActor.poll, device))
+                return self._polls.wait(host.call(HostActor.poll, device, opening))
             except WorkerLost:
                 return None
 

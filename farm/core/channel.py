@@ -68,7 +68,8 @@ class Endpoint(Protocol):
     async def spare(self) -> Channel | None:
         """A channel for a health check, or None where that would disturb someone."""
 
-    async def poll(self) -> Telemetry | None: ...
+    async def poll(self, opening: bool = False) -> Telemetry | None:
+        """An `opening` poll comes just before a timing."""
 
     async def send(self, bundle: Bundle, folder: Path, rehash: bool) -> Delivery | None:
         """None where files can only be uploaded over RPC."""

@@ -78,8 +78,12 @@ class Unreachable(JobError):
 
     status = Status.UNREACHABLE
 
-    def __init__(self, step: FailedStep, detail: str, timed_out: bool = False) -> None:
-        super().__init__(step, detail, timed_out)
+    def __init__(
+        self, step: FailedStep, detail: str, timed_out: bool = False, may_be_up: bool = False
+    ) -> None:
+        """`may_be_up`: the device answered, or the fault lies on the way to it."""
+        super().__init__(step, detail, timed_out, may_be_up)
+        self.may_be_up = may_be_up
         self.step = step
         self.detail = detail
         self.timed_out = timed_out

@@ -29,6 +29,12 @@ class Telemetry:
     uptime_seconds: float | None = None
     memory_total_bytes: int | None = None
     memory_available_bytes: int | None = None
+    fixed_clocks: tuple[str, ...] = ()
+    """Those whose lowest and highest frequency are equal, whatever their governor is called."""
+    power_mode: str | None = None
+    """A Jetson's, by nvpmodel's number."""
+    overcurrent_events: int | None = None
+    """A counter. Each event halves a Jetson's clocks for a moment."""
 
 
 def energy_between(before: Telemetry, after: Telemetry) -> float | None:

@@ -92,6 +92,8 @@ def parse_ending(stderr: str) -> Ending:
         return Ending("crashed", f"the process on the device was killed by {name}{output}")
     if how == "exit" and number:
         return Ending("crashed", f"the process on the device exited with status {number}{output}")
+    if how == "quit":
+        return Ending("crashed", f"the code on the device called exit(0) instead of returning{output}")
     if how == "terminated":
         return Ending.lost(Unreachable("link", "the agent was told to stop, as at a shutdown"))
     return Ending("deadline" if how == "deadline" else "finished")

@@ -17,6 +17,8 @@ POWER_CYCLE_SECONDS = 120.0
 class Policy:
     first_retry_seconds: float = 0.5
     longest_retry_seconds: float = 30.0
+    refused_retry_seconds: float = 60.0
+    """OpenSSH, from 9.8 on, locks out an address whose logins keep failing."""
     strikes: int = 3
     """Failures of its own, with no good lease between them, that put a device in quarantine."""
     strike_memory_seconds: float = 600.0
@@ -60,9 +62,9 @@ class Health:
         if self._down_since is None:
             self._down_since = now
         # Cutting the power mends no wrong name, key, login or folder, and may hit someone's work.
-        curable = self.can_power_cycle and (
-            fault.step in ("connect", "link") or (fault.step == "runtime" and (was_up or fault.timed_out))
-        )
+        is_dead = fault.step in ("connect", "link") and not fault.may_be_up
+        is_stuck = fault.step == "runtime" and (was_up or fault.timed_out)
+        curable = self.can_power_cycle and (is_dead or is_stuck)
         long_outage = curable and now - self._down_since >= policy.outage_seconds
         quarantined = len(self._strikes) >= policy.strikes or long_outage
         rested = self._cycled_at is None or now - self._cycled_at >= policy.power_cycle_every_seconds
@@ -72,8 +74,12 @@ class Health:
         back_off = min(
             policy.first_retry_seconds * 2 ** min(self._failures, 16), policy.longest_retry_seconds
         )
+        if fault.step in ("login", "host key"):
+            back_off = policy.refused_retry_seconds
+        elif quarantined:
+            back_off = policy.quarantine_seconds
         self._failures += 1
-        return Recovery(quarantined, power_cycle, policy.quarantine_seconds if quarantined else back_off)
+        return Recovery(quarantined, power_cycle, back_off)
 
 
 async def power_cycle(command: str) -> str:

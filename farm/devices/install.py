@@ -11,7 +11,7 @@ from farm.core.device import Backend, Device
 from farm.core.errors import FailedStep, FarmError, Unreachable
 from farm.core.folders import MACHINE_LOCK
 from farm.core.platform import Facts
-from farm.devices import cpu, files, gpu, snapshot
+from farm.devices import cpu, files, gpu, snapshot, telemetry
 from farm.devices.console import Console, ScriptFailed
 from farm.devices.shell import ANSWER_SECONDS, quote_path
 from farm.devices.snapshot import Snapshot
@@ -28,6 +28,18 @@ _OWN_LIBRARIES = """
         done
     done
     [ $# -ge 2 ] || {{ echo "$libraries must hold libtvm_ffi.so and libtvm_runtime.so" >&2; exit; }}
+"""
+# A shell says only "not found" or "permission denied" of a program that the kernel will not start.
+_CAN_RUN = """
+    {agent} 2>/dev/null
+    status=$?
+    [ $status -ge 126 ] || exit 0
+    if [ ! -x {agent} ]; then
+        echo "programs cannot run from the workdir, as on a noexec mount; set workdir to another folder" >&2
+    else
+        echo "the agent needs glibc for {arch}, which a musl system (Alpine) or a 32-bit one lacks" >&2
+    fi
+    exit 1
 """
 
 
@@ -48,7 +60,7 @@ def file_name(device: Device) -> str:
 
 def sensing(device: Device, script: str) -> str:
     """A probe or poll in the device's `env`, whose PATH may be what leads to nvidia-smi."""
-    return f'{_exports(device)}PATH="$PATH:/usr/bin:/bin"\n{script}\ntrue'
+    return f'{_exports(device)}PATH="$PATH:/usr/bin:/bin:/usr/lib/wsl/lib"\n{script}\ntrue'
 
 
 async def take_snapshot(console: Console, device: Device) -> Snapshot:
@@ -57,9 +69,10 @@ async def take_snapshot(console: Console, device: Device) -> Snapshot:
 
 async def install(console: Console, device: Device) -> Installation:
     seen = await take_snapshot(console, device)
-    system, _, native_arch = seen.get("uname.txt", "").strip().partition(" ")
+    system, _, _ = seen.get("uname.txt", "").strip().partition(" ")
     if system != "Linux":
         raise Unreachable("probe", f"the device runs {system or 'an unknown system'}; the agent needs Linux")
+    native_arch = cpu.architecture(seen, device.name)
     arch = device.arch or native_arch
     if arch != native_arch and not device.emulator:
         raise Unreachable(
@@ -77,6 +90,8 @@ async def install(console: Console, device: Device) -> Installation:
     def program(name: str, *arguments: str) -> str:
         return shlex.join([*device.emulator, f"{sent.folder}/{name}", *arguments])
 
+    if not device.emulator:
+        await _step("runtime", console, _CAN_RUN.format(agent=program(runtime.AGENT), arch=arch))
     if device.emulator:
         seen = {**seen, "uname.txt": f"Linux {arch}\n"}
     if device.emulator and arch == "aarch64":
@@ -87,6 +102,7 @@ async def install(console: Console, device: Device) -> Installation:
         described = await _step("gpu", console, _exports(device) + program(runtime.GPU_DESCRIBER))
         platform = gpu.gpu_platform(device, described.decode(errors="replace"), facts.platform)
         facts = replace(facts, platform=platform, model=platform.gpu.name if platform.gpu else facts.model)
+        facts = replace(facts, warnings=(*facts.warnings, *telemetry.warnings(seen, device)))
 
     if device.runtime_dir:
         libraries = _OWN_LIBRARIES.format(folder=quote_path(device.runtime_dir), backend=device.backend)
@@ -98,6 +114,8 @@ async def install(console: Console, device: Device) -> Installation:
     reserve = (
         f"{_exports(device)}exec {program(runtime.AGENT, 'reserve', lock)}" if device.exclusive else None
     )
+    if device.backend is Backend.OPENCL and facts.platform.gpu and not facts.platform.gpu.is_cpu:
+        libraries = f"export FARM_GPU_CACHE={shlex.quote(f'{workdir}/kernels')}\n{libraries}"
     return Installation(
         facts, workdir, f'{_exports(device, facts.threads)}{libraries}exec {serve} "$@"', reserve
     )

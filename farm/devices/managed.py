@@ -83,9 +83,11 @@ class ManagedDevice:
             self._standby = asyncio.create_task(asyncio.sleep(0, agent))
         return None
 
-    async def poll(self) -> Telemetry | None:
+    async def poll(self, opening: bool = False) -> Telemetry | None:
         try:
-            output = await self._console.run(sensing(self._device, snapshot.poll_script()), POLL_SECONDS)
+            output = await self._console.run(
+                sensing(self._device, snapshot.poll_script(opening=opening)), POLL_SECONDS
+            )
         except (ScriptFailed, Unreachable):
             return None
         return telemetry.read(snapshot.parse(output), self._device)

@@ -21,6 +21,12 @@ MAX_OUTPUT_BYTES = 16 * 1024 * 1024
 ANSWER_SECONDS = 30.0
 
 _BEGIN = b"farm-script-begins\n"
+# A `read` in the login's start-up files takes a line, and after an `exec zsh` there, that shell is reading.
+_PREAMBLE = "\n" * 8 + '[ -z "$ZSH_VERSION" ] || exec sh\n'
+_START_UP_ADVICE = (
+    "If the login's start-up files (such as ~/.bashrc) read input or start another shell, "
+    "make them do so only when interactive"
+)
 
 
 class Reader(Protocol):
@@ -65,7 +71,9 @@ class Script:
         # The braces make sh read the whole script before it runs any, so what we send after the
         # marker reaches the script's commands instead of sh's read-ahead.
         with contextlib.suppress(*pipes.errors):
-            pipes.stdin.write(f"{{ echo {_BEGIN.decode()}{text}\n}}\n".encode(errors="surrogateescape"))
+            pipes.stdin.write(
+                f"{_PREAMBLE}{{ echo {_BEGIN.decode()}{text}\n}}\n".encode(errors="surrogateescape")
+            )
 
     @classmethod
     async def start(cls, transport: Transport, text: str) -> Script:
@@ -76,11 +84,14 @@ class Script:
                     on_failure.callback(script.close)
                     # Whatever comes first was printed by the login's start-up files.
                     if not (await script.read_until(_BEGIN)).endswith(_BEGIN):
-                        raise Unreachable("login", f"cannot run sh: {await script.end() or 'link lost'}")
+                        said = await script.end() or "link lost"
+                        raise Unreachable("login", f"cannot run sh: {said}. {_START_UP_ADVICE}")
                     on_failure.pop_all()
                 return script
         except TimeoutError:
-            raise Unreachable("login", f"sh did not start within {ANSWER_SECONDS:g} s") from None
+            raise Unreachable(
+                "login", f"sh did not start within {ANSWER_SECONDS:g} s. {_START_UP_ADVICE}"
+            ) from None
 
     async def read(self) -> bytes:
         data, self._unread = self._unread, b""

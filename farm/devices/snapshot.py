@@ -73,9 +73,9 @@ def probe_script(root: str = "/", limit_seconds: float = COMMAND_LIMIT_SECONDS) 
     return _script(cpu.SCRIPT + telemetry.SCRIPT, root, limit_seconds)
 
 
-def poll_script(root: str = "/", limit_seconds: float = COMMAND_LIMIT_SECONDS) -> str:
-    """As `probe_script`, for telemetry alone."""
-    return _script(telemetry.SCRIPT, root, limit_seconds)
+def poll_script(root: str = "/", limit_seconds: float = COMMAND_LIMIT_SECONDS, opening: bool = False) -> str:
+    """As `probe_script`, for telemetry alone. An `opening` poll is the one just before a timing."""
+    return _script(telemetry.OPENING_SCRIPT if opening else telemetry.SCRIPT, root, limit_seconds)
 
 
 def _script(body: str, root: str, limit_seconds: float) -> str:
@@ -134,6 +134,7 @@ def load(folder: str | Path) -> Snapshot:
         *folder.glob("*.csv"),
         *folder.glob("proc/**/*"),
         *folder.glob("sys/**/*"),
+        *folder.glob("var/lib/nvpmodel/status"),
         *linked,
     ):
         try:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import math
 import random
 import socket
+import time
 import warnings
 import weakref
 from collections.abc import AsyncIterator
@@ -20,6 +22,7 @@ with warnings.catch_warnings():
     # Its import warns about DSA with a current `cryptography`.
     warnings.simplefilter("ignore")
     import asyncssh
+    from asyncssh.config import SSHClientConfig
 
 from farm.core.device import Ssh
 from farm.core.errors import Unreachable
@@ -33,8 +36,17 @@ MAX_HOPS = 8
 # sshd starts dropping logins when ten are under way, and several DeviceHosts may share one sshd.
 LOGINS_AT_ONCE = 3
 LOGIN_ATTEMPTS = 4
+SESSION_ATTEMPTS = 10
+# OpenSSH holds each refusal against an address for this long, and locks it out once that adds up to 15 s.
+REFUSAL_SECONDS = 5.0
+
+# Conditions of a `Match` in ~/.ssh/config that OpenSSH 10 has, and on which asyncssh would refuse the file.
+_MATCHED = {"version": "asyncssh", "sessiontype": "exec", "command": "exec sh"}
+_match_value = SSHClientConfig._match_val
+SSHClientConfig._match_val = lambda self, match: _MATCHED.get(match) or _match_value(self, match)  # type: ignore[method-assign]
 
 _logins: weakref.WeakValueDictionary[tuple[object, ...], asyncio.Semaphore] = weakref.WeakValueDictionary()
+_refused_at: dict[Ssh, float] = {}
 
 
 class _Client(asyncssh.SSHClient):
@@ -60,8 +72,15 @@ class SshTransport:
     async def open(cls, address: Ssh) -> SshTransport:
         transport = cls()
         try:
-            for hop in _route(address):
-                await transport._extend(hop)
+            *jumps, device = _route(address)
+            try:
+                for jump in jumps:
+                    await transport._extend(jump)
+            except Unreachable as error:
+                if error.step != "connect":
+                    raise
+                raise Unreachable("connect", f"the jump host: {error.detail}", may_be_up=True) from None
+            await transport._extend(device)
         except BaseException:
             await transport.close()
             raise
@@ -69,9 +88,7 @@ class SshTransport:
 
     async def shell(self) -> Pipes:
         try:
-            process: asyncssh.SSHClientProcess[bytes] = await self._connections[-1].create_process(
-                "exec sh", encoding=None, request_pty=False
-            )
+            process = await self._start_sh()
         except (asyncssh.Error, OSError) as error:
             raise Unreachable("link", f"cannot start a command: {error}") from None
         return Pipes(
@@ -86,6 +103,16 @@ class SshTransport:
         for connection in reversed(self._connections):
             connection.abort()
 
+    async def _start_sh(self) -> asyncssh.SSHClientProcess[bytes]:
+        """Dropbear 2022.83 closes a channel that has no command yet whenever another's command ends."""
+        for attempts_left in reversed(range(SESSION_ATTEMPTS)):
+            try:
+                return await self._connections[-1].create_process("exec sh", encoding=None, request_pty=False)
+            except asyncssh.ChannelOpenError as error:
+                if error.code != asyncssh.OPEN_REQUEST_SESSION_FAILED or not attempts_left:
+                    raise
+        raise AssertionError
+
     async def _extend(self, hop: Ssh) -> None:
         for attempt in range(1, LOGIN_ATTEMPTS + 1):
             try:
@@ -93,7 +120,8 @@ class SshTransport:
                 return
             except (asyncssh.ConnectionLost, ConnectionResetError, BrokenPipeError) as error:
                 if attempt == LOGIN_ATTEMPTS:
-                    raise Unreachable("connect", f"{hop.host} hung up before the login ({error})") from None
+                    why = f"{hop.host} hung up before the login ({error}), as sshd does after refused logins"
+                    raise Unreachable("connect", why, may_be_up=True) from None
                 await asyncio.sleep(random.uniform(0.1, 0.5) * attempt)
 
     async def _log_in(self, hop: Ssh) -> asyncssh.SSHClientConnection:
@@ -104,14 +132,17 @@ class SshTransport:
         port = None if options.port == 22 else options.port
         client = self._client = _Client()
         try:
-            known = asyncssh.import_known_hosts(read_known_hosts(files).decode(errors="replace"))
-        except (OSError, ValueError) as error:
+            known = _known_hosts(read_known_hosts(files).decode(errors="replace"))
+        except OSError as error:
             raise Unreachable("host key", f"cannot read {files[0]}: {error}") from None
         try:
             async with _login_slot(where), asyncio.timeout(CONNECT_SECONDS):
+                if time.monotonic() - _refused_at.get(hop, -math.inf) < REFUSAL_SECONDS:
+                    raise _refusal(hop, options)
                 return await asyncssh.connect(
                     hop.host,
                     **_settings(hop),
+                    agent_identities=await _agent_keys(hop, options),
                     tunnel=self._connections[-1] if self._connections else None,
                     known_hosts=known,
                     client_factory=lambda: client,
@@ -140,13 +171,32 @@ class SshTransport:
             raise UntrustedHost(HostKey(pattern, text, key.get_fingerprint(), files[0], changed)) from None
         except asyncssh.KeyExchangeFailed as error:
             step: FailedStep = "host key" if "host key" in str(error) else "connect"
-            raise Unreachable(step, f"{where} and {files[0]} have nothing in common: {error}") from None
-        except asyncssh.PermissionDenied:
             raise Unreachable(
-                "login", f"{where} refused {options.username}. {_login_advice(hop, options)}"
+                step, f"{where} and {files[0]} have nothing in common: {error}", may_be_up=True
             ) from None
+        except asyncssh.PermissionDenied:
+            _refused_at[hop] = time.monotonic()
+            raise _refusal(hop, options) from None
         except (asyncssh.Error, OSError, ValueError) as error:
+            if "too many authentication failures" in str(error).lower():
+                _refused_at[hop] = time.monotonic()
+                why = f"{where} refused {options.username} after too many keys. Set `identity_file`"
+                raise Unreachable("login", why) from None
             raise Unreachable("connect", f"{where}: {error}") from None
+
+
+def _refusal(hop: Ssh, options: asyncssh.SSHClientConnectionOptions) -> Unreachable:
+    who = f"{options.host}:{options.port} refused {options.username}"
+    return Unreachable("login", f"{who}. {_login_advice(hop, options)}")
+
+
+def _known_hosts(text: str) -> asyncssh.SSHKnownHosts:
+    """As OpenSSH does, it passes over a line that it cannot read."""
+    known = asyncssh.SSHKnownHosts()
+    for line in text.splitlines():
+        with contextlib.suppress(ValueError):
+            known.load(line)
+    return known
 
 
 @contextlib.asynccontextmanager
@@ -171,6 +221,20 @@ def _settings(hop: Ssh) -> dict[str, Any]:
     if hop.identity_file:
         settings["client_keys"] = [str(hop.identity_file)]
     return settings
+
+
+async def _agent_keys(hop: Ssh, options: asyncssh.SSHClientConnectionOptions) -> Any:
+    """A server allows six tries, so an agent's other keys are offered only if `identity_file` is unusable."""
+    if hop.identity_file is None:
+        return ()
+    if options.client_keys:
+        return [key.public_data for key in options.client_keys]
+    with contextlib.suppress(OSError, ValueError):
+        wanted = [asyncssh.read_public_key(f"{hop.identity_file}.pub").public_data]
+        async with asyncssh.connect_agent(options.agent_path or "") as agent:
+            if await agent.get_keys(wanted):
+                return wanted
+    return ()
 
 
 def _options(hop: Ssh) -> asyncssh.SSHClientConnectionOptions:

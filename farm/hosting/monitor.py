@@ -155,10 +155,10 @@ class Monitor:
         self.ticket = None
         self._settle()
 
-    async def poll(self) -> Telemetry | None:
+    async def poll(self, opening: bool = False) -> Telemetry | None:
         with contextlib.suppress(Unreachable):
             if self._endpoint:
-                self.telemetry = await self._endpoint.poll()
+                self.telemetry = await self._endpoint.poll(opening)
                 return self.telemetry
         return None
 

@@ -114,7 +114,7 @@ class ForeignDevice:
             raise Unreachable("connect", f"no server on that tracker has the key; its keys are: {known}")
         return None
 
-    async def poll(self) -> None:
+    async def poll(self, opening: bool = False) -> None:
         return None
 
     async def send(self, bundle: Bundle, folder: Path, rehash: bool) -> None:

@@ -27,7 +27,8 @@ MAX_SAMPLES = 100
 MAX_COLD_SAMPLES = 10
 SLOW_SECONDS = 0.3
 
-Poll = Callable[[], Telemetry | None]
+Poll = Callable[[bool], Telemetry | None]
+"""Is told whether the samples are still to come."""
 
 
 def batches(
@@ -101,9 +102,11 @@ def _verified(program: Loaded, process: Process, first_error: float | None = Non
 
 def _observed(program: Loaded, calls: int, samples: int, task: TimingTask, poll: Poll) -> Process:
     """Telemetry is read just before and after the samples, never during them."""
-    before, used_before = poll(), program.cpu_seconds()
+    before, used_before = poll(True), program.cpu_seconds()
     seconds = program.time(calls, samples, task.cold_cache_bytes)
-    after, used_after = poll(), program.cpu_seconds()
+    after, used_after = poll(False), program.cpu_seconds()
+    if before and after and (after.overcurrent_events or 0) > (before.overcurrent_events or 0):
+        after = replace(after, throttled=True, throttle_reasons=(*after.throttle_reasons, "over-current"))
     if before is None or after is None or used_before is None or used_after is None:
         return Process(seconds, calls, before=before, after=after)
     energy = None if task.cold_cache_bytes else energy_between(before, after)

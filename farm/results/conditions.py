@@ -22,7 +22,7 @@ MARKS = {
 }
 _SAME_WORK = ("algorithm", "inputs")
 """Parameters that change how, or on which values, the same thing is computed."""
-_NEWER = ("compiler_build", "input_shapes", "evaluation_digest")
+_NEWER = ("compiler_build", "input_shapes", "evaluation_digest", "power_mode")
 """Conditions that older results lack, which is no sign that they changed."""
 
 
@@ -58,6 +58,9 @@ def conditions(result: Result) -> dict[str, str]:
         "threads": str(result.threads or ""),
         "cores": ",".join(map(str, result.cores)),
         "governor": ",".join(sorted(governors)),
+        "power_mode": ",".join(
+            sorted({reading.power_mode for reading in readings(result) if reading.power_mode})
+        ),
         "niceness": str(result.niceness or ""),
         "rules": ",".join(sorted(set(result.rules))),
         "workload_digest": result.workload_digest,

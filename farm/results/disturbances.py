@@ -45,7 +45,7 @@ def _governor(result: Result) -> str | None:
         sensor: governor
         for reading in polls
         for sensor, governor in reading.governors.items()
-        if governor not in STEADY_GOVERNORS
+        if governor not in STEADY_GOVERNORS and sensor not in reading.fixed_clocks
     }
     if not saving:
         return None
@@ -54,7 +54,7 @@ def _governor(result: Result) -> str | None:
     return (
         f"power-saving governor ({', '.join(sorted(set(saving.values())))}) on "
         f"{counted(len(saving), 'clock')}{seen}. Set it to `performance`: `cpupower frequency-set -g "
-        "performance` for a CPU, /sys/class/devfreq/*/governor for a GPU."
+        "performance` for a CPU, /sys/class/devfreq/*/governor for a GPU, `jetson_clocks` on a Jetson."
     )
 
 

@@ -110,6 +110,11 @@ def test_a_network_is_verified_against_onnxruntime(fleet, folder):
     assert (result.status, result.verified, result.reference) == ("ok", True, "onnxruntime")
 
 
+def test_a_kernel_that_exits_is_named(fleet, folder):
+    (result,) = run(fleet, folder, "x86", a=kernel("quits"))
+    assert (result.status, "called exit(0)" in result.error) == ("crashed", True)
+
+
 def test_a_crash_names_its_signal_and_costs_one_job(fleet, folder):
     segfault, aborts, after = run(
         fleet, folder, "x86,here", a=kernel("segfault"), b=kernel("aborts"), c=kernel("chatty")

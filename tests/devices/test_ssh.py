@@ -1,5 +1,6 @@
 import asyncio
 import getpass
+import shutil
 import subprocess
 from dataclasses import replace
 
@@ -100,16 +101,59 @@ def test_an_alias_with_include_and_proxy_jump(sshd, home, tmp_path):
         assert (sshd.folder / "sshd.log").read_text().count("Accepted publickey") == jumps_before + 1
 
 
-def test_a_key_in_an_agent_logs_in(sshd, tmp_path, monkeypatch):
+@pytest.fixture
+def agent(tmp_path, monkeypatch):
+    """Adds keys to a running ssh-agent."""
     monkeypatch.setenv("SSH_AUTH_SOCK", str(tmp_path / "agent"))
-    with subprocess.Popen([need("ssh-agent", "openssh-client"), "-D", "-a", tmp_path / "agent"]) as agent:
-        try:
-            until((tmp_path / "agent").exists)
-            subprocess.run(["ssh-add", "-q", sshd.key], check=True)
-            locked = make_key(tmp_path / "locked", "secret")
-            assert remote_home(replace(sshd.address, identity_file=locked)) == str(sshd.home)
-        finally:
-            agent.terminate()
+    with subprocess.Popen([need("ssh-agent", "openssh-client"), "-D", "-a", tmp_path / "agent"]) as process:
+        until((tmp_path / "agent").exists)
+        yield lambda *keys: subprocess.run(["ssh-add", "-q", *keys], check=True)
+        process.terminate()
+
+
+def test_a_key_in_an_agent_logs_in(sshd, tmp_path, agent):
+    agent(sshd.key)
+    locked = make_key(tmp_path / "locked", "secret")
+    assert remote_home(replace(sshd.address, identity_file=locked)) == str(sshd.home)
+
+
+def test_an_agents_other_keys_do_not_use_up_the_servers_tries(sshd, tmp_path, agent):
+    agent(*(make_key(tmp_path / f"other{n}") for n in range(7)), sshd.key)
+    locked = make_key(tmp_path / "locked", "secret")
+    shutil.copy(f"{sshd.key}.pub", f"{locked}.pub")
+    for key in (sshd.key, locked):
+        assert remote_home(replace(sshd.address, identity_file=key)) == str(sshd.home)
+    with pytest.raises(Unreachable, match=r"^login: .*too many keys. Set `identity_file`"):
+        remote_home(replace(sshd.address, identity_file=None))
+
+
+def test_devices_with_one_refused_login_try_it_once(tmp_path):
+    with Sshd(tmp_path / "sshd", "LogLevel VERBOSE") as server:
+        for _ in range(5):
+            with pytest.raises(Unreachable, match=r"^login: .*refused"):
+                remote_home(replace(server.address, identity_file=server.host_key))
+        assert (server.folder / "sshd.log").read_text().count("Connection from") == 1
+
+
+def test_only_the_silence_of_the_last_hop_says_that_a_device_is_dead(sshd):
+    off = replace(sshd.address, port=free_port())
+    for address, may_be_up in [
+        (off, False),
+        (replace(off, jump=(sshd.address,)), False),
+        (replace(sshd.address, jump=(off,)), True),
+    ]:
+        with pytest.raises(Unreachable, match=r"^connect: ") as failure:
+            remote_home(address)
+        assert failure.value.may_be_up is may_be_up
+
+
+@pytest.mark.parametrize(
+    "condition", ["localnetwork 192.0.2.0/24", "version OpenSSH_10*", "sessiontype shell", "command scp*"]
+)
+def test_what_openssh_accepts_in_its_files_is_accepted(sshd, home, condition):
+    (home / ".ssh/config").write_text(f"Match {condition}\n Port 9\n")
+    (home / ".ssh/known_hosts").write_text(f"half-a-line\n@odd x y\n{sshd.known_hosts.read_text()}")
+    assert remote_home(replace(sshd.address, known_hosts=None)) == str(sshd.home)
 
 
 def test_a_login_that_prints_and_is_not_bash_serves_leases(tmp_path):

@@ -148,3 +148,26 @@ def test_tvms_own_runtime_makes_the_same_launches(nvidia, library, staging_64_ki
     ours = launches(None)
     assert len(ours) >= 2 + len(network.kernels)
     assert ours == launches(wheels.package_folder("tvm") / "lib/libtvm_runtime_cuda.so")
+
+
+@pytest.mark.parametrize("upset", [None, "copy", "release", "driver"])
+def test_a_recorded_call_is_replayed_unless_that_could_go_wrong(nvidia, library, upset):
+    variables = {"STANDIN_FAIL": "cuGraphInstantiateWithFlags:2"} if upset == "driver" else {}
+    with session(Backend.CUDA, nvidia.variables | variables) as opened:
+        begin, end, replay = (
+            opened.remote.get_function(f"farm.{name}.cuda")
+            for name in ("begin_recording", "end_recording", "replay")
+        )
+        main, out = opened.load(library)["main"], opened.empty(2, 3, 4, 5, dtype="float64")
+        begin()
+        main(out, 0, 0, 0.0, 0.0)
+        if upset == "copy":
+            out.numpy()
+        elif upset == "release":
+            del out
+        assert bool(end()) is (upset is None)
+        # Either way, the recorded call's work is done once.
+        assert len(nvidia.calls(("launch", "graph"))) == 1
+        if upset:
+            with pytest.raises(Exception, match="no recorded call"):
+                replay()

@@ -31,7 +31,9 @@ def refusal(variables, backend=Backend.OPENCL, **keys):
 
 def test_a_mali_is_found_behind_a_cpu_an_empty_platform_and_a_banner(mali):
     platform = probed(mali.variables)
-    assert platform.gpu == Gpu("Mali-LODX r0p0", 2**30, 2**29, 384, 32768, True, "ARM", "2.1", float64=False)
+    assert platform.gpu == Gpu(
+        "Mali-LODX r0p0", 2**30, 2**29, 384, 32768, True, "ARM", "2.1", float64=False, multiprocessors=4
+    )
     assert (platform.arch, platform.backend) == ("aarch64", Backend.OPENCL)
     target = tvm.target.Target(dict(platform.target))
     assert "mali" in target.keys
@@ -93,6 +95,18 @@ def test_a_missing_or_wrong_library_says_what_to_install(backend, message, libra
 def test_an_nvidia_driver_without_a_gpu_says_what_to_check(nvidia):
     line = refusal(nvidia.variables | {"STANDIN_FAIL": "cuInit:100"}, Backend.CUDA)
     assert re.match("no NVIDIA GPU.*CUDA_ERROR_NO_DEVICE.*nvidia-smi", line)
+
+
+def test_a_jetson_that_keeps_its_gpu_from_the_login_names_both_groups(nvidia):
+    assert re.search(
+        "video.*render", refusal(nvidia.variables | {"STANDIN_FAIL": "cuInit:801"}, Backend.CUDA)
+    )
+
+
+def test_mesa_is_asked_to_show_its_mali_unless_the_user_has_chosen(mali):
+    mesa = mali.variables | {"STANDIN_MESA": "1"}
+    assert probed(mesa).gpu.name == "Mali-LODX r0p0"
+    assert refusal(mesa | {"RUSTICL_ENABLE": "llvmpipe"}).startswith("no OpenCL GPU")
 
 
 def test_an_index_out_of_range_gives_the_range(mali, nvidia):

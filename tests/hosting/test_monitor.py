@@ -134,6 +134,13 @@ def test_back_off_grows_and_only_a_long_curable_outage_cuts_the_power():
     ]
 
 
+def test_a_device_that_may_be_up_keeps_its_power_and_a_refused_login_waits_a_minute():
+    health = Health(Policy(outage_seconds=0), can_power_cycle=True)
+    assert not health.failed(0, False, Unreachable("connect", "the jump host", may_be_up=True)).power_cycle
+    for step in ("login", "host key"):
+        assert health.failed(0, False, Unreachable(step, "no")).retry_seconds == 60
+
+
 def test_two_farms_and_two_devices_of_one_machine_take_turns(server, tmp_path):
     relaxed = Device("relaxed", workdir=str(tmp_path), exclusive=False)
     with (

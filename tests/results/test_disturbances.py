@@ -38,3 +38,8 @@ def test_each_disturbance_gives_its_number_and_what_to_do(fields, number, advice
     (warning,) = timing_warnings(made.result(**fields))
     assert number in warning
     assert advice in warning
+
+
+def test_a_governor_that_has_only_one_frequency_to_choose_is_no_disturbance():
+    fixed = Telemetry(governors={"cpu0": "schedutil"}, fixed_clocks=("cpu0",))
+    assert timing_warnings(made.result(processes=steady(before=fixed))) == ()

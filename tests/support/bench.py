@@ -12,7 +12,9 @@ from farm.leasing import client, rpc
 from farm.leasing.tracker import Tracker
 from tests.support.lab import until
 
-EAGER = Policy(first_retry_seconds=0.05, longest_retry_seconds=0.3, quarantine_seconds=1.0)
+EAGER = Policy(
+    first_retry_seconds=0.05, longest_retry_seconds=0.3, refused_retry_seconds=0.3, quarantine_seconds=1.0
+)
 
 
 class Bench:

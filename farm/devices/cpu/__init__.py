@@ -1,5 +1,5 @@
 """From a device's files to the CPU target to compile for and the cores to run on."""
 
-from farm.devices.cpu.facts import SCRIPT, identify
+from farm.devices.cpu.facts import SCRIPT, architecture, identify
 
-__all__ = ["SCRIPT", "identify"]
+__all__ = ["SCRIPT", "architecture", "identify"]

@@ -18,6 +18,8 @@ class Tier(IntEnum):
 
 _ARM, _BROADCOM, _CAVIUM, _FUJITSU, _HISILICON = 0x41, 0x42, 0x43, 0x46, 0x48
 _NVIDIA, _QUALCOMM, _APPLE, _MICROSOFT, _AMPERE = 0x4E, 0x51, 0x61, 0x6D, 0xC0
+_APPLIED_MICRO, _PHYTIUM = 0x50, 0x70
+_MAKERS = {_APPLIED_MICRO: "X-Gene", _PHYTIUM: "Phytium"}
 
 # LLVM's name by implementer and part, for each tier.
 _LITTLE = {
@@ -25,9 +27,10 @@ _LITTLE = {
         0xB76: "arm1176jzf-s", 0xC05: "cortex-a5", 0xC07: "cortex-a7", 0xD01: "cortex-a32",
         0xD02: "cortex-a34", 0xD03: "cortex-a53", 0xD04: "cortex-a35", 0xD05: "cortex-a55",
         0xD06: "cortex-a65", 0xD43: "cortex-a65ae", 0xD46: "cortex-a510", 0xD4A: "neoverse-e1",
-        0xD80: "cortex-a520", 0xD88: "cortex-a520ae", 0xD8F: "cortex-a320",
+        0xD80: "cortex-a520", 0xD88: "cortex-a520ae", 0xD8F: "cortex-a320", 0xD8A: "c1-nano",
     },
     _BROADCOM: {0x100: "cortex-a53"},
+    _PHYTIUM: {0x303: "cortex-a53"},
     # LLVM has no Denver. A Jetson TX2 keeps its two apart, and runs work on its four Cortex-A57.
     _NVIDIA: {0x000: "cortex-a57", 0x003: "cortex-a57"},
     _QUALCOMM: {0x201: "kryo", 0x211: "kryo", 0x801: "cortex-a53", 0x803: "cortex-a55", 0x805: "cortex-a55"},
@@ -44,11 +47,11 @@ _BIG = {
         0xD0E: "cortex-a76ae", 0xD40: "neoverse-v1", 0xD41: "cortex-a78", 0xD42: "cortex-a78ae",
         0xD47: "cortex-a710", 0xD49: "neoverse-n2", 0xD4B: "cortex-a78c", 0xD4D: "cortex-a715",
         0xD4F: "neoverse-v2", 0xD81: "cortex-a720", 0xD83: "neoverse-v3ae", 0xD84: "neoverse-v3",
-        0xD87: "cortex-a725", 0xD89: "cortex-a720ae", 0xD8E: "neoverse-n3",
+        0xD87: "cortex-a725", 0xD89: "cortex-a720ae", 0xD8E: "neoverse-n3", 0xD8B: "c1-pro",
     },
     _CAVIUM: {0x0A1: "thunderxt88", 0x0A2: "thunderxt81", 0x0A3: "thunderxt83", 0x0AF: "thunderx2t99"},
     _FUJITSU: {0x001: "a64fx"},
-    _HISILICON: {0xD01: "tsv110", 0xD40: "cortex-a76"},
+    _HISILICON: {0xD01: "tsv110", 0xD02: "tsv110", 0xD40: "cortex-a76"},
     _NVIDIA: {0x004: "carmel", 0x010: "olympus"},
     _QUALCOMM: {
         0x001: "oryon-1", 0x205: "kryo", 0x800: "cortex-a73", 0x802: "cortex-a75", 0x804: "cortex-a76",
@@ -58,13 +61,16 @@ _BIG = {
         **dict.fromkeys((0x023, 0x025, 0x029), "apple-a14"),
         **dict.fromkeys((0x033, 0x035, 0x039), "apple-a15"),
     },
+    # LLVM knows neither maker, so these get the nearest of Arm's own cores.
+    _APPLIED_MICRO: {0x000: "cortex-a57"},
+    _PHYTIUM: dict.fromkeys((0x660, 0x661, 0x662, 0x663, 0x664, 0x862), "cortex-a72"),
     _MICROSOFT: {0xD49: "neoverse-n2"},
     _AMPERE: {0xAC3: "ampere1", 0xAC4: "ampere1a", 0xAC5: "ampere1b"},
 }  # fmt: skip
 _PRIME = {
     _ARM: {
         0xD44: "cortex-x1", 0xD48: "cortex-x2", 0xD4C: "cortex-x1c", 0xD4E: "cortex-x3",
-        0xD82: "cortex-x4", 0xD85: "cortex-x925",
+        0xD82: "cortex-x4", 0xD85: "cortex-x925", 0xD8C: "c1-ultra", 0xD90: "c1-premium",
     },
 }  # fmt: skip
 PARTS: dict[tuple[int | None, int | None], tuple[str, Tier]] = {
@@ -111,7 +117,7 @@ def model_64(cores: Sequence[Core]) -> CpuModel:
     mattr = attributes(shared_words(cores, "features") | {"fp", "asimd"}, FEATURES_64)
     if not mcpu or mcpu in _ONLY_32_BIT:
         return CpuModel(_unknown(cores[0]), "generic", mattr, known=False)
-    return CpuModel(_title(mcpu), mcpu, mattr)
+    return CpuModel(_MAKERS.get(part(cores[0])[0] or 0) or _title(mcpu), mcpu, mattr)
 
 
 def model_32(cores: Sequence[Core]) -> CpuModel:

@@ -52,6 +52,11 @@ def mixed(chosen: Iterable[int], cores: Mapping[int, Core], files: Mapping[str, 
     return sum(not wanted.isdisjoint(kind) for kind in _kinds(cores, files)) > 1
 
 
+def next_fastest(chosen: Iterable[int], cores: Mapping[int, Core], files: Mapping[str, str]) -> list[int]:
+    """The fastest kind that has none of these cores, unless that is the little ones."""
+    return next((kind for kind in _kinds(cores, files)[:-1] if set(kind).isdisjoint(chosen)), [])
+
+
 def parse_list(text: str) -> set[int]:
     """The kernel's `0-3,6`."""
     spans = re.findall(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", text)

@@ -26,13 +26,17 @@ def parse_cpuinfo(text: str) -> dict[int, Core]:
     """The online cores by number."""
     cores: dict[int, dict[str, str]] = {}
     fields: dict[str, str] = {}
+    # Older RISC-V kernels number only harts.
+    numbering = "processor" if re.search(r"^processor\s*:", text, re.MULTILINE) else "hart"
     for line in text.splitlines():
         key, colon, value = (part.strip() for part in line.partition(":"))
-        if key == "processor" and re.fullmatch("[0-9]{1,6}", value):
+        if key == numbering and re.fullmatch("[0-9]{1,6}", value):
             fields = cores.setdefault(int(value), {})
         elif colon:
             fields.setdefault(key.lower(), value)
-    # Older Arm kernels describe all the cores once, after the last.
+    # Older Arm kernels describe all the cores once, after the last, and do not number a lone one.
+    if not cores and "cpu architecture" in fields:
+        return {0: fields}
     return {number: fields | core for number, core in sorted(cores.items())}
 
 

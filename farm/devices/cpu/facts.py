@@ -34,7 +34,8 @@ _ARCHITECTURES: dict[str, tuple[str, Callable[[Sequence[Core]], CpuModel]]] = {
 
 def identify(snapshot: Mapping[str, str], device: Device) -> Facts:
     """The CPU's own target, with the device's `arch`, `cores` and `threads` applied."""
-    arch = _arch(snapshot, device)
+    native = architecture(snapshot, device.name)
+    arch = device.arch or native
     online = parse_cpuinfo(snapshot.get("proc/cpuinfo", ""))
     if not online:
         raise Unsupported(f"{device.name}: /proc/cpuinfo lists no processors; check that /proc is mounted")
@@ -67,22 +68,18 @@ def identify(snapshot: Mapping[str, str], device: Device) -> Facts:
         warnings=(
             *_target_warnings(arch, model, device),
             *_thread_warnings(chosen, threads, quota, cores.mixed(chosen, online, snapshot)),
+            *_lone_core_warning(chosen, cores.next_fastest(chosen, online, snapshot), device),
         ),
     )
 
 
-def _arch(snapshot: Mapping[str, str], device: Device) -> str:
+def architecture(snapshot: Mapping[str, str], name: str) -> str:
+    """That of its programs, which need not be its kernel's."""
     words = snapshot.get("uname.txt", "").split()
     if not words:
-        raise Unsupported(
-            f'{device.name}: "uname -sm" printed nothing; check that the login has a POSIX shell'
-        )
+        raise Unsupported(f'{name}: "uname -sm" printed nothing; check that the login has a POSIX shell')
     if len(words) > 1 and words[0] != "Linux":
-        raise Unsupported(
-            f'{device.name}: runs {words[0]}, not Linux; start TVM\'s own server there and use "rpc"'
-        )
-    if device.arch:
-        return device.arch
+        raise Unsupported(f'{name}: runs {words[0]}, not Linux; start TVM\'s own server there and use "rpc"')
     # `uname -a` ends in the operating system's name.
     machine = [word for word in words if word != "GNU/Linux"] or words
     arch = _SPELLINGS.get(machine[-1], machine[-1])
@@ -128,3 +125,11 @@ def _thread_warnings(chosen: Sequence[int], threads: int, quota: int | None, mix
         )
     if mixed:
         yield f'cores {listed} differ in speed, so the slowest sets the pace. Try "cores: big".'
+
+
+def _lone_core_warning(chosen: Sequence[int], others: Sequence[int], device: Device) -> Iterator[str]:
+    if device.cores is None and len(chosen) == 1 < len(others):
+        yield (
+            f"it runs on one thread, since core {chosen[0]} is the only one of the fastest kind. "
+            f'For more, set "cores: {cores.format_list(others)}".'
+        )

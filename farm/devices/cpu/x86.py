@@ -16,10 +16,12 @@ INTEL = {
     "rocketlake": (0xA7,), "alderlake": (0x97, 0x9A), "raptorlake": (0xB7, 0xBA, 0xBF),
     "meteorlake": (0xAA, 0xAC), "arrowlake": (0xB5, 0xC5), "arrowlake-s": (0xC6,), "lunarlake": (0xBD,),
     "pantherlake": (0xCC,), "sapphirerapids": (0x8F,), "emeraldrapids": (0xCF,), "graniterapids": (0xAD,),
-    "graniterapids-d": (0xAE,), "silvermont": (0x37, 0x4A, 0x4C, 0x4D, 0x5A), "goldmont": (0x5C, 0x5F),
-    "goldmont-plus": (0x7A,), "tremont": (0x86, 0x96, 0x9C), "gracemont": (0xBE,), "sierraforest": (0xAF,),
-    "grandridge": (0xB6,), "clearwaterforest": (0xDD,),
+    "graniterapids-d": (0xAE,), "silvermont": (0x37, 0x4A, 0x4C, 0x4D, 0x5A, 0x5D),
+    "goldmont": (0x5C, 0x5F), "wildcatlake": (0xD5,),
+    "goldmont-plus": (0x7A,), "tremont": (0x86, 0x8A, 0x96, 0x9C), "gracemont": (0xBE,),
+    "sierraforest": (0xAF,), "grandridge": (0xB6,), "clearwaterforest": (0xDD,),
 }  # fmt: skip
+INTEL_FAMILIES = {18: "novalake", 19: "diamondrapids"}
 # By family, then by the first model of each run of models.
 AMD = {
     0x10: {0x00: "amdfam10"},
@@ -65,8 +67,10 @@ def _mcpu(core: Core, flags: frozenset[str]) -> str | None:
     if vendor == "AuthenticAMD":
         runs = [name for first, name in AMD.get(family, {}).items() if member >= first]
         return runs[-1] if runs else None
-    if vendor != "GenuineIntel" or family != 6:
+    if vendor != "GenuineIntel":
         return None
+    if family != 6:
+        return INTEL_FAMILIES.get(family)
     name = next((name for name, members in INTEL.items() if member in members), None)
     # Three generations of Xeon share one model number.
     if name == "skylake-avx512" and "avx512_vnni" in flags:

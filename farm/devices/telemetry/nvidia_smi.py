@@ -15,6 +15,7 @@ from farm.devices.telemetry.files import Files, celsius, number, positive, prese
 _FIELDS = (
     "index",
     "uuid",
+    "persistence_mode",
     "temperature.gpu",
     "power.draw",
     "utilization.gpu",
@@ -58,6 +59,13 @@ def read(files: Files, device: Device) -> Telemetry:
         throttled=None if reasons is None else bool(reasons),
         throttle_reasons=reasons or (),
     )
+
+
+def warnings(snapshot: Mapping[str, str], device: Device) -> tuple[str, ...]:
+    own = _own(_rows(Files(snapshot).text("nvidia-smi.csv")), device)
+    if own is None or own.get("persistence_mode") != "Disabled":
+        return ()
+    return ("persistence mode is off, so each process starts the driver again. Run `sudo nvidia-smi -pm 1`.",)
 
 
 def _rows(text: str) -> dict[str, Row]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from farm.core.device import Device
+from farm.core.device import Backend, Device
 from farm.core.telemetry import Telemetry
 from farm.devices.telemetry.files import Files, positive, unique
 
@@ -15,6 +15,8 @@ done
 
 
 def read(files: Files, device: Device) -> Telemetry:
+    if device.backend is not Backend.CPU:  # They do not count a GPU's energy.
+        return Telemetry()
     joules: dict[str, float] = {}
     wraps = {}
     for domain in files.find(r"sys/class/powercap/intel-rapl(:\d+)+(?=/)"):

@@ -9,11 +9,15 @@ from farm.core.telemetry import Telemetry
 from farm.devices.telemetry.conditions import HEAT
 from farm.devices.telemetry.files import Files
 
-# The file needs neither a fork nor the video group, but not every kernel has it.
+# vcgencmd needs the video group. The file is deprecated and may be stale, and hwmon knows only the voltage.
 _FILE = "sys/devices/platform/soc/soc:firmware/get_throttled"
 SCRIPT = f"""
+limited vcgencmd.txt vcgencmd get_throttled
 first {_FILE}
-[ -n "$line" ] || limited vcgencmd.txt vcgencmd get_throttled
+for chip in sys/class/hwmon/hwmon*; do
+    read -r line <"$chip/name" && [ "$line" = rpi_volt ] || continue
+    read -r line <"$chip/in0_lcrit_alarm" && emit rpi-volt.txt "$line"
+done
 """
 
 # Bits 16 to 19 repeat these for any time since boot, which says nothing about now.
@@ -23,8 +27,9 @@ _ZONE, _LIMIT_CELSIUS = "cpu-thermal", 80.0
 
 
 def read(files: Files, device: Device) -> Telemetry:
-    found = re.fullmatch(
-        r"(?:throttled=)?(?:0x)?([0-9a-fA-F]{1,8})", files.text(_FILE) or files.text("vcgencmd.txt")
+    answers = (files.text(path) for path in ("vcgencmd.txt", _FILE, "rpi-volt.txt"))
+    found = next(
+        filter(None, (re.fullmatch(r"(?:throttled=)?(?:0x)?([0-9a-fA-F]{1,8})", a) for a in answers)), None
     )
     if found is None:
         return Telemetry()

@@ -48,6 +48,8 @@ SOURCES: tuple[Source, ...] = (
     nvidia_smi,
 )
 SCRIPT = "".join(source.SCRIPT for source in SOURCES)
+OPENING_SCRIPT = "".join(source.SCRIPT for source in reversed(SOURCES))
+"""Before a timing, counters come last, so that they do not count the commands."""
 
 
 def read(snapshot: Mapping[str, str], device: Device) -> Telemetry:

@@ -19,12 +19,13 @@ for zone in sys/class/thermal/thermal_zone*; do
 done
 for cooler in sys/class/thermal/cooling_device*; do
     read -r line <"$cooler/type" || continue
-    case $line in *cpufreq*|*devfreq*) first "$cooler/type" "$cooler/cur_state" ;; esac
+    case $line in *cpufreq*|*devfreq*|*-balanced) first "$cooler/type" "$cooler/cur_state" ;; esac
 done
 """
 
 # A Jetson's power chip has no thermometer: its zone always reads 50 or 100 °C.
 _PLACEHOLDER = re.compile(r"pmic[-_]die", re.IGNORECASE)
+_SLOWS_A_CLOCK = re.compile("cpufreq|devfreq|-balanced$")  # The last is a Jetson's.
 # Lower trip points switch a governor on, or guard a laptop's case.
 _LOWEST_LIMIT = 50
 
@@ -45,7 +46,7 @@ def read(files: Files, device: Device) -> Telemetry:
         for cooler in files.find(r"sys/class/thermal/cooling_device\d+(?=/)")
     }
     # Fans are cooling devices too, and a running fan slows nothing.
-    clocks = {name: state for name, state in present(states).items() if re.search("cpufreq|devfreq", name)}
+    clocks = {name: state for name, state in present(states).items() if _SLOWS_A_CLOCK.search(name)}
     reasons = tuple(f"{HEAT} ({name})" for name, state in clocks.items() if state > 0)
     return Telemetry(
         temperature_celsius=present(temperatures),

@@ -78,7 +78,7 @@ def test_mixed_cores_get_only_what_they_share():
     ("snapshot", "mcpu", "feature", "cores"),
     [
         (board("aarch64", [A55, arm(0xFFF, V82)]), "generic", "+dotprod", (1,)),
-        (board("x86_64", [x86(INTEL, 19, 1, AVX512)]), "x86-64-v4", "+avx512f", (0,)),
+        (board("x86_64", [x86(INTEL, 25, 1, AVX512)]), "x86-64-v4", "+avx512f", (0,)),
         (board("x86_64", [x86("CentaurHauls", 7, 59, AVX2)]), "x86-64-v3", "-avx512f", (0,)),
         (board("x86_64", [x86(AMD, 15, 107, "sse2 pni")]), "x86-64", "-ssse3", (0,)),
     ],
@@ -198,3 +198,25 @@ def test_any_cpuinfo_gives_a_target(arch, lines, text):
     found = facts(board(arch, cores, allowing(text), capacity=[text, 1]))
     assert found.cores
     assert found.platform.target["mtriple"].startswith(arch)
+
+
+@pytest.mark.parametrize(
+    ("machine", "cpuinfo", "cores"),
+    [
+        (
+            "armv7l",
+            f"Processor\t: ARMv7 Processor rev 2 (v7l)\nCPU architecture: 7\n{arm(0xC08, V7)}Hardware\t: x\n",
+            (0,),
+        ),
+        ("riscv64", "".join(f"hart\t: {n}\nisa\t: rv64imafdc\nmmu\t: sv39\n\n" for n in (0, 1)), (0, 1)),
+    ],
+)
+def test_old_kernels_that_number_no_processors(machine, cpuinfo, cores):
+    assert facts({"uname.txt": f"Linux {machine}\n", "proc/cpuinfo": cpuinfo}).cores == cores
+
+
+def test_a_lone_prime_core_is_warned_of_with_the_cores_to_set():
+    phone = board("aarch64", [A55] * 3 + [A78] * 4 + [X1])
+    (warning,) = facts(phone).warnings
+    assert "one thread" in warning and '"cores: 3-6"' in warning
+    assert facts(phone, cores="big").warnings == ()

@@ -2,7 +2,7 @@ import pytest
 
 from farm.core.device import Backend, Device
 from farm.core.telemetry import Telemetry
-from farm.devices.telemetry import read
+from farm.devices.telemetry import read, warnings
 
 HEADER = (
     "index, uuid, temperature.gpu, power.draw [W], utilization.gpu [%], clocks.current.sm [MHz], "
@@ -67,3 +67,9 @@ def test_reasons(spelling, load, mask, reasons):
 )
 def test_no_answer_is_no_reading(text):
     assert reading(text) == Telemetry()
+
+
+@pytest.mark.parametrize(("mode", "count"), [("Disabled", 1), ("Enabled", 0), ("[N/A]", 0)])
+def test_a_gpu_without_persistence_mode_is_warned_of(mode, count):
+    table = {"nvidia-smi.csv": f"index, uuid, persistence_mode, temperature.gpu\n0, GPU-a, {mode}, 40\n"}
+    assert len(warnings(table, Device("gpu", backend=Backend.CUDA))) == count

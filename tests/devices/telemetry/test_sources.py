@@ -132,6 +132,25 @@ BOARDS = {
         under("sys/devices/platform/11800000.mali", utilization=0),
         Telemetry(utilization_ratio={"gpu": 0}),
     ),
+    "jetson after jetson_clocks": (
+        under("sys/devices/system/cpu/cpufreq/policy0", scaling_min_freq=1728000, scaling_max_freq=1728000)
+        | under("sys/devices/system/cpu/cpufreq/policy4", scaling_min_freq=115200, scaling_max_freq=1728000)
+        | under("sys/class/devfreq/17000000.gpu", min_freq=918000000, max_freq=918000000)
+        | under("var/lib/nvpmodel", status="pmode:0002 fmode:quiet")
+        | under("sys/class/hwmon/hwmon1", name="soctherm_oc", oc1_event_cnt=2, oc3_event_cnt=5)
+        | under("sys/class/thermal/cooling_device0", type="gpu-balanced", cur_state=1),
+        Telemetry(
+            throttled=True,
+            throttle_reasons=("thermal (gpu-balanced)",),
+            fixed_clocks=("cpu0", "gpu"),
+            power_mode="2",
+            overcurrent_events=7,
+        ),
+    ),
+    "pi without the firmware's file": (
+        under("sys/class/hwmon/hwmon1", name="rpi_volt", in0_lcrit_alarm=1),
+        Telemetry(throttled=True, throttle_reasons=("under-voltage",)),
+    ),
     "pi": (PI, Telemetry({"cpu-thermal": 78}, {"cpu-thermal": 80}, throttled=False)),
 }
 
@@ -148,7 +167,7 @@ def test_a_board_is_read_with_built_ins_alone(tmp_path, shell, name):
         capture_output=True,
         check=True,
     )
-    assert read(snapshot.parse(done.stdout), GPU) == expected
+    assert read(snapshot.parse(done.stdout), Device("cpu") if name == "server" else GPU) == expected
 
 
 @pytest.mark.parametrize(
@@ -165,6 +184,22 @@ def test_a_board_is_read_with_built_ins_alone(tmp_path, shell, name):
 def test_a_pis_firmware(answer, throttled, hot):
     reading = read({"vcgencmd.txt": f"{answer}\n"}, GPU)
     assert (reading.throttled, too_hot(reading) is not None) == (throttled, hot)
+
+
+def test_vcgencmd_counts_before_the_firmwares_cached_file():
+    assert read(PI | {"vcgencmd.txt": "throttled=0x50005\n"}, GPU).throttled
+
+
+def test_a_gpu_is_not_given_the_cpus_energy():
+    assert read(SERVER, GPU).energy_joules == {}
+
+
+def test_no_command_runs_between_the_readings_of_a_counter():
+    before, after = snapshot.poll_script(opening=True), snapshot.poll_script()
+    for counter in ("proc/stat", "energy_uj"):
+        for command in ("nvidia-smi", "vcgencmd"):
+            assert before.rindex(command) < before.index(counter)
+            assert after.rindex(counter) < after.index(command)
 
 
 def test_a_gpus_governor_is_no_condition_of_a_cpu():

@@ -53,7 +53,8 @@ cl_int clGetDeviceIDs(cl_platform_id platform, cl_device_type types, cl_uint roo
                       cl_uint* count) {
   uintptr_t number = (uintptr_t)platform;
   cl_device_type has = number == CPU_PLATFORM ? CL_DEVICE_TYPE_CPU : CL_DEVICE_TYPE_GPU;
-  if (number == EMPTY_PLATFORM || (types & has) == 0) {
+  bool hidden = getenv("STANDIN_MESA") != NULL && strcmp(setting("RUSTICL_ENABLE", ""), "panfrost") != 0;
+  if (number == EMPTY_PLATFORM || (hidden && has == CL_DEVICE_TYPE_GPU) || (types & has) == 0) {
     return CL_DEVICE_NOT_FOUND;
   }
   devices[0] = (cl_device_id)number;

@@ -34,6 +34,8 @@ KERNEL(segfault) {
 
 KERNEL(aborts) { abort(); }
 
+KERNEL(quits) { exit(0); }
+
 /* Leaves the ids of both processes in the file that the device's PID_FILE names. */
 KERNEL(hang) {
   signal(SIGTERM, SIG_IGN);

@@ -16,6 +16,9 @@ typedef struct {
   int library_count;
 } Options;
 
+/* The child's status when its client has left. Any other, even 0, is a kernel's doing. */
+enum { SERVED = 117 };
+
 /* watch.c: the parent's view of time, signals and the controller. */
 typedef enum { EVENT_NONE, EVENT_INPUT, EVENT_CHILD, EVENT_DEADLINE, EVENT_HANGUP, EVENT_TERMINATED } Event;
 void fail(const char* format, ...) __attribute__((noreturn, format(printf, 1, 2)));

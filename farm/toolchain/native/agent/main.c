@@ -59,6 +59,8 @@ static Event follow_commands(const Options* options, int control) {
   while ((event = read_line(line, deadline)) == EVENT_INPUT) {
     if (strcmp(line, "peek") == 0) {
       deadline = now() + STANDBY_SECONDS;
+      /* The controller then installs everything again. */
+      if (access(options->scratch_parent, F_OK) != 0) fail("%s has been removed", options->scratch_parent);
       say("taken", turn_is_taken(options->lock_path));
     } else if (sscanf(line, "lock %s %lf %d", owner, &seconds, &reserved) == 3) {
       event = take_turn(options->lock_path, owner, now() + seconds, reserved);
@@ -111,6 +113,8 @@ static void report(Event event, int status) {
   if (event == EVENT_CHILD) {
     how = WIFSIGNALED(status) ? "signal" : "exit";
     number = WIFSIGNALED(status) ? WTERMSIG(status) : WEXITSTATUS(status);
+    if (WIFEXITED(status) && number == 0) how = "quit";
+    if (WIFEXITED(status) && number == SERVED) number = 0;
   }
   dprintf(STDERR_FILENO, "\nfarm-agent ended %s %d\n", how, number);
 }

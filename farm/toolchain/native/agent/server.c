@@ -235,7 +235,7 @@ static int send_bytes(void* self, const TVMFFIAny* arguments, int32_t count, TVM
   TVMFFIByteArray bytes;
   if (count != 1 || !bytes_of(arguments, &bytes)) return raise_error("send takes bytes");
   ssize_t sent = TEMP_FAILURE_RETRY(write(to_client, bytes.data, bytes.size));
-  if (sent < 0) _exit(0);
+  if (sent < 0) _exit(SERVED);
   *result = (TVMFFIAny){.type_index = kTVMFFIInt, .v_int64 = sent};
   return 0;
 }
@@ -244,7 +244,7 @@ static int receive_bytes(void* self, const TVMFFIAny* arguments, int32_t count, 
   static char buffer[RECEIVE_SIZE];
   size_t wanted = arguments->v_uint64 < sizeof buffer ? arguments->v_uint64 : sizeof buffer;
   ssize_t received = TEMP_FAILURE_RETRY(read(from_client, buffer, wanted));
-  if (received <= 0) _exit(0);
+  if (received <= 0) _exit(SERVED);
   TVMFFIByteArray bytes = {buffer, (size_t)received};
   return ffi.TVMFFIBytesFromByteArray(&bytes, result);
 }
@@ -262,6 +262,9 @@ static void take_streams(void) {
   setvbuf(stdout, NULL, _IOLBF, 0);
 }
 
+/* For a kernel that calls exit(). TVM's destructors would tell the client that all is well. */
+static void end_at_once(int status, void* unused) { _exit(status); }
+
 void run_server(const Options* options, const char* scratch, int control) {
   scratch_folder = scratch;
   take_streams();
@@ -271,6 +274,7 @@ void run_server(const Options* options, const char* scratch, int control) {
   for (int i = 0; i < options->library_count; i++) {
     if (dlopen(options->libraries[i], RTLD_LAZY | RTLD_GLOBAL) == NULL) fail("%s", dlerror());
   }
+  on_exit(end_at_once, NULL);
   FFI_FUNCTIONS(LOOK_UP)
   publish("tvm.rpc.server.workpath", work_path);
   publish("tvm.rpc.server.load_module", load_module);
@@ -287,9 +291,9 @@ void run_server(const Options* options, const char* scratch, int control) {
   TVMFFIAny channel[] = {function_of(send_bytes), function_of(receive_bytes)};
 
   char go;
-  if (write(control, "", 1) != 1 || read(control, &go, 1) != 1) _exit(0);
+  if (write(control, "", 1) != 1 || read(control, &go, 1) != 1) _exit(SERVED);
   TVMFFIAny result = {.type_index = kTVMFFINone};
   check(ffi.TVMFFIFunctionCall(loop, channel, COUNT(channel), &result));
   /* Not exit(): drivers' destructors can hang, and the parent cleans up anyway. */
-  _exit(0);
+  _exit(SERVED);
 }

@@ -156,6 +156,8 @@ static bool refuse_cpu(cl_device_id device) {
 }
 
 bool device_find(const Settings* settings, Facts* facts) {
+  // Mesa lists no Mali unless it is asked to.
+  setenv("RUSTICL_ENABLE", "panfrost", /*overwrite=*/0);
   const char* const named[] = {settings->library, NULL};
   Devices list = {0};
   if (!load_best_library(settings->library != NULL ? named : LIBRARIES, &list)) {
