@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test lint install
+.PHONY: run test lint install hardware-check
 
 run: $(VENV)/.product
 	$(BIN)/farm run
@@ -18,6 +18,10 @@ lint: $(VENV)/.development
 	$(BIN)/lint-imports
 
 install: $(VENV)/.development
+
+# GPUS chooses what to pack, as in `make hardware-check GPUS="mali sm_87"`.
+hardware-check: $(VENV)/.product
+	$(BIN)/python -m benchmarks.hardware_check.pack build/hardware-check.tar.gz $(GPUS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

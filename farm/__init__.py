@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     from farm.api.discovery import current_inventory as current_inventory
     from farm.api.discovery import find_served as find_served
     from farm.api.explain import explain as explain
+    from farm.api.export import Export as Export
+    from farm.api.export import export as export
+    from farm.api.export import export_stored as export_stored
     from farm.api.fleet import Fleet as Fleet
     from farm.api.fleet import connect as connect
     from farm.api.planning import kept_run as kept_run
@@ -58,6 +61,7 @@ _MODULES = {
     "devices.host_keys": "HostKey",
     "api.planning": "kept_run",
     "api.explain": "explain",
+    "api.export": "Export export export_stored",
     "api.fleet": "Fleet connect",
     "api.probing": "Probe approve_host_keys probe probe_capture",
     "jobs.checkup": "Checkup",

@@ -11,7 +11,7 @@ from typing import Annotated, Literal
 import typer
 
 from farm import config
-from farm.cli import answers, devices, results, run, serve, tune
+from farm.cli import answers, devices, export, results, run, serve, tune
 from farm.cli.progress import note
 from farm.cli.tables import print_json
 from farm.core.errors import FarmError, InputError
@@ -38,7 +38,7 @@ for command in (
     *(run.run, run.resume, run.cancel),
     *(devices.add, devices.devices, devices.check, devices.probe, devices.drain, devices.undrain),
     *(results.runs, results.show, results.compare, results.history, results.report, results.metrics),
-    *(answers.profile, answers.explain, tune.tune),
+    *(answers.profile, answers.explain, tune.tune, export.export),
     *(serve.serve, serve.node, schema),
 ):
     app.command()(command)

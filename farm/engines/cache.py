@@ -51,6 +51,16 @@ def lookup(request: BuildRequest) -> Artifact | None:
     return _load(_root() / key(request), request.reuse)
 
 
+def find(digest: str) -> Artifact | None:
+    """By `Artifact.digest`, whatever it was built from."""
+    for folder in _root().glob("*"):
+        with contextlib.suppress(OSError, ValueError):
+            described = _MANIFESTS.validate_json((folder / MANIFEST).read_bytes()).artifact
+            if described.digest == digest and (found := _load(folder, Reuse.HASHED)):
+                return found
+    return None
+
+
 def get_or_build(request: BuildRequest, make: Callable[[str, Path], Artifact]) -> Artifact:
     """`make` gets the key and an empty folder to fill. Of several processes, only one calls it."""
     folder = _root() / key(request)

@@ -108,7 +108,7 @@ def keep(run_id: str, plan: Plan, job: Job, artifact: Artifact, facts: Facts) ->
 def load(job: Job, facts: Facts, scratch: Path) -> Kept:
     """With its files linked into `scratch`. It is never built again: one that cannot run is an error."""
     run_id = job.variant.kept or ""
-    kept, subject = _find(run_id, job), f"the artifact that run {run_id} kept"
+    kept, subject = find(run_id, job), f"the artifact that run {run_id} kept"
     then, now = kept.platform, facts.platform
     # The same processor runs it even if today's compiler would choose another target for it.
     if (then.arch, then.backend) != (now.arch, now.backend) or (
@@ -118,16 +118,20 @@ def load(job: Job, facts: Facts, scratch: Path) -> Kept:
             f"{subject} is for {kept.model} ({then.arch}, {then.backend}), but the device is now "
             f"{facts.model} ({now.arch}, {now.backend}); label a new run on it"
         )
+    with contextlib.suppress(OSError):
+        os.utime(_run_folder(run_id))  # Marks it as used, for `prune`.
+    return linked(kept, job, scratch)
+
+
+def linked(kept: Kept, job: Job, scratch: Path) -> Kept:
     folder = scratch / str(job.number)
     folder.mkdir()
     for name, sha256 in kept.files.items():
         if not is_whole(_file(sha256)):
             raise Unsupported(
-                f"{subject} is damaged: {_file(sha256)} is missing or has changed; label a new run"
+                f"the kept artifact is damaged: {_file(sha256)} is missing or has changed; label a new run"
             )
         (folder / name).symlink_to(_file(sha256))
-    with contextlib.suppress(OSError):
-        os.utime(_run_folder(run_id))  # Marks it as used, for `prune`.
     return replace(kept, artifact=replace(kept.artifact, folder=folder).within(job.workload.tolerance))
 
 
@@ -167,7 +171,7 @@ def _contents(folder: Path) -> _Contents:
     return found
 
 
-def _find(run_id: str, job: Job) -> Kept:
+def find(run_id: str, job: Job) -> Kept:
     wanted, problem = (job.device, job.workload.name, str(job.variant.schedule)), "has no kept artifact of it"
     for manifest in _run_folder(run_id).glob("*.json"):
         try:

@@ -1,4 +1,7 @@
-"""Outputs against their reference. docs/timing.md states the rule for users."""
+"""Outputs against their reference. docs/timing.md states the rule for users.
+
+An exported folder's `run` has the same rule in C: farm/toolchain/native/export/verify.c.
+"""
 
 from __future__ import annotations
 
@@ -76,7 +79,7 @@ def _judged(error: Array, sizes: Array, tolerance: float, dtype: np.dtype[Any]) 
     largest = float(sizes.max(where=(error > 0) | (sizes <= 1), initial=0))
     rounding = _APPROXIMATION_ROUNDINGS * float(np.finfo(dtype if dtype == np.float16 else np.float32).eps)
     floor = min(max(tolerance / 128, rounding), tolerance) * min(largest, 1.0, mean_size)
-    allowed += max(tolerance * min(_scale(sizes), 1.0, mean_size), floor)
+    allowed += max(tolerance * min(small_scale(sizes), 1.0, mean_size), floor)
     wrong = error > allowed
     if (
         wrong.any()
@@ -87,7 +90,7 @@ def _judged(error: Array, sizes: Array, tolerance: float, dtype: np.dtype[Any]) 
     return allowed, wrong
 
 
-def _scale(sizes: Array) -> float:
+def small_scale(sizes: Array) -> float:
     """How large the values are among which the smallest ones belong.
 
     Of values that spread around zero by a scale s, a share of about m / s lies below a small m. If more do,

@@ -14,6 +14,10 @@ from farm.toolchain import plugins, wheels, zig
 
 AGENT = "farm-agent"
 GPU_DESCRIBER = "farm-gpu"
+PROGRAM_FLAGS = (
+    *("-std=gnu11", "-D_GNU_SOURCE", "-O2", "-s", "-ldl", "-lpthread"),
+    *("-Wall", "-Wextra", "-Wno-unused-parameter", "-Werror"),
+)
 
 _preparing: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
 
@@ -28,10 +32,9 @@ class Runtime:
 
 def agent(arch: str) -> Path:
     folder = zig.NATIVE / "agent"
-    flags = "-std=gnu11 -D_GNU_SOURCE -O2 -s -Wall -Wextra -Wno-unused-parameter -Werror -ldl -lpthread"
     headers = wheels.package_folder("tvm_ffi") / "include"
     sources = sorted(folder.glob("*.c"))
-    return zig.build_native(AGENT, folder, "cc", arch, [*flags.split(), "-isystem", headers, *sources])
+    return zig.build_native(AGENT, folder, "cc", arch, [*PROGRAM_FLAGS, "-isystem", headers, *sources])
 
 
 def runtime(arch: str, backend: Backend, own_libraries: bool) -> Runtime:

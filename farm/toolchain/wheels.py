@@ -58,6 +58,10 @@ def package_folder(package: str) -> Path:
     return Path(spec.origin).parent
 
 
+def has_runtime(arch: str) -> bool:
+    return arch == platform.machine() or arch in WHEELS[0].sha256
+
+
 def runtime_libraries(arch: str) -> tuple[Path, ...]:
     """In loading order."""
     if arch == platform.machine() and sys.platform == "linux":

@@ -1,0 +1,48 @@
+"""From a workload and a device or target to a build, for what needs no running farm."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+
+from farm import config
+from farm.api.own_compiler import in_compiler, resolve_target
+from farm.api.probing import probe
+from farm.core import folders
+from farm.core.artifact import BuildRequest
+from farm.core.device import Backend, Device, Target
+from farm.core.errors import FarmError, InputError
+from farm.core.job import RunOptions
+from farm.core.platform import Facts
+from farm.core.variant import Variant
+from farm.core.workload import Schedule, Workload
+from farm.engines.work import checking, evaluating
+from farm.workloads import snapshots
+
+
+def build_request(
+    workload: Workload | str | Path, where: Device | Target | str, schedule: Schedule | str
+) -> tuple[BuildRequest, Facts]:
+    suite = config.load_workloads([] if isinstance(workload, Workload) else [workload], [schedule])
+    if not isinstance(workload, Workload):
+        if len(suite.workloads) > 1:
+            raise InputError(f"{workload} holds several workloads; give each of load_workloads() in turn")
+        (workload,) = suite.workloads
+    facts = _facts(where)
+    in_compiler(checking(workload))
+    workload = replace(workload, snapshot=snapshots.take(workload))
+    if evaluate := evaluating(workload, RunOptions.build_timeout_seconds):
+        workload = replace(workload, snapshot=in_compiler(evaluate))
+    variant = Variant(suite.schedules[0])
+    records = folders.records() if variant.schedule is Schedule.TUNED else None
+    return BuildRequest(workload, variant, facts.platform, records=records), facts
+
+
+def _facts(where: Device | Target | str) -> Facts:
+    if not isinstance(where, Device):
+        target = config.parse_target(where) if isinstance(where, str) else where
+        return Facts.with_platform(None, resolve_target(target, None))
+    (found,) = probe([where])
+    if found.facts is None or (found.error and where.backend is not Backend.CPU):
+        raise FarmError(f"{where.name}: {found.error}")
+    return found.facts

@@ -1,0 +1,1 @@
+"""Folders that hold an artifact with all that it needs to run without the farm."""

@@ -1,0 +1,137 @@
+"""What an exported folder holds. docs/export.md describes it."""
+
+from __future__ import annotations
+
+import math
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib import metadata
+from pathlib import Path
+
+import jinja2
+import numpy as np
+
+from farm.core.artifact import EXPECTED, TENSOR_INDEX, Artifact
+from farm.core.bundle import file_sha256
+from farm.core.device import Backend
+from farm.core.errors import FarmError
+from farm.core.platform import Platform
+from farm.measure.verify import Array, small_scale
+from farm.toolchain import plugins, runtime, wheels, zig
+
+SOURCES = zig.NATIVE / "export"
+
+# DLPack's numbers.
+_DEVICE_TYPES = {Backend.CPU: 1, Backend.CUDA: 2, Backend.OPENCL: 4}
+_TYPE_CODES = {"i": 0, "u": 1, "f": 2, "b": 6}
+_HEADERS = ("dlpack/dlpack.h", "tvm/ffi/c_api.h")
+_LICENSED = ("apache-tvm", "apache-tvm-ffi", "tvm-farm")
+
+
+@dataclass(frozen=True)
+class Subject:
+    """An artifact, and how the farm runs it."""
+
+    title: str
+    artifact: Artifact
+    platform: Platform
+    threads: int | None = None
+    cores: tuple[int, ...] = ()
+    variables: Mapping[str, str] = field(default_factory=dict)
+
+
+def write(subject: Subject, folder: Path) -> tuple[str, ...]:
+    """Fills an empty folder, and returns what is left for the user to do."""
+    artifact, arch = subject.artifact, subject.platform.arch
+    for file in artifact.bundle.files:
+        if file_sha256(_copy(artifact.folder / file.name, folder / "model" / file.name)) != file.sha256:
+            raise FarmError(f"{artifact.folder / file.name} has changed since it was built; export again")
+    libraries, warnings = _add_runtime(subject.platform, folder / "lib")
+    expected = _add_expected(artifact, folder / "expected")
+    settings = (" ".join(" ".join(map(str, words)).splitlines()) for words in _settings(subject, libraries))
+    (folder / "model/model.txt").write_text("".join(f"{line}\n" for line in (*settings, *expected)))
+    _copy(_run_program(arch), folder / "run").chmod(0o755)
+    for name in ("example.c", "farm_model.c", "farm_model.h"):
+        _copy(SOURCES / name, folder / "src" / name)
+    for name in _HEADERS:
+        _copy(plugins.ffi_headers() / name, folder / "include" / name)
+    for package in _LICENSED:
+        for path in metadata.files(package) or ():
+            if path.parent.name == "licenses" and path.parts[0].endswith(".dist-info"):
+                _copy(Path(path.locate()), folder / "licenses" / package / path.name)
+    template = jinja2.Template(Path(__file__).with_name("README.md.jinja").read_text(), trim_blocks=True)
+    (folder / "README.md").write_text(template.render(vars(subject), warnings=warnings) + "\n")
+    return warnings
+
+
+def expectation(array: Array, tolerance: float, least_cosine: float | None) -> str:
+    """What `run` needs to judge an output, beside its expected values."""
+    scale = small_scale(np.nan_to_num(np.abs(array.astype(np.float64).ravel()), posinf=0))
+    rule = (tolerance, math.nan if least_cosine is None else least_cosine, scale)
+    return " ".join(map(str, (_TYPE_CODES[array.dtype.kind], array.itemsize * 8, *rule, *array.shape)))
+
+
+def _settings(subject: Subject, libraries: Sequence[str]) -> Iterator[tuple[object, ...]]:
+    artifact = subject.artifact
+    yield "name", subject.title
+    yield "kind", artifact.kind
+    yield "entry", artifact.entry
+    yield "device", _DEVICE_TYPES[subject.platform.backend]
+    yield "weights", artifact.weights
+    yield "threads", subject.threads or 0
+    yield from (("core", core) for core in subject.cores)
+    variables = {"TVM_BIND_THREADS": "0", **subject.variables}
+    yield from (("variable", f"{name}={value}") for name, value in variables.items())
+    yield from (("library", name) for name in libraries)
+    if any(file.name == TENSOR_INDEX for file in artifact.bundle.files):
+        yield "tensors", "model"
+    for index, tensor in enumerate(artifact.args):
+        role = "out" if index in artifact.outputs else "inout" if index in artifact.updated else "in"
+        yield "argument", role, tensor.dtype, *tensor.shape
+    if artifact.reference:
+        yield "reference", artifact.reference.source
+
+
+def _add_expected(artifact: Artifact, folder: Path) -> list[str]:
+    if artifact.reference is None:
+        return []
+    folder.mkdir()
+    lines = []
+    with np.load(artifact.folder / EXPECTED) as saved:
+        for index in range(len(saved)):
+            array = saved[f"out_{index}"]
+            array.tofile(folder / f"{index}.bin")
+            rule = expectation(array, artifact.reference.tolerance, artifact.reference.least_cosine)
+            lines.append(f"expected {rule}")
+    return lines
+
+
+def _add_runtime(platform: Platform, folder: Path) -> tuple[Sequence[str], tuple[str, ...]]:
+    if wheels.has_runtime(platform.arch):
+        needed = runtime.runtime(platform.arch, platform.backend, own_libraries=False)
+        for name in needed.libraries:
+            _copy(needed.sources[name], folder / name)
+        return needed.libraries, ()
+    folder.mkdir()
+    names = ["libtvm_ffi.so", "libtvm_runtime.so"]
+    if platform.backend is not Backend.CPU:
+        names.append(f"libtvm_runtime_{platform.backend}.so")
+    todo = (
+        f"TVM publishes no runtime for {platform.arch}: copy {', '.join(names)} of your own build into lib/"
+    )
+    return names, (todo,)
+
+
+def _run_program(arch: str) -> Path:
+    sources = [
+        *(SOURCES / name for name in ("run.c", "verify.c", "farm_model.c")),
+        zig.NATIVE / "agent/cpu.c",
+    ]
+    arguments: list[str | Path] = [*runtime.PROGRAM_FLAGS, "-lm", "-isystem", plugins.ffi_headers(), *sources]
+    return zig.build_native("run", zig.NATIVE, "cc", arch, arguments)
+
+
+def _copy(source: Path, copy: Path) -> Path:
+    copy.parent.mkdir(parents=True, exist_ok=True)
+    return shutil.copyfile(source, copy)

@@ -1,0 +1,54 @@
+/* Calls the model of a folder that `farm export` wrote. Use it from one thread at a time.
+ *
+ * Tensors are compact and row-major. A function that fails returns false or NULL, and farm_error says why. */
+#ifndef FARM_MODEL_H
+#define FARM_MODEL_H
+
+#include <dlpack/dlpack.h>
+#include <stdbool.h>
+#include <stddef.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef struct FarmModel FarmModel;
+
+/* Loads the runtime, the code and the weights. The inputs start as those that the farm timed it with.
+ * It sets the variables of model/model.txt in this process's environment, unless they are set. */
+FarmModel* farm_open(const char* folder);
+void farm_close(FarmModel* model);
+const char* farm_error(void);
+
+/* Computes the outputs from the inputs, and returns when they are ready. */
+bool farm_call(FarmModel* model);
+
+/* A network's outputs exist after a call, and until the next. */
+int farm_input_count(const FarmModel* model);
+int farm_output_count(const FarmModel* model);
+DLTensor* farm_input(const FarmModel* model, int index);
+DLTensor* farm_output(const FarmModel* model, int index);
+
+/* A GPU's tensors are not in this process's memory. These copy all `size` bytes of any tensor. */
+size_t farm_size(const DLTensor* tensor);
+bool farm_write(DLTensor* tensor, const void* data, size_t size);
+bool farm_read(DLTensor* tensor, void* data, size_t size);
+
+/* The two halves of farm_call. On a GPU, the first returns as soon as the work is queued. */
+bool farm_launch(FarmModel* model);
+bool farm_wait(FarmModel* model);
+
+/* After a first call, makes each later one a single CUDA graph launch, for one model of a process at most.
+ * `is_graph` stays false on other devices, and for a model whose launches may depend on its data. */
+bool farm_use_graph(FarmModel* model, bool* is_graph);
+
+/* The name of the GPU that it runs on, or "" on a CPU. */
+const char* farm_gpu_name(const FarmModel* model);
+
+/* The rest of the line of model/model.txt that is number `index` of those with this first word, or NULL. */
+const char* farm_setting(const FarmModel* model, const char* key, int index);
+
+#ifdef __cplusplus
+}
+#endif
+#endif
