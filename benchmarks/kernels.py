@@ -19,6 +19,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import onnx
 import threadpoolctl
 import tvm
 from tvm import relax
@@ -86,6 +87,14 @@ def peer(definition: Definition, threads: int) -> tuple[str, Call]:
         a, b = tensors.random_arrays(operators.operands(definition))
         result = np.empty(operators.output(definition).shape, definition.dtype)
         return "OpenBLAS", lambda: np.matmul(a, b.T if definition.op == "dense" else b, out=result)
+    model, inputs = prepared(definition)
+    with tempfile.TemporaryDirectory() as scratch:
+        session = onnx_runtime.session(onnx_runtime.save(model, Path(scratch)), threads)
+    return "onnxruntime", lambda: session.run(None, inputs)
+
+
+def prepared(definition: Network | OnnxModel) -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
+    """With fixed shapes, and its weights no longer listed as inputs, which lets a peer fold them."""
     if isinstance(definition, Network):
         model = networks.model(definition)
         inputs = {networks.INPUT: tensors.random_arrays([networks.image(definition)])[0]}
@@ -95,9 +104,7 @@ def peer(definition: Definition, threads: int) -> tuple[str, Call]:
         onnx_inputs.fix_shapes(model.graph, shapes)
         inputs = onnx_inputs.arrays(model.graph, shapes, {})
         model = onnx_file.complete(model, definition.onnx)
-    with tempfile.TemporaryDirectory() as scratch:
-        session = onnx_runtime.session(onnx_runtime.save(model, Path(scratch)), threads)
-    return "onnxruntime", lambda: session.run(None, inputs)
+    return model, inputs
 
 
 def interleave(calls: list[Call], rounds: int) -> list[list[float]]:

@@ -13,7 +13,7 @@ from pathlib import Path
 from farm import config
 from farm.config import limits
 from farm.core.errors import InputError
-from farm.core.workload import OnnxModel, Suite, Workload, size_text
+from farm.core.workload import ModelFile, Suite, Workload, size_text
 from farm.jobs import control_files
 from farm.results import Store
 
@@ -23,7 +23,7 @@ Size = int | tuple[int, ...]
 
 
 def load_suite(workloads: Workloads, schedules: Names = (), shapes: Names = ()) -> Suite:
-    """`shapes`, each `NAME=SIZE`, go to each ONNX model that has none. A name given twice is swept."""
+    """`shapes`, each `NAME=SIZE`, go to each model file that has none. A name given twice is swept."""
     if isinstance(workloads, Suite):
         if schedules:
             raise InputError("a Suite brings its own schedules")
@@ -41,7 +41,7 @@ def load_suite(workloads: Workloads, schedules: Names = (), shapes: Names = ()) 
         raise InputError(f"the sweep of --shape passes the limit of {limits.WORKLOADS:,} workloads")
     shaped = tuple(each for workload in suite.workloads for each in _shaped(workload, sizes))
     if shaped == suite.workloads:
-        raise InputError("--shape is for ONNX files that no suite gives `shapes`, and there is none here")
+        raise InputError("--shape is for model files that no suite gives `shapes`, and there is none here")
     names = [workload.name for workload in shaped]
     for name in {name for name in names if names.count(name) > 1}:
         raise InputError(f'the sweep of --shape makes a second workload named "{name}"; rename the first')
@@ -68,7 +68,7 @@ def _each(names: Names) -> Sequence[str]:
 def _shaped(workload: Workload, sizes: dict[str, dict[Size, None]]) -> list[Workload]:
     """Named as a suite's sweep names them."""
     model = workload.definition
-    if not isinstance(model, OnnxModel) or model.shapes:
+    if not isinstance(model, ModelFile) or model.shapes:
         return [workload]
     found = []
     for values in itertools.product(*sizes.values()):

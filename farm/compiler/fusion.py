@@ -10,18 +10,15 @@ import numpy as np
 import tvm
 from tvm import IRModule, ir, relax, tirx
 
-from farm.compiler import inspection, rewrite, winograd
+from farm.compiler import inspection, interpolation, rewrite, winograd
 from farm.compiler.cpu import lowering
 from farm.compiler.gpu import lowering as gpu_lowering
 from farm.compiler.program import MAIN, Program
 from farm.core.device import Backend
-from farm.core.errors import Unsupported
 from farm.core.platform import Platform
 from farm.core.stages import Stages
 from farm.core.workload import Schedule
 from farm.workloads.tensors import Array
-
-_RUN_IN_PYTHON = {"relax.run.unique": "Unique", "relax.run.nonzero": "NonZero"}
 
 
 @dataclass(frozen=True)
@@ -52,12 +49,12 @@ def fuse(program: Program, platform: Platform, schedule: Schedule, stages: Stage
             mod = rewrite.apply(mod, winograd.channels_first)
         elif schedule is not Schedule.NAIVE and "mali" not in target.keys:
             mod = gpu_lowering.lower(mod)
-        # It fails on matmul(x, transpose(x)), which then does without.
-        with contextlib.suppress(IndexError):
+        mod = rewrite.apply(mod, interpolation.lower)
+        # It fails, in many ways, on matmul(x, transpose(x)) and on broadcast operands. Those do without.
+        with contextlib.suppress(Exception):
             mod = passes.FuseTransposeMatmul()(mod)
         mod = relax.backend.DispatchSortScan()(relax.backend.DispatchSampling()(mod))
         mod = passes.AnnotateTIROpPattern()(passes.LegalizeOps()(mod))
-        _refuse_python_operators(mod)
     with stages("fold"):
         mod = passes.FoldConstant()(mod)
     with stages("fuse"), target:
@@ -72,13 +69,6 @@ def fuse(program: Program, platform: Platform, schedule: Schedule, stages: Stage
         return Fused(mod, _count_calls(mod), weights)
 
 
-def _refuse_python_operators(mod: IRModule) -> None:
-    packed = [call.args[0] for call in inspection.calls(mod[MAIN]) if call.args]
-    names = {function.global_symbol for function in packed if isinstance(function, relax.ExternFunc)}
-    if needed := [operator for name, operator in _RUN_IN_PYTHON.items() if name in names]:
-        raise Unsupported(f"TVM computes {' and '.join(needed)} in Python, and a device has no Python")
-
-
 @relax.expr_functor.mutator
 class _WeightDetacher(relax.PyExprMutator):
     def __init__(self, mod: IRModule) -> None:
@@ -86,7 +76,7 @@ class _WeightDetacher(relax.PyExprMutator):
         self.parameters: dict[ir.GenericConst, relax.Var] = {}
 
     def visit_generic_const_(self, value: ir.GenericConst) -> relax.Expr:
-        if not isinstance(value.ty, relax.TensorType) or not value.ty.ndim or 0 in value.value.shape:
+        if not isinstance(value.ty, relax.TensorType) or not value.ty.ndim:
             return value
         return self.parameters.setdefault(value, relax.Var(f"p_{len(self.parameters)}", value.ty))
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from typing import Literal
 
 from tvm import IRModule, tirx
@@ -11,9 +13,13 @@ from farm.compiler.cpu import schedule as cpu
 from farm.compiler.fusion import Fused
 from farm.core.artifact import BuildRequest, Kernel
 from farm.core.device import Backend
-from farm.core.workload import Network, OnnxModel, Schedule
+from farm.core.workload import ModelFile, Network, Schedule
 
 Concern = Literal["unscheduled", "fallback"] | None
+
+# A poor rule is some twenty times slower than a good one, so this share of the work is a tenth of the time.
+_LEAST_SHARE = 0.005
+_LEAST_WORK = 100_000
 
 
 def schedule_kernels(fused: Fused, request: BuildRequest) -> tuple[IRModule, tuple[Kernel, ...]]:
@@ -38,10 +44,30 @@ def schedule_kernel(func: tirx.PrimFunc, request: BuildRequest) -> tuple[tirx.Pr
         if inspection.is_threaded(func):
             return func, "as written", None
         # A lone operator's tolerance allows one rounding, and a user's own kernel states its types.
-        in_float16 = isinstance(request.workload.definition, Network | OnnxModel)
+        in_float16 = isinstance(request.workload.definition, Network | ModelFile)
         return schedule_for_gpu(func, request.platform, request.variant.schedule, in_float16)
     if inspection.is_scheduled(func):
         return func, "as written", None
     if request.variant.schedule is Schedule.NAIVE:
         return func, "naive", "unscheduled"
     return cpu.schedule_kernel(func, request.platform)
+
+
+def warnings(kernels: Sequence[Kernel], request: BuildRequest) -> tuple[str, ...]:
+    """Names the kernels that got a poor rule, if they can matter to the time."""
+    if request.variant.schedule is Schedule.NAIVE:
+        return ()
+    work = {kernel: kernel.calls * max(kernel.flops, _elements(kernel)) for kernel in kernels}
+    poor = sorted((kernel for kernel in kernels if kernel.concern), key=work.__getitem__, reverse=True)
+    amount, whole = sum(work[kernel] for kernel in poor), sum(work.values())
+    if amount < max(_LEAST_WORK, _LEAST_SHARE * whole):
+        return ()
+    others = f" and {len(poor) - 1} more" if poor[1:] else ""
+    return (
+        f"no fast rule fits its kernel {poor[0].name}{others}, with {amount / whole:.1%} of its work, "
+        "so it may be much slower than the device allows; `farm profile` times each kernel",
+    )
+
+
+def _elements(kernel: Kernel) -> int:
+    return math.prod(kernel.args[-1].shape) if kernel.args else 0

@@ -28,13 +28,17 @@ from farm.config.workload_models import MODELS, OPERATORS, Conv2dModel, Workload
 from farm.core.errors import InputError, suggestion
 from farm.core.workload import (
     NETWORKS,
+    UNEXPORTED,
     Conv2d,
     Definition,
     Matmul,
+    ModelFile,
     Network,
     OnnxModel,
     Schedule,
     Suite,
+    TfliteModel,
+    TorchProgram,
     Workload,
 )
 
@@ -45,12 +49,12 @@ _BUILT_IN: dict[str, Definition] = {
     "conv2d": Conv2d(),
     **{name: Network(name) for name in NETWORKS},
 }
-_OTHER_FRAMEWORKS = {
-    **dict.fromkeys((".pt", ".pth", ".safetensors"), "PyTorch"),
-    **dict.fromkeys((".pb", ".h5", ".keras"), "TensorFlow"),
-    ".tflite": "TensorFlow Lite",
-    ".gguf": "GGUF",
+_FORMATS: dict[str, tuple[str, type[ModelFile]]] = {
+    ".onnx": ("onnx", OnnxModel),
+    ".pt2": ("torch", TorchProgram),
+    ".tflite": ("tflite", TfliteModel),
 }
+"""By suffix, a model file's key in a suite and its definition."""
 
 
 def _words(value: Any) -> Any:
@@ -65,7 +69,7 @@ class SchedulesModel(Model):
 
 
 def load_workloads(arguments: Sequence[str | Path], schedules: Sequence[str] = ()) -> Suite:
-    """Built-in workloads and suites by name, ONNX files and suite files, as one suite.
+    """Built-in workloads and suites by name, model files and suite files, as one suite.
 
     It runs `schedules` if any are given, and otherwise all that the files name.
     """
@@ -112,7 +116,7 @@ def _distinct(workloads: Iterable[Workload], problems: list[str]) -> tuple[Workl
 
 def _source(workload: Workload) -> str:
     definition = workload.definition
-    return workload.origin or (str(definition.onnx) if isinstance(definition, OnnxModel) else "built in")
+    return workload.origin or (str(definition.file) if isinstance(definition, ModelFile) else "built in")
 
 
 def _load(argument: str | Path) -> Suite:
@@ -128,19 +132,17 @@ def _load(argument: str | Path) -> Suite:
     suffix = path.suffix.lower()
     if not suffix and len(path.parts) <= 1 and not os.path.isfile(path):  # noqa: PTH113 (never raises)
         raise InputError(f'unknown workload "{argument}"; {suggestion(word, [*_BUILT_IN, *suites], most=20)}')
-    if suffix in _OTHER_FRAMEWORKS:
-        raise InputError(
-            f"{path}: is a {_OTHER_FRAMEWORKS[suffix]} file by its name; export the model to ONNX"
-        )
+    if suffix in UNEXPORTED:
+        raise InputError(f"{path}: {UNEXPORTED[suffix]}")
     if suffix in (".py", ".so") or ".py:" in path.name:
         raise InputError(
             f'{path}: name it in a suite file, under "{"library" if suffix == ".so" else "python"}"'
         )
-    if suffix != ".onnx":
+    if suffix not in _FORMATS:
         return _read(path)
     if not os.path.isfile(path):  # noqa: PTH113 (never raises)
         raise InputError(f"{path}: {missing_file(path)}")
-    return Suite((Workload(path.stem, OnnxModel(resolve(path, Path()))),), ())
+    return Suite((Workload(path.stem, _FORMATS[suffix][1](resolve(path, Path()))),), ())
 
 
 def _read(path: Path) -> Suite:
@@ -192,11 +194,13 @@ def _spelled_out(entry: Entry) -> Entry:
     name = entry.name
     if word.lower() in _BUILT_IN:
         key = "op" if word.lower() in OPERATORS else "model"
-    elif word.lower().endswith(".onnx"):
-        key, name = "onnx", Path(name).stem if name == word else name
+    elif (suffix := Path(word).suffix.lower()) in _FORMATS:
+        key, name = _FORMATS[suffix][0], Path(name).stem if name == word else name
+    elif suffix in UNEXPORTED:
+        raise ValueError(f"{word}: {UNEXPORTED[suffix]}")
     elif not table:
         raise ValueError(
-            f"{describe(word)} is no built-in workload or ONNX file; {suggestion(word, _BUILT_IN)}"
+            f"{describe(word)} is no built-in workload or model file; {suggestion(word, _BUILT_IN)}"
         )
     else:
         for typed in table:
@@ -211,8 +215,16 @@ def _model(table: LocatedMapping) -> type[WorkloadModel]:
     if len(kinds) != 1:
         raise ValueError(f"needs exactly one of the keys {', '.join(MODELS)}")
     word = str(table[kinds[0]]).strip()
-    if kinds == ["model"] and word.lower().endswith(".onnx"):
-        raise ValueError(f'"model" names a built-in network; did you mean "onnx: {word}"?')
+    suffix = Path(word).suffix.lower()
+    if suffix in UNEXPORTED and kinds[0] in ("model", "torch", "tflite"):
+        raise ValueError(f"{word}: {UNEXPORTED[suffix]}")
+    if (
+        suffix in _FORMATS
+        and kinds[0] in ("model", "onnx", "torch", "tflite")
+        and kinds[0] != _FORMATS[suffix][0]
+    ):
+        what = "a built-in network" if kinds == ["model"] else "another kind of file"
+        raise ValueError(f'"{kinds[0]}" names {what}; did you mean "{_FORMATS[suffix][0]}: {word}"?')
     # A misspelt conv2d must not have all its keys reported as unknown too.
     if kinds == ["op"] and word.lower().startswith("conv"):
         return Conv2dModel

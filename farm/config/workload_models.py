@@ -175,13 +175,26 @@ class NetworkModel(WorkloadModel):
     dtype: Dtype = core.Network.dtype
 
 
-class OnnxFileModel(WorkloadModel):
-    defines = core.OnnxModel
-    onnx: File
+class FileModel(WorkloadModel):
     shapes: dict[
         str, Annotated[Any, PlainValidator(_size_or_shape, json_schema_input_type=int | str | list[int])]
     ] = Field(default_factory=dict, description="Sizes by symbolic dimension, or whole shapes by input.")
     inputs: File | None = Field(None, description="An .npz file of inputs by name.")
+
+
+class OnnxFileModel(FileModel):
+    defines = core.OnnxModel
+    onnx: File
+
+
+class TorchFileModel(FileModel):
+    defines = core.TorchProgram
+    torch: File
+
+
+class TfliteFileModel(FileModel):
+    defines = core.TfliteModel
+    tflite: File
 
 
 class PythonModel(WorkloadModel):
@@ -214,6 +227,8 @@ MODELS: dict[str, type[WorkloadModel]] = {
     "op": MatmulModel,
     "model": NetworkModel,
     "onnx": OnnxFileModel,
+    "torch": TorchFileModel,
+    "tflite": TfliteFileModel,
     "python": PythonModel,
     "library": LibraryModel,
 }

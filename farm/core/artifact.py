@@ -50,6 +50,8 @@ class BuildRequest:
     records: Path | None = None
     """The folder of tuning records for all targets, which the `tuned` schedule reads."""
     reuse: Reuse = Reuse.UNTOUCHED
+    inner_from: int | None = None
+    """Build a model that returns its inner tensors instead of its outputs, leaving out this many."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,10 @@ class Reference:
     """In place of `tolerance`."""
     is_network: bool = False
     """Whether an output of two dimensions can be taken for the scores of classes."""
+    labels: tuple[str, ...] = ()
+    """What to call each output, where they are a model's inner tensors."""
+    more: bool = False
+    """Whether further inner tensors follow these."""
 
 
 @dataclass(frozen=True)

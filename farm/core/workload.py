@@ -12,6 +12,22 @@ from farm.core.errors import Status
 
 NETWORKS = ("resnet18", "resnet50", "resnet101", "vgg16", "mobilenet_v2")
 
+EXPORT_TORCH = (
+    "load the model in Python and run "
+    '`torch.export.save(torch.export.export(model.eval(), (x,)), "model.pt2")`'
+    ", where x is an example input"
+)
+EXPORT_KERAS = 'export it with `keras.models.load_model(FILE).export("model.onnx", format="onnx")`'
+UNEXPORTED = {
+    **dict.fromkeys((".pt", ".pth", ".ckpt"), f"is a PyTorch checkpoint by its name; {EXPORT_TORCH}"),
+    ".safetensors": f"holds only weights; {EXPORT_TORCH}",
+    **dict.fromkeys((".h5", ".keras"), f"is a Keras file by its name; {EXPORT_KERAS}"),
+    ".pb": "is a TensorFlow file by its name; export its folder with "
+    "`python -m tf2onnx.convert --saved-model FOLDER --output model.onnx`",
+    ".gguf": "is a GGUF file by its name; export the model that it was made from to ONNX",
+}
+"""By suffix, what to tell someone whose file holds no graph that the farm reads."""
+
 
 class Schedule(StrEnum):
     NAIVE = "naive"
@@ -67,6 +83,39 @@ class OnnxModel:
     inputs: Path | None = None
     """An .npz file of inputs by name."""
 
+    @property
+    def file(self) -> Path:
+        return self.onnx
+
+
+@dataclass(frozen=True)
+class TorchProgram:
+    """What `torch.export.save` wrote. The other fields are as in `OnnxModel`."""
+
+    torch: Path
+    shapes: Mapping[str, int | tuple[int, ...]] = field(default_factory=dict)
+    inputs: Path | None = None
+
+    @property
+    def file(self) -> Path:
+        return self.torch
+
+
+@dataclass(frozen=True)
+class TfliteModel:
+    """The other fields are as in `OnnxModel`."""
+
+    tflite: Path
+    shapes: Mapping[str, int | tuple[int, ...]] = field(default_factory=dict)
+    inputs: Path | None = None
+
+    @property
+    def file(self) -> Path:
+        return self.tflite
+
+
+ModelFile = OnnxModel | TorchProgram | TfliteModel
+
 
 @dataclass(frozen=True)
 class UserFunction:
@@ -103,7 +152,7 @@ class Library:
     """Takes the leading arguments and returns what the function must write to the others."""
 
 
-Definition = Matmul | Conv2d | Network | OnnxModel | PythonKernel | Library
+Definition = Matmul | Conv2d | Network | ModelFile | PythonKernel | Library
 
 
 @dataclass(frozen=True)
@@ -148,7 +197,7 @@ class Workload:
         definition = self.definition
         found: dict[str, object]
         match definition:
-            case OnnxModel():
+            case OnnxModel() | TorchProgram() | TfliteModel():
                 found = dict(sorted(definition.shapes.items()))
                 found |= {"inputs": definition.inputs.name} if definition.inputs else {}
             case Library():

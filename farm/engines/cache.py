@@ -99,7 +99,7 @@ def key(request: BuildRequest) -> str:
     ]
     parts.append(records.fingerprint(request))
     parts += [
-        str(request.per_kernel),
+        str((request.per_kernel, request.inner_from)),
         os.environ.get("FARM_NVCC", "") if platform["backend"] == "cuda" else "",
     ]
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=dict).encode()).hexdigest()[:32]

@@ -7,7 +7,7 @@ from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 
-from farm.compiler import codegen, inspection
+from farm.compiler import codegen, inspection, scheduling
 from farm.compiler.frontend import evaluation
 from farm.compiler.frontend.load import load
 from farm.compiler.pipeline import compile_program, refuse_impossible
@@ -47,7 +47,8 @@ def _as_it_is_now(workload: Workload) -> Workload:
 def _build(request: BuildRequest, key: str, folder: Path) -> Artifact:
     stages = Stages()
     definition = request.workload.definition
-    program = load(request.workload, stages, room=folder)  # The cache clears it if this process is killed.
+    # The cache clears the folder if this process is killed.
+    program = load(request.workload, stages, room=folder, inner_from=request.inner_from)
     if program.case.reference and tensors.has_nan(program.case.expected):
         raise BuildFailed(
             f"its reference ({program.case.reference.source}) gives NaN on these inputs, so no output "
@@ -83,7 +84,7 @@ def _build(request: BuildRequest, key: str, folder: Path) -> Artifact:
         tvm_build=versions.loaded().tvm_build,
         compiler_build=versions.loaded().compiler_build,
         engine_version=metadata.version("apache-tvm"),
-        warnings=program.case.warnings,
+        warnings=program.case.warnings + scheduling.warnings(kernels, request),
         reference_failure=program.case.reference_failure,
     )
     return _with_sizes(artifact, program, weights)

@@ -23,8 +23,8 @@ COMPILER_SOURCES = (
     "core/artifact.py",
     "toolchain/zig.py",
 )
-_HELPERS = ("numpy", "onnx", "onnxruntime", "ziglang")
-"""They fold constants, make inputs and references, and link."""
+_HELPERS = ("numpy", "onnx", "onnxruntime", "ziglang", "torch", "onnxscript", "ai-edge-litert")
+"""They convert models, fold constants, make inputs and references, and link."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Toolset:
 
 def on_disk() -> Toolset:
     files = [*_matching(PACKAGE, COMPILER_SOURCES), *_matching(_tvm_package(), ["**/*.py"])]
-    return Toolset(tvm_build(), _hash(files, *map(metadata.version, _HELPERS)))
+    return Toolset(tvm_build(), _hash(files, *map(_version, _HELPERS)))
 
 
 @functools.cache
@@ -68,6 +68,10 @@ def tvm_build() -> str:
     with contextlib.suppress(FileNotFoundError):  # Another thread moved it.
         draft.replace(memo)
     return name
+
+
+def _version(package: str) -> str:
+    return next((found.version for found in metadata.distributions(name=package)), "absent")
 
 
 def _tvm_library(name: str) -> Path:

@@ -12,6 +12,7 @@ from farm.core.job import Job, Plan
 from farm.core.result import Result, Stopped
 from farm.engines.kept import Provenance
 from farm.jobs.deploying import Deployer
+from farm.jobs.first_wrong_node import explained
 from farm.jobs.job_state import JobState
 from farm.jobs.rotation import rotate
 from farm.jobs.session import DeviceSession
@@ -133,7 +134,8 @@ class Execution:
         states = {state.side: state for state in group if state.side}
         async for side in rotate(session, list(states)):
             if side.error:
-                self._close(states[side].failed(side.error.status, str(side.error)))
+                text = await explained(session, side.deployment.request, side.error)
+                self._close(states[side].failed(side.error.status, text))
             active = [each for each in states if not each.done]
             for each, reason in zip(active, self._leaving([states[each] for each in active]), strict=True):
                 if reason:

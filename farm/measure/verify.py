@@ -29,8 +29,10 @@ def verify(outputs: Sequence[Array], expected: Sequence[Array], reference: Refer
     """The largest absolute error, if all outputs pass."""
     if len(outputs) != len(expected):
         raise WrongResult(f"there are {len(outputs)} outputs, but {reference.source} has {len(expected)}")
-    pairs = enumerate(zip(outputs, expected, strict=True))
-    return max((_verify(f"output {n}", got, want, reference) for n, (got, want) in pairs), default=0.0)
+    names = reference.labels or [f"output {number}" for number in range(len(outputs))]
+    return max(
+        (_verify(*each, reference) for each in zip(names, outputs, expected, strict=True)), default=0.0
+    )
 
 
 def _verify(name: str, got: Array, want: Array, reference: Reference) -> float:

@@ -5,8 +5,29 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from farm.core.errors import InputError, suggestion
-from farm.core.workload import Conv2d, Definition, Library, Matmul, Network, OnnxModel, PythonKernel, Workload
-from farm.workloads import library, networks, onnx_file, onnx_inputs, operators, tensors, user_code
+from farm.core.workload import (
+    Conv2d,
+    Definition,
+    Library,
+    Matmul,
+    Network,
+    OnnxModel,
+    PythonKernel,
+    TfliteModel,
+    TorchProgram,
+    Workload,
+)
+from farm.workloads import (
+    library,
+    networks,
+    onnx_file,
+    onnx_inputs,
+    operators,
+    tensors,
+    tflite_file,
+    torch_file,
+    user_code,
+)
 
 
 def check_workload(workload: Workload) -> None:
@@ -33,6 +54,11 @@ def _check(definition: Definition) -> None:
         case OnnxModel():
             graph = onnx_file.read(definition.onnx).graph
             onnx_inputs.resolve(graph, definition, onnx_inputs.given_arrays(definition.inputs))
+        case TorchProgram():
+            torch_file.check(definition.torch)
+            onnx_inputs.given_arrays(definition.inputs)
+        case TfliteModel():
+            tflite_file.inputs(definition)
         case PythonKernel():
             user_code.check(definition.python)
         case Library():

@@ -10,26 +10,30 @@ import onnx
 from onnx import external_data_helper, version_converter
 
 from farm.core.errors import InputError
-from farm.core.workload import Tensor
+from farm.core.workload import EXPORT_KERAS, EXPORT_TORCH, Tensor
 from farm.workloads.tensors import require_memory
 
 # TVM's importer and onnxruntime both have gaps below this opset.
 _OLDEST_OPSET = 11
 # Later versions only add element types that TVM lacks, yet onnxruntime refuses any it has not heard of.
-_NEWEST_IR = 10
+NEWEST_IR = 10
 _IR_WITH_PLAIN_INITIALISERS = 4
 
 _EXPORT = "export it to ONNX first"
 _SIGNATURES = (
     (0, b"version https://git-lfs", "a Git LFS pointer, not the model; fetch it with `git lfs pull`"),
-    (0, b"PK\x03\x04", f"a zip archive, such as a PyTorch or Keras file; {_EXPORT}"),
-    (0, b"\x80\x02", f"a Python pickle, such as a PyTorch checkpoint; {_EXPORT}"),
-    (0, b"\x80\x04", f"a Python pickle, such as a PyTorch checkpoint; {_EXPORT}"),
-    (0, b"\x89HDF", f"an HDF5 file, such as a Keras model; {_EXPORT}"),
+    (
+        0,
+        b"PK\x03\x04",
+        f"a zip archive, such as a PyTorch or Keras file; give a .pt2 file that suffix, or {_EXPORT}",
+    ),
+    (0, b"\x80\x02", f"a Python pickle, such as a PyTorch checkpoint; {EXPORT_TORCH}"),
+    (0, b"\x80\x04", f"a Python pickle, such as a PyTorch checkpoint; {EXPORT_TORCH}"),
+    (0, b"\x89HDF", f"an HDF5 file, such as a Keras model; {EXPORT_KERAS}"),
     (0, b"GGUF", f"a GGUF file; {_EXPORT}"),
-    (4, b"TFL3", f"a TensorFlow Lite model; {_EXPORT}"),
+    (4, b"TFL3", "a TensorFlow Lite model; give it the suffix .tflite"),
     (4, b"ORTM", "in onnxruntime's own format; use the .onnx file that it was made from"),
-    (8, b'{"', f"a safetensors file, which holds only weights; {_EXPORT}"),
+    (8, b'{"', f"a safetensors file, which holds only weights; {EXPORT_TORCH}"),
     (0, b"\x1f\x8b", "compressed with gzip; unpack it first"),
     (0, b"<", "a web page, not the model; download the raw file"),
 )
@@ -53,7 +57,7 @@ def read(path: Path) -> onnx.ModelProto:
     inputs = [value for value in model.graph.input if value.name not in weights]
     del model.graph.input[:]
     model.graph.input.extend(inputs)
-    model.ir_version = min(max(model.ir_version, _IR_WITH_PLAIN_INITIALISERS), _NEWEST_IR)
+    model.ir_version = min(max(model.ir_version, _IR_WITH_PLAIN_INITIALISERS), NEWEST_IR)
     return model
 
 
@@ -87,6 +91,11 @@ def graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
         for attribute in node.attribute:
             if attribute.HasField("g"):
                 yield from graphs(attribute.g)
+
+
+def draws_numbers(graph: onnx.GraphProto) -> bool:
+    operators = {node.op_type for part in graphs(graph) for node in part.node}
+    return any(name.startswith(("Random", "Bernoulli", "Multinomial")) for name in operators)
 
 
 def dtypes(graph: onnx.GraphProto) -> set[str]:

@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 
 from farm.core.errors import InputError, suggestion
-from farm.core.workload import OnnxModel, Tensor
+from farm.core.workload import ModelFile, Tensor
 from farm.workloads import tensors
 from farm.workloads.tensors import Array
 
@@ -43,9 +43,9 @@ def given_arrays(file: Path | None) -> dict[str, Array]:
         raise InputError(f"{file} is not an .npz file of numbers; write it with numpy.savez") from None
 
 
-def resolve(graph: onnx.GraphProto, definition: OnnxModel, given: Mapping[str, Array]) -> dict[str, Tensor]:
+def resolve(graph: onnx.GraphProto, definition: ModelFile, given: Mapping[str, Array]) -> dict[str, Tensor]:
     """Every input with a fixed shape, in the model's order."""
-    model = definition.onnx.name
+    model = definition.file.name
     dtypes = {value.name: _dtype(model, value) for value in graph.input}
     declared = {value.name: _dimensions(value) for value in graph.input}
     sizes, whole = _split_shapes(definition, declared)
@@ -139,7 +139,7 @@ def _dimensions(value: onnx.ValueInfoProto) -> list[Dimension] | None:
 
 
 def _split_shapes(
-    definition: OnnxModel, declared: Mapping[str, list[Dimension] | None]
+    definition: ModelFile, declared: Mapping[str, list[Dimension] | None]
 ) -> tuple[dict[str, int], dict[str, tuple[int, ...]]]:
     symbols = sorted({size for shape in declared.values() for size in shape or () if isinstance(size, str)})
     sizes, whole = {}, {}
@@ -153,7 +153,7 @@ def _split_shapes(
             raise InputError(f'shapes: "{name}" is {wanted}')
         else:
             hint = suggestion(name, [*symbols, *declared])
-            raise InputError(f'shapes: {definition.onnx.name} has no dimension or input "{name}"; {hint}')
+            raise InputError(f'shapes: {definition.file.name} has no dimension or input "{name}"; {hint}')
     return sizes, whole
 
 

@@ -31,7 +31,7 @@ def save(model: onnx.ModelProto, folder: Path) -> Path:
     return path
 
 
-def session(path: Path, threads: int = 1, folded: Path | None = None) -> Any:
+def session(model: Path | onnx.ModelProto, threads: int = 1, folded: Path | None = None) -> Any:
     # onnxruntime uploads telemetry unless this is set before it loads.
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime
@@ -48,21 +48,44 @@ def session(path: Path, threads: int = 1, folded: Path | None = None) -> Any:
         options.add_session_config_entry("session.disable_prepacking", "1")
         options.add_session_config_entry("session.disable_quant_qdq", "1")
     unwanted = _UNWANTED if folded else []
-    return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"], disabled_optimizers=unwanted)
+    source = model if isinstance(model, Path) else model.SerializeToString()
+    return onnxruntime.InferenceSession(
+        source, options, ["CPUExecutionProvider"], disabled_optimizers=unwanted
+    )
 
 
-def outputs(path: Path, inputs: Mapping[str, Array]) -> list[Array]:
+def outputs(model: Path | onnx.ModelProto, inputs: Mapping[str, Array]) -> list[Array]:
     try:
-        loaded = session(path)
+        loaded = session(model)
     except Exception as error:  # Its errors share no narrower base.
-        raise CannotLoad(f"onnxruntime cannot load the model: {_cause(error, path)}") from None
+        raise CannotLoad(f"onnxruntime cannot load the model: {_cause(error)}") from None
     try:
         return [np.asarray(output) for output in loaded.run(None, dict(inputs))]
     except Exception as error:
         raise BuildFailed(
             "onnxruntime cannot run the model on these inputs; check `shapes`, or give real `inputs`: "
-            f"{_cause(error, path)}"
+            f"{_cause(error)}"
         ) from None
+
+
+def outputs_by_definition(model: onnx.ModelProto, inputs: Mapping[str, Array]) -> list[Array]:
+    """By ONNX's own implementation in NumPy, which is slow but has every operator and type."""
+    from onnx.reference import ReferenceEvaluator
+
+    try:
+        return [np.asarray(output) for output in ReferenceEvaluator(model).run(None, dict(inputs))]
+    except Exception as error:  # It raises whatever NumPy does.
+        raise CannotLoad(f"ONNX's reference implementation cannot run it: {_cause(error)}") from None
+
+
+def departs(node: onnx.NodeProto) -> bool:
+    """Whether onnxruntime's result differs from the standard's by more than a right kernel may."""
+    given = {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute}
+    if node.op_type.endswith("Pool"):  # It pads as if there were no dilation.
+        return b"SAME" in given.get("auto_pad", b"") and set(given.get("dilations", [1])) != {1}
+    if node.op_type == "Attention":  # Its masked scores are finite.
+        return not node.domain and len(node.output) > 3
+    return node.op_type in ("DFT", "STFT")  # It leaves errors of 1e-4 where the answer is zero.
 
 
 def folded(path: Path) -> onnx.ModelProto | None:
@@ -82,7 +105,7 @@ def folded(path: Path) -> onnx.ModelProto | None:
     return onnx.load(result)
 
 
-def _cause(error: Exception, path: Path) -> str:
+def _cause(error: Exception) -> str:
     """Without the farm's own copy of the model, and the C++ function that raised."""
-    text = " ".join(str(error).replace(f"Load model from {path} failed:", "").split())
+    text = " ".join(re.sub("Load model from .*? failed:", "", str(error)).split())
     return _SOURCE.sub("", text)[:600]

@@ -2,16 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import onnx
 
 from farm.core.artifact import Reference
 from farm.core.errors import BuildFailed
 from farm.core.stages import Stages
-from farm.core.workload import Conv2d, Matmul, Network, OnnxModel, Tensor, UserFunction
+from farm.core.workload import (
+    Conv2d,
+    Matmul,
+    ModelFile,
+    Network,
+    OnnxModel,
+    Tensor,
+    TfliteModel,
+    TorchProgram,
+    UserFunction,
+)
 from farm.workloads import (
     networks,
     onnx_file,
@@ -19,10 +31,16 @@ from farm.workloads import (
     onnx_runtime,
     operators,
     tensors,
+    tflite_file,
     tolerance,
+    torch_file,
 )
 from farm.workloads.case import Case
+from farm.workloads.tensors import Array
 from farm.workloads.user_code import UserCode
+
+_SMALL_MODEL_BYTES = 8 << 20
+_NEWEST_OPSET = onnx.defs.onnx_opset_version()
 
 
 def operator_case(operator: Matmul | Conv2d, stages: Stages, with_reference: bool) -> Case:
@@ -55,27 +73,104 @@ def network_case(network: Network, stages: Stages, with_reference: bool, scratch
 def onnx_case(definition: OnnxModel, stages: Stages, with_reference: bool, scratch: Path) -> Case:
     with stages("load"):
         model = onnx_file.read(definition.onnx)
-        given = onnx_inputs.given_arrays(definition.inputs)
-        shapes = onnx_inputs.resolve(model.graph, definition, given)
-        onnx_inputs.fix_shapes(model.graph, shapes)
-        inputs = onnx_inputs.arrays(model.graph, shapes, given)
+        inputs, given = _fix_inputs(model, definition)
         model = onnx_file.complete(model, definition.onnx)
-        reference = Reference(
-            "onnxruntime", tolerance.for_user_code(onnx_file.dtypes(model.graph)), is_network=True
-        )
         path = onnx_runtime.save(model, scratch)
-    case = Case.on([*inputs.values()], path)
     if not with_reference:
-        return case
+        return Case.on([*inputs.values()], path)
+    allowed = tolerance.for_user_code(onnx_file.dtypes(model.graph))
     with stages("reference"):
         try:
-            expected = onnx_runtime.outputs(path, inputs)
-        except onnx_runtime.CannotLoad as error:
-            return replace(case, warnings=(f"it is unverified because {error}",))
+            source, expected = _onnx_outputs(model, path, inputs)
+        except onnx_runtime.CannotLoad as refusal:
+            return _unverified(inputs, path, str(refusal))
         if tensors.has_nan(expected):
-            inputs = {name: a if name in given else tensors.without_sign(a) for name, a in inputs.items()}
-            expected = onnx_runtime.outputs(path, inputs)
-    return Case.on([*inputs.values()], path).expecting(expected, reference)
+            inputs = _without_signs(inputs, given)
+            source, expected = _onnx_outputs(model, path, inputs)
+        if onnx_file.draws_numbers(model.graph) and (source != "onnxruntime" or _varies(path, inputs)):
+            return _unverified(inputs, path, "its outputs are random on these inputs")
+    return Case.on([*inputs.values()], path).expecting(expected, Reference(source, allowed, is_network=True))
+
+
+def torch_case(definition: TorchProgram, stages: Stages, with_reference: bool, scratch: Path) -> Case:
+    with stages("load"):
+        program = torch_file.read(definition.torch)
+    with stages("convert"):
+        model = torch_file.to_onnx(program)
+        if not (definition.shapes or definition.inputs):
+            names = (value.name for value in model.graph.input)
+            definition = replace(
+                definition, shapes=dict(zip(names, torch_file.example_shapes(program), strict=True))
+            )
+        inputs, given = _fix_inputs(model, definition)
+        path = onnx_runtime.save(model, scratch)
+    if not with_reference:
+        return Case.on([*inputs.values()], path)
+    with stages("reference"):
+        case = _expecting("PyTorch", functools.partial(torch_file.outputs, program), inputs, given)
+    return replace(case, model=path)
+
+
+def tflite_case(definition: TfliteModel, stages: Stages, with_reference: bool) -> Case:
+    with stages("load"):
+        inputs = tflite_file.inputs(definition)
+    if not with_reference:
+        return Case.on([*inputs.values()])
+    with stages("reference"):
+        given = onnx_inputs.given_arrays(definition.inputs)
+        return _expecting("LiteRT", functools.partial(tflite_file.outputs, definition.tflite), inputs, given)
+
+
+def _fix_inputs(model: onnx.ModelProto, definition: ModelFile) -> tuple[dict[str, Array], Collection[str]]:
+    """All of them, and the names of those that the user gave."""
+    given = onnx_inputs.given_arrays(definition.inputs)
+    shapes = onnx_inputs.resolve(model.graph, definition, given)
+    onnx_inputs.fix_shapes(model.graph, shapes)
+    return onnx_inputs.arrays(model.graph, shapes, given), given.keys()
+
+
+def _without_signs(inputs: Mapping[str, Array], given: Collection[str]) -> dict[str, Array]:
+    """For a model that gives NaN on negative numbers."""
+    return {name: array if name in given else tensors.without_sign(array) for name, array in inputs.items()}
+
+
+def _expecting(
+    source: str,
+    compute: Callable[[Sequence[Array]], list[Array]],
+    inputs: Mapping[str, Array],
+    given: Collection[str],
+) -> Case:
+    arrays = [*inputs.values()]
+    if tensors.has_nan(expected := compute(arrays)):
+        arrays = [*_without_signs(inputs, given).values()]
+        expected = compute(arrays)
+    allowed = tolerance.for_user_code(array.dtype.name for array in (*arrays, *expected))
+    return Case.on(arrays).expecting(expected, Reference(source, allowed, is_network=True))
+
+
+def _unverified(inputs: Mapping[str, Array], model: Path, reason: str) -> Case:
+    return replace(Case.on([*inputs.values()], model), warnings=(f"it is unverified because {reason}",))
+
+
+def _onnx_outputs(model: onnx.ModelProto, path: Path, inputs: Mapping[str, Array]) -> tuple[str, list[Array]]:
+    """A small model has a second source, for where onnxruntime fails or departs from the standard."""
+    sources = {"onnxruntime": lambda: onnx_runtime.outputs(path, inputs)}
+    size = sum(file.stat().st_size for file in path.parent.glob(f"{path.stem}.*"))
+    if size <= _SMALL_MODEL_BYTES and max(used.version for used in model.opset_import) <= _NEWEST_OPSET:
+        sources["onnx.reference"] = lambda: onnx_runtime.outputs_by_definition(onnx.load(path), inputs)
+    failures = {}
+    for name in reversed(sources) if any(map(onnx_runtime.departs, model.graph.node)) else sources:
+        try:
+            return name, sources[name]()
+        except (onnx_runtime.CannotLoad, BuildFailed) as failure:
+            failures[name] = failure
+    raise failures["onnxruntime"]
+
+
+def _varies(path: Path, inputs: Mapping[str, Array]) -> bool:
+    session = onnx_runtime.session(path)
+    first, second = (session.run(None, dict(inputs)) for _ in range(2))
+    return not all(map(np.array_equal, first, second))
 
 
 def opaque_case(

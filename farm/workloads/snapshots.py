@@ -11,7 +11,7 @@ from pathlib import Path
 from farm.core import folders
 from farm.core.bundle import is_whole, store_copy
 from farm.core.errors import BuildFailed, FarmError, JobError
-from farm.core.workload import OnnxModel, Snapshot, Workload
+from farm.core.workload import ModelFile, Snapshot, Workload
 from farm.workloads import identity
 
 
@@ -54,7 +54,7 @@ def copy_of(workload: Workload, file: Path) -> Path:
 
 
 @contextlib.contextmanager
-def model_as_it_was(workload: Workload, model: OnnxModel, scratch: Path) -> Iterator[OnnxModel]:
+def model_as_it_was(workload: Workload, model: ModelFile, scratch: Path) -> Iterator[ModelFile]:
     """Its copies lie as the originals did, since a model names its weights' files. Errors name those."""
     if workload.snapshot is None:
         yield model
@@ -68,7 +68,7 @@ def model_as_it_was(workload: Workload, model: OnnxModel, scratch: Path) -> Iter
         mirrored(file).parent.mkdir(parents=True, exist_ok=True)
         mirrored(file).symlink_to(copy_of(workload, file))
     try:
-        yield replace(model, onnx=mirrored(model.onnx), inputs=model.inputs and mirrored(model.inputs))
+        yield type(model)(mirrored(model.file), model.shapes, model.inputs and mirrored(model.inputs))
     except FarmError as error:
         error.args = (str(error).replace(str(root), ""),)
         raise

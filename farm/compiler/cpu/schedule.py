@@ -22,6 +22,8 @@ RULES = (transforms.schedule, tiled.schedule, reduction.schedule, elementwise.sc
 
 _FALLBACK = "threads only"
 _CHEAP_CALLS = {"prim.if_then_else"}
+# In a chain of steps that each use the last one twice, the copies would double with every step.
+_MOST_COPIES = 24
 
 
 def schedule_kernel(
@@ -101,6 +103,12 @@ def _inline(sch: s_tir.Schedule) -> None:
 def _is_cheap(block: s_tir.SBlock, consumers: Sequence[s_tir.SBlock]) -> bool:
     """Whether computing it at each use costs less than storing it."""
     if blocks.is_reduction(block) or STAGE in block.annotations:
+        return False
+    written = block.writes[0].source
+    if (
+        sum(load.source.same_as(written) for each in consumers for load in blocks.operands(each))
+        > _MOST_COPIES
+    ):
         return False
     calls = {operator_name(call) for call in find(block.body, ir.Call)}
     if any(map(_is_product, consumers)):

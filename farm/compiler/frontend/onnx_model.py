@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import onnx
 
-from farm.compiler.frontend import onnx_import
+from farm.compiler.frontend.onnx_graph import importer
 from farm.compiler.program import Program
 from farm.core.stages import Stages
 from farm.workloads import networks, onnx_file, onnx_runtime
@@ -20,4 +22,5 @@ def load(case: Case, stages: Stages, to_float16: bool = False) -> Program:
     with stages("import"):
         if to_float16:
             networks.to_float16(model)
-        return Program(onnx_import.to_relax(model), case)
+        mod, warnings = importer.to_relax(model, list(case.inputs.values()))
+        return Program(mod, replace(case, warnings=case.warnings + warnings))

@@ -1,0 +1,133 @@
+"""Exports the public architectures that `benchmarks.models` times, with seeded, untrained weights.
+
+    python -m benchmarks.export_models FOLDER [NAME ...]
+
+It needs torch, torchvision, transformers and onnxscript, but not the farm, and downloads nothing.
+"""
+
+import sys
+from pathlib import Path
+
+import torch
+import torchvision
+import transformers
+from torch import nn
+
+TOKENS = 128
+
+
+class Output(nn.Module):
+    """One tensor of what a model returns."""
+
+    def __init__(self, model, key, **options):
+        super().__init__()
+        self.model, self.key, self.options = model, key, options
+
+    def forward(self, *inputs):
+        return self.model(*inputs, **self.options)[self.key]
+
+
+class UNet(nn.Module):
+    def __init__(self, widths=(32, 64, 128, 256)):
+        super().__init__()
+
+        def block(before, after):
+            first, second = nn.Conv2d(before, after, 3, padding=1), nn.Conv2d(after, after, 3, padding=1)
+            return nn.Sequential(
+                first, nn.BatchNorm2d(after), nn.ReLU(), second, nn.BatchNorm2d(after), nn.ReLU()
+            )
+
+        self.down = nn.ModuleList(map(block, (3, *widths), widths))
+        self.widen = nn.ModuleList(nn.ConvTranspose2d(2 * w, w, 2, 2) for w in widths[-2::-1])
+        self.up = nn.ModuleList(block(2 * w, w) for w in widths[-2::-1])
+        self.head = nn.Conv2d(widths[0], 2, 1)
+
+    def forward(self, x):
+        skips = []
+        for block in self.down[:-1]:
+            skips.append(block(x))
+            x = nn.functional.max_pool2d(skips[-1], 2)
+        x = self.down[-1](x)
+        for widen, block in zip(self.widen, self.up, strict=True):
+            x = block(torch.cat([widen(x), skips.pop()], 1))
+        return self.head(x)
+
+
+def image(size=224):
+    return torch.rand(1, 3, size, size) * 2 - 1
+
+
+def tokens():
+    return torch.randint(0, 1000, (1, TOKENS))
+
+
+def deeplab():
+    return Output(torchvision.models.segmentation.deeplabv3_mobilenet_v3_large(weights_backbone=None), "out")
+
+
+def whisper():
+    return Output(transformers.WhisperModel(transformers.WhisperConfig()).encoder, 0)
+
+
+def distilgpt2():
+    return Output(transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=6)), 0, use_cache=False)
+
+
+def dinov2():
+    return Output(
+        transformers.Dinov2Model(transformers.Dinov2Config(hidden_size=384, num_attention_heads=6)), 0
+    )
+
+
+def smollm2():
+    sizes = {"vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}
+    config = transformers.LlamaConfig(**sizes, num_attention_heads=9, num_key_value_heads=3)
+    return Output(transformers.LlamaForCausalLM(config), 0, use_cache=False)
+
+
+def distilbert():
+    return Output(transformers.DistilBertModel(transformers.DistilBertConfig()), 0)
+
+
+MODELS = {
+    "deeplabv3": lambda: (deeplab(), image(320)),
+    "whisper_encoder": lambda: (whisper(), torch.randn(1, 80, 3000)),
+    "distilgpt2": lambda: (distilgpt2(), tokens()),
+    "dinov2": lambda: (dinov2(), image()),
+    "smollm2": lambda: (smollm2(), tokens()),
+    "distilbert": lambda: (distilbert(), tokens(), torch.ones(1, TOKENS, dtype=torch.int64)),
+    "convnext": lambda: (torchvision.models.convnext_tiny(), image()),
+    "efficientnet": lambda: (torchvision.models.efficientnet_b0(), image()),
+    "unet": lambda: (UNet(), image(256)),
+    "lstm": lambda: (Output(nn.LSTM(256, 256, 2, bidirectional=True), 0), torch.randn(100, 1, 256)),
+}
+
+
+@torch.no_grad()
+def settle_batch_norms(model, inputs):
+    """With their initial statistics a deep network's values fade into denormal numbers, which are slow."""
+    norms = [module for module in model.modules() if isinstance(module, nn.BatchNorm2d)]
+    for norm in norms:
+        norm.momentum = 1.0
+        norm.train()
+    if norms:
+        model(*(torch.cat([each, each.flip(-1) * 0.5, -each]) for each in inputs))
+    model.eval()
+
+
+def main():
+    folder, *names = sys.argv[1:]
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    for name in names or MODELS:
+        torch.manual_seed(0)
+        model, *inputs = MODELS[name]()
+        settle_batch_norms(model.eval(), inputs)
+        labels = ["input", "attention_mask"][: len(inputs)]
+        torch.onnx.export(
+            model, tuple(inputs), Path(folder, f"{name}.onnx"), input_names=labels, verbose=False
+        )
+        print(name, flush=True)
+
+
+if __name__ == "__main__":
+    main()

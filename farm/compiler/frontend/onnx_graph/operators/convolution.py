@@ -1,0 +1,142 @@
+"""Convolutions of every rank, as the two-dimensional ones and the products that have good schedules."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from tvm import relax, tirx
+
+from farm.compiler.frontend.onnx_graph.operators import windows
+from farm.compiler.frontend.onnx_graph.operators.windows import Window
+from farm.compiler.frontend.onnx_graph.values import Node, Rule, Value, integers
+
+
+def _conv(node: Node) -> Value:
+    x, weights, bias = node.operands(3)
+    result = _convolved(x, weights, windows.over(node, weights.shape[2:]), node.get("group", 1))
+    return result + (bias and bias.reshape(1, -1, *[1] * (x.rank - 2)))
+
+
+def _convolved(x: Value, weights: Value, around: Sequence[Window], groups: int) -> Value:
+    if len(around) == 1:
+        image, filters = (each.op("Unsqueeze", integers([2])) for each in (x, weights))
+        return _convolved(image, filters, [Window(1), *around], groups).op("Squeeze", integers([2]))
+    if len(around) == 2:
+        given = windows.attributes(around)
+        settings = (given["strides"], given["pads"], given["dilations"], groups)
+        return x.graph.emit(relax.op.nn.conv2d(x.expr, weights.expr, *settings))
+    # Each tap of the first axis is a convolution of fewer axes, with that axis as its batch.
+    first, *rest = around
+    count, frames = first.outputs(x.shape[2]), x.pad(2, first.before, first.after).move(2, 1)
+    terms = []
+    for tap in range(first.taps):
+        start = tap * first.dilation
+        chosen = frames.slice(1, start, start + (count - 1) * first.stride + 1, first.stride)
+        terms.append(_convolved(chosen.reshape(-1, *frames.shape[2:]), weights.take(tap, 2), rest, groups))
+    total: Value = functools.reduce(operator.add, terms)
+    return total.reshape(x.shape[0], count, *total.shape[1:]).move(1, 2)
+
+
+def _conv_transpose(node: Node) -> Value:
+    x, weights, bias = node.operands(3)
+    groups, automatic, rank = node.get("group", 1), node.get("auto_pad", ""), x.rank - 2
+    around, sizes = windows.as_given(node, weights.shape[2:]), []
+    for axis, (each, length) in enumerate(zip(around, x.shape[2:], strict=True)):
+        whole = (length - 1) * each.stride + each.span + (node.get("output_padding") or [0] * rank)[axis]
+        if node.get("output_shape") or automatic.startswith("SAME"):
+            size = node.get("output_shape")[axis - rank] if node.get("output_shape") else length * each.stride
+            around[axis] = each.padded_by(max(whole - size, 0), automatic == "SAME_UPPER")
+            sizes.append(size if node.get("output_shape") else min(size, whole))
+        else:
+            sizes.append(whole - each.before - each.after)
+    if weights.known is not None and groups == 1 and rank <= 2 and all(each.dilation == 1 for each in around):
+        result = _by_phases(x, weights, around, sizes)
+    else:
+        matrices = weights.reshape(groups, weights.shape[0] // groups, -1).move(1, 2)
+        columns = matrices @ x.reshape(x.shape[0], groups, -1, math.prod(x.shape[2:]))
+        result = _overlapped(columns.reshape(x.shape[0], -1, *weights.shape[2:], *x.shape[2:]), around, sizes)
+    return result + (bias and bias.reshape(1, -1, *[1] * rank))
+
+
+def _by_phases(x: Value, weights: Value, around: Sequence[Window], sizes: Sequence[int]) -> Value:
+    """`farm.compiler.as_conv2d` takes it from here."""
+    if len(around) == 1:
+        image, filters = (each.op("Unsqueeze", integers([2])) for each in (x, weights))
+        return _by_phases(image, filters, [Window(1), *around], [1, *sizes]).op("Squeeze", integers([2]))
+    wholes = [
+        (length - 1) * each.stride + each.span for each, length in zip(around, x.shape[2:], strict=True)
+    ]
+    afters = [whole - each.before - size for whole, each, size in zip(wholes, around, sizes, strict=True)]
+    given = windows.attributes(
+        [replace(each, after=max(n, 0)) for each, n in zip(around, afters, strict=True)]
+    )
+    result = x.graph.emit(relax.op.nn.conv2d_transpose(x.expr, weights.expr, given["strides"], given["pads"]))
+    return result.op("Pad", integers([0] * 6 + [max(-after, 0) for after in afters]))
+
+
+def _overlapped(columns: Value, around: Sequence[Window], sizes: Sequence[int]) -> Value:
+    """Adds up [item, channel, taps…, places…] where the windows overlap, one axis at a time."""
+    for window, size in zip(around, sizes, strict=True):
+        # The taps of the earlier axes are gone, so this one's taps and places are always at the same axes.
+        columns = _overlapped_along(columns, 2 + len(around), window, size)
+    return columns
+
+
+def _overlapped_along(columns: Value, axis: int, window: Window, size: int) -> Value:
+    length = columns.shape[axis]
+
+    def element(i: Any, x: Any) -> Any:
+        terms = []
+        for tap in range(window.taps):
+            shifted = i[axis - 1] + (window.before - tap * window.dilation)
+            place = shifted // window.stride
+            is_hit = tirx.all(shifted % window.stride == 0, place >= 0, place < length)
+            term = x(*i[:2], tap, *i[2 : axis - 1], place, *i[axis:])
+            terms.append(tirx.if_then_else(is_hit, term, tirx.const(0, x.dtype)))
+        return functools.reduce(operator.add, terms)
+
+    shape = (*columns.shape[:2], *columns.shape[3:axis], size, *columns.shape[axis + 1 :])
+    return columns.computed("overlap", shape, element)
+
+
+def _col2im(node: Node) -> Value:
+    x: Value = node.inputs[0]
+    sizes, block = node.setting("image_shape", 1), node.setting("block_shape", 2)
+    around = windows.as_given(node, block)
+    places = [each.outputs(size) for each, size in zip(around, sizes, strict=True)]
+    return _overlapped(x.reshape(x.shape[0], -1, *block, *places), around, sizes)
+
+
+def _deform_conv(node: Node) -> Value:
+    """Each tap is sampled from its own places, and a product sums them."""
+    x, weights, offsets, bias, mask = node.operands(5)
+    around, groups = windows.as_given(node, weights.shape[2:]), node.get("group", 1)
+    items, sizes = x.shape[0] * node.get("offset_group", 1), offsets.shape[2:]
+    taps, pixels = np.indices(weights.shape[2:]).reshape(2, -1), np.indices(sizes).reshape(2, -1)
+    regular = [
+        taps[axis, :, None] * each.dilation + pixels[axis] * each.stride - each.before
+        for axis, each in enumerate(around)
+    ]
+    places = offsets.reshape(items, -1, 2, math.prod(sizes)).move(2, 3) + np.stack(regular, -1).astype(
+        x.dtype
+    )
+    grid = ((places * 2 + 1) / np.array(x.shape[2:], x.dtype) - 1).take([1, 0], 3)
+    sampled = x.reshape(items, -1, *x.shape[2:]).op("GridSample", grid)
+    sampled = sampled * (mask and mask.reshape(items, 1, -1, math.prod(sizes)))
+    matrices = weights.reshape(groups, weights.shape[0] // groups, -1)
+    result: Value = matrices @ sampled.reshape(x.shape[0], groups, -1, math.prod(sizes))
+    return result.reshape(x.shape[0], -1, *sizes) + (bias and bias.reshape(1, -1, 1, 1))
+
+
+RULES: dict[str, Rule] = {
+    "Col2Im": _col2im,
+    "Conv": _conv,
+    "ConvTranspose": _conv_transpose,
+    "DeformConv": _deform_conv,
+}

@@ -1,0 +1,149 @@
+"""Operators that read or write at places which their inputs give."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from tvm import relax, tirx
+
+from farm.compiler.frontend.onnx_graph.values import Node, Refused, Rule, Value, integers
+
+
+def _gather(node: Node) -> Value:
+    x, indices, axis = node.inputs[0], node.inputs[1], node.get("axis", 0) % node.inputs[0].rank
+    if indices.known is not None:
+        if ((indices.known < -x.shape[axis]) | (indices.known >= x.shape[axis])).any():
+            raise Refused(f"an index is out of range for the length {x.shape[axis]}")
+        positive = x.like(np.where(indices.known < 0, indices.known + x.shape[axis], indices.known))
+        return node.graph.emit(relax.op.take(x.expr, positive.expr, axis, mode="clip"))
+    end = axis + indices.rank
+
+    def element(i: Any, data: Any, places: Any) -> Any:
+        return data(*i[:axis], _inside(places(*i[axis:end]), x.shape[axis]), *i[end:])
+
+    result: Value = x.computed(
+        "gather", (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), element, indices
+    )
+    return result
+
+
+def _inside(place: Any, length: int) -> Any:
+    """An index that is out of range, as one may be on a user's later inputs, must not read other memory."""
+    place = place.astype("int64")
+    return tirx.max(tirx.min(tirx.Select(place < 0, place + length, place), length - 1), 0)
+
+
+def _gather_elements(node: Node) -> Value:
+    x: Value = node.inputs[0]
+    indices, axis = node.inputs[1], node.get("axis", 0) % x.rank
+
+    def element(i: Any, data: Any, places: Any) -> Any:
+        return data(*i[:axis], _inside(places(*i), x.shape[axis]), *i[axis + 1 :])
+
+    return x.computed("gather_elements", indices.shape, element, indices)
+
+
+def _gather_nd(node: Node) -> Value:
+    x: Value = node.inputs[0]
+    indices, batch = node.inputs[1], node.get("batch_dims", 0)
+    outer, depth = indices.rank - 1, indices.shape[-1]
+
+    def element(i: Any, data: Any, places: Any) -> Any:
+        chosen = [_inside(places(*i[:outer], n), x.shape[batch + n]) for n in range(depth)]
+        return data(*i[:batch], *chosen, *i[outer:])
+
+    return x.computed("gather_nd", (*indices.shape[:-1], *x.shape[batch + depth :]), element, indices)
+
+
+def _scatter_nd(node: Node) -> Value:
+    x, indices, updates = node.inputs
+    if not updates.size:
+        return x.op("Identity")
+    indices = indices.cast("int64")
+    indices = (indices + integers(x.shape[: indices.shape[-1]])).where(indices < 0, indices)
+    return _scattered(node, lambda *operands: relax.op.scatter_nd(operands[0], indices.expr, *operands[1:]))
+
+
+def _scatter_elements(node: Node) -> Value:
+    x, indices, updates = node.inputs
+    if not updates.size:
+        return x.op("Identity")
+    axis = node.get("axis", 0) % x.rank
+    return _scattered(
+        node, lambda old, new, how: relax.op.scatter_elements(old, indices.expr, new, axis, how)
+    )
+
+
+def _scattered(node: Node, scatter: Callable[[relax.Expr, relax.Expr, str], relax.Expr]) -> Value:
+    x, _, updates = node.inputs
+    if (reduction := node.get("reduction", "none").replace("none", "update")) != "mean":
+        return node.graph.emit(scatter(x.expr, updates.expr, reduction))
+    old, new = (value.like(np.ones(value.shape, value.dtype)).expr for value in (x, updates))
+    sums, counts = scatter(x.expr, updates.expr, "add"), scatter(old, new, "add")
+    return node.graph.emit((relax.op.divide if x.is_float else relax.op.floor_divide)(sums, counts))
+
+
+def _tensor_scatter(node: Node) -> Value:
+    cache: Value = node.inputs[0]
+    _, update, starts = node.operands(3)
+    axis = node.get("axis", -2) % cache.rank
+
+    def element(i: Any, old: Any, new: Any, start: Any) -> Any:
+        place = i[axis] - start(i[0])
+        place = place % cache.shape[axis] if node.get("mode") == "circular" else place
+        is_new = tirx.all(place >= 0, place < update.shape[axis])
+        return tirx.if_then_else(is_new, new(*i[:axis], place, *i[axis + 1 :]), old(*i))
+
+    return cache.computed(
+        "tensor_scatter", cache.shape, element, update, starts or integers([0] * cache.shape[0])
+    )
+
+
+def _reverse_sequence(node: Node) -> Value:
+    x: Value = node.inputs[0]
+    time, batch = node.get("time_axis", 0), node.get("batch_axis", 1)
+
+    def element(i: Any, data: Any, lengths: Any) -> Any:
+        place = tirx.Select(
+            i[time] < lengths(i[batch]), lengths(i[batch]) - 1 - i[time], i[time].astype("int64")
+        )
+        return data(*i[:time], _inside(place, x.shape[time]), *i[time + 1 :])
+
+    return x.computed("reverse_sequence", x.shape, element, node.inputs[1])
+
+
+def _one_hot(node: Node) -> Value:
+    indices, _, values = node.inputs
+    depth, axis = int(np.asarray(node.setting("depth", 1)).item()), node.get("axis", -1)
+    indices = indices.cast("int64").op("Unsqueeze", integers([axis]))
+    classes = indices.like(np.arange(depth)).along(axis, indices.rank)
+    chosen = indices.equals(classes).op("Or", indices.equals(classes - depth))
+    result: Value = values.take(1).where(chosen, values.take(0))
+    return result
+
+
+def _max_unpool(node: Node) -> Value:
+    x: Value = node.inputs[0]
+    rank = x.rank - 2
+    pads = np.reshape(node.get("pads", [0] * 2 * rank), (2, -1)).sum(axis=0)
+    sizes = (np.array(x.shape[2:]) - 1) * node.get("strides", 1) + node.get("kernel_shape") - pads
+    shape = node.setting("output_shape", 2) or [*x.shape[:2], *sizes.tolist()]
+    zeros = x.like(np.zeros(math.prod(shape), x.dtype))
+    return zeros.op("ScatterElements", node.inputs[1].reshape(-1), x.reshape(-1)).reshape(*shape)
+
+
+RULES: dict[str, Rule] = {
+    "Gather": _gather,
+    "GatherElements": _gather_elements,
+    "GatherND": _gather_nd,
+    "MaxUnpool": _max_unpool,
+    "OneHot": _one_hot,
+    "ReverseSequence": _reverse_sequence,
+    "ScatterElements": _scatter_elements,
+    "ScatterND": _scatter_nd,
+    "TensorScatter": _tensor_scatter,
+    "ai.onnx.ml.ArrayFeatureExtractor": lambda node: node.inputs[0].take(node.inputs[1].reshape(-1), -1),
+}

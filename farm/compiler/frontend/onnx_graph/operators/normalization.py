@@ -1,0 +1,90 @@
+"""Normalisations, with the outputs and the broadcasting that TVM's converters lack."""
+
+from __future__ import annotations
+
+import math
+
+from tvm import relax
+
+from farm.compiler.frontend.onnx_graph.values import Node, Rule, Value
+
+
+def _layer(node: Node) -> tuple[Value, ...]:
+    x: Value = node.inputs[0]
+    _, scale, bias = node.operands(3)
+    axes, epsilon = list(range(node.get("axis", -1) % x.rank, x.rank)), node.get("epsilon", 1e-5)
+    wide = x.cast("float32") if x.dtype == "float16" else x
+    mean = wide.reduce("Mean", axes, keep=True)
+    centred = wide - mean
+    inverse = _inverse_root(centred, axes, epsilon)
+    return (centred * inverse).cast(x.dtype) * scale + bias, mean.cast("float32"), inverse.cast("float32")
+
+
+def _rms(node: Node) -> tuple[Value, Value]:
+    x, scale = node.inputs[:2]
+    wide = x.cast("float32") if x.dtype == "float16" else x
+    inverse = _inverse_root(
+        wide, list(range(node.get("axis", -1) % x.rank, x.rank)), node.get("epsilon", 1e-5)
+    )
+    return (wide * inverse).cast(scale.dtype) * scale, inverse.cast("float32")
+
+
+def _inverse_root(x: Value, axes: list[int], epsilon: float) -> Value:
+    return ((x * x).reduce("Mean", axes, keep=True) + epsilon).op("Sqrt").op("Reciprocal")
+
+
+def _layer_or_tvms(node: Node) -> tuple[Value, ...]:
+    x, scale, bias = node.operands(3)
+    first = node.get("axis", -1) % x.rank
+    if any(node.wanted[1:]) or {each.shape for each in (scale, bias) if each} != {x.shape[first:]}:
+        return _layer(node)
+    bias = bias or scale.like(0).expand(*scale.shape)
+    axes, epsilon = list(range(first - x.rank, 0)), node.get("epsilon", 1e-5)
+    return (node.graph.emit(relax.op.nn.layer_norm(x.expr, scale.expr, bias.expr, axes, epsilon)),)
+
+
+def _instance(node: Node) -> Value:
+    x, scale, bias = node.inputs
+    wide, axes = x.cast("float32") if x.dtype == "float16" else x, list(range(2, x.rank))
+    centred = wide - wide.reduce("Mean", axes, keep=True)
+    normal = centred * _inverse_root(centred, axes, node.get("epsilon", 1e-5))
+    return normal.cast(x.dtype) * scale.along(1, x.rank) + bias.along(1, x.rank)
+
+
+def _lp(node: Node) -> Value:
+    x: Value = node.inputs[0]
+    norm = x.reduce(f"L{node.get('p', 2)}", [node.get("axis", -1)], keep=True)
+    return (x / norm).where(norm > 0, 0)
+
+
+def _local_response(node: Node) -> Value:
+    """As slices and elementwise operators, which follow the layout of the convolutions around it."""
+    x: Value = node.inputs[0]
+    size, beta = node.get("size"), node.get("beta", 0.75)
+    padded = x.pad(1, (size - 1) // 2, size // 2)
+    first, *others = (part * part for part in (padded.slice(1, n, n + x.shape[1]) for n in range(size)))
+    base = sum(others, first) * (node.get("alpha", 1e-4) / size) + node.get("bias", 1.0)
+    if math.isclose(beta, 0.75):  # The usual value needs no call of the C library for each element.
+        root = base.op("Sqrt")
+        return x / (root * root.op("Sqrt"))
+    return x * base.op("Pow", -beta)
+
+
+def _softmax(node: Node) -> Value | None:
+    """Before opset 13, it ran over all the axes from `axis` on."""
+    x: Value = node.inputs[0]
+    if node.opset >= 13:
+        return None
+    axis = node.get("axis", 1) % x.rank
+    return x.reshape(*x.shape[:axis], -1).op(node.operator, axis=-1).reshape(*x.shape)
+
+
+RULES: dict[str, Rule] = {
+    "InstanceNormalization": _instance,
+    "LayerNormalization": _layer_or_tvms,
+    "LpNormalization": _lp,
+    "LRN": _local_response,
+    "RMSNormalization": _rms,
+    "SimplifiedLayerNormalization": _rms,
+    **dict.fromkeys(("Hardmax", "LogSoftmax", "Softmax"), _softmax),
+}

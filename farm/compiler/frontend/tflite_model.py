@@ -1,0 +1,33 @@
+"""TensorFlow Lite files, through TVM's own front end."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from tvm import ir, relax
+
+from farm.compiler import rewrite
+from farm.compiler.inspection import operator_name
+from farm.compiler.program import MAIN, Program
+from farm.core.errors import Unsupported
+from farm.core.stages import Stages, sentence
+from farm.workloads.case import Case
+
+
+def load(file: Path, case: Case, stages: Stages) -> Program:
+    with stages("import"):
+        import tflite
+        from tvm.relax.frontend.tflite import from_tflite
+
+        try:
+            mod = from_tflite(tflite.Model.GetRootAsModel(file.read_bytes(), 0))
+        except Exception as error:  # Its converters raise all sorts.
+            raise Unsupported(f"TVM cannot import it: {sentence(error)}") from error
+        mod[MAIN] = mod[MAIN].without_attr("params")
+        return Program(rewrite.apply(mod, _widen_weights), case)
+
+
+def _widen_weights(builder: relax.BlockBuilder, call: ir.Call) -> relax.Expr | None:
+    """Many files store float32 weights in float16. A convolution gets its rule only with constant ones."""
+    array = rewrite.constant(builder, call.args[0]) if operator_name(call) == "relax.astype" else None
+    return None if array is None else rewrite.as_constant(array.astype(str(call.ty.dtype)))

@@ -1,0 +1,48 @@
+"""Finds where a model's wrong result begins, by verifying the tensors inside it on the same device."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from farm.core.artifact import BuildRequest, Reuse
+from farm.core.errors import JobError, WrongResult
+from farm.core.workload import Network, OnnxModel, TorchProgram
+from farm.jobs.session import DeviceSession
+from farm.measure.tasks import TimingTask
+
+
+async def explained(session: DeviceSession, request: BuildRequest | None, error: JobError) -> str:
+    """The error's text, and what can be added to it."""
+    if request is None or not isinstance(error, WrongResult) or not _has_nodes(request):
+        return str(error)
+    session.activity = f"looking for the first wrong node of {request.workload.name}"
+    try:
+        return f"{error}. {await _search(session, replace(request, reuse=Reuse.UNTOUCHED))}"
+    except JobError as failure:
+        return f"{error}. The search for the first wrong node failed: {failure}"
+
+
+def _has_nodes(request: BuildRequest) -> bool:
+    definition = request.workload.definition
+    # A built-in network's graph is in float32, whatever its own type.
+    return isinstance(definition, OnnxModel | TorchProgram) or (
+        isinstance(definition, Network) and definition.dtype == "float32"
+    )
+
+
+async def _search(session: DeviceSession, request: BuildRequest) -> str:
+    checked = 0
+    while True:
+        deployment = await session.build(replace(request, inner_from=checked))
+        try:
+            await session.measure(deployment, TimingTask(batches=(1, 1)))
+        except WrongResult as wrong:
+            return f"The first to go wrong is {wrong}"
+        reference = deployment.artifact.reference
+        assert reference is not None
+        checked += len(reference.labels)
+        if not reference.more:
+            return (
+                f"All {checked:,} tensors inside it agree with {reference.source} when each is stored, so "
+                "the fault lies in a kernel that joins several nodes, or in a conversion of the file"
+            )
