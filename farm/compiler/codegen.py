@@ -10,7 +10,7 @@ import tvm
 from tvm import IRModule, relax
 from tvm.relax.backend.cpu_generic import pipeline
 
-from farm.compiler.cpu import stack
+from farm.compiler.cpu import passes
 from farm.compiler.gpu import barriers
 from farm.core.device import Backend
 from farm.core.platform import Platform
@@ -19,19 +19,17 @@ from farm.toolchain import zig
 
 def generate(mod: IRModule, platform: Platform) -> tvm.runtime.Module:
     target = tvm.target.Target(dict(platform.target))
-    lowering = stack.PIPELINE if platform.backend is Backend.CPU else barriers.PIPELINE
+    lowering = passes.PIPELINE if platform.backend is Backend.CPU else barriers.PIPELINE
     if platform.backend is not Backend.CPU:
         # Keeps device code as source, whatever drivers this machine has, for the export to compile.
         os.environ["TVM_COMPILE_FORCE_FALLBACK"] = "1"
     if not any(isinstance(function, relax.Function) for function in mod.functions.values()):
         return tvm.tirx.build(mod, target, lowering)
     # These passes plan memory and lower calls; nothing in them is specific to CPUs.
-    passes = [*pipeline.dataflow_lower_passes(target), *pipeline.finalize_passes(target)]
+    steps = [*pipeline.dataflow_lower_passes(target), *pipeline.finalize_passes(target)]
     # Fusion has done this one. Run again, it would drop kernels that the artifact lists and profiles time.
-    passes = [step for step in passes if step.info.name != "RewriteDataflowReshape"]
-    return relax.build(
-        mod, target, relax_pipeline=tvm.transform.Sequential(passes), tir_pipeline=lowering
-    ).mod
+    steps = [step for step in steps if step.info.name != "RewriteDataflowReshape"]
+    return relax.build(mod, target, relax_pipeline=tvm.transform.Sequential(steps), tir_pipeline=lowering).mod
 
 
 def link(module: tvm.runtime.Module, output: Path, platform: Platform) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 import tvm
 from tvm import IRModule, ir, relax, tirx
 
-from farm.compiler import inspection, interpolation, rewrite, winograd
+from farm.compiler import inspection, interpolation, recurrence, rewrite, winograd
 from farm.compiler.cpu import lowering
 from farm.compiler.gpu import lowering as gpu_lowering
 from farm.compiler.program import MAIN, Program
@@ -49,7 +49,7 @@ def fuse(program: Program, platform: Platform, schedule: Schedule, stages: Stage
             mod = rewrite.apply(mod, winograd.channels_first)
         elif schedule is not Schedule.NAIVE and "mali" not in target.keys:
             mod = gpu_lowering.lower(mod)
-        mod = rewrite.apply(mod, interpolation.lower)
+        mod = rewrite.apply(mod, rewrite.first_of(interpolation.lower, recurrence.unroll))
         # It fails, in many ways, on matmul(x, transpose(x)) and on broadcast operands. Those do without.
         with contextlib.suppress(Exception):
             mod = passes.FuseTransposeMatmul()(mod)

@@ -10,6 +10,9 @@ from tvm import IRModule, ir, relax, s_tir, tirx
 
 from farm.core.workload import Tensor
 
+RULE = "farm.rule"
+"""The attribute that names the rule of a kernel that was written with its schedule."""
+
 _CONVOLUTIONS = ("relax.nn.conv1d", "relax.nn.conv2d", "relax.nn.conv3d")
 
 

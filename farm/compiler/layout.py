@@ -9,10 +9,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from tvm import ir, relax
+from tvm import ir, relax, te
 
-from farm.compiler import rewrite
-from farm.compiler.inspection import operator_name
+from farm.compiler import interpolation, rewrite
+from farm.compiler.inspection import operator_name, tensor_of
 
 _TO_LAST = [0, 2, 3, 1]
 _TO_FIRST = [0, 3, 1, 2]
@@ -42,6 +42,10 @@ def channels_last(builder: relax.BlockBuilder, call: ir.Call) -> relax.Expr | No
     if name == "relax.nn.conv2d" and (attrs.data_layout, attrs.out_layout) == ("NCHW", "NCHW"):
         operands = [_last(builder, call.args[0]), call.args[1]]
         return _first(builder, _changed(call, operands, data_layout="NHWC", out_layout="NHWC"))
+    if (axis := interpolation.axis_of(call)) is not None and _any_last(builder, call.args[1:2]):
+        return _first(builder, interpolation.moved(call, _last(builder, call.args[1]), _moved(axis)))
+    if name == "relax.reshape" and (shuffled := _shuffled_channels(builder, call)) is not None:
+        return shuffled
     if name == "relax.concat":
         parts = rewrite.source(builder, call.args[0])
         if isinstance(parts, ir.Tuple) and attrs.axis is not None and _any_last(builder, parts.fields):
@@ -64,6 +68,8 @@ def _on_one_image(builder: relax.BlockBuilder, call: ir.Call) -> relax.Expr | No
         if attrs.keepdims:
             return _first(builder, _changed(call, operands, axis=axes))
         return _changed(call, operands, axis=axes) if sorted(axes) == [1, 2] else None
+    if name == "relax.take" and call.args[1].ty.ndim == 1 and attrs.axis is not None:
+        return _first(builder, _changed(call, operands, axis=_moved(attrs.axis)))
     if name == "relax.nn.pad":
         widths = [attrs.pad_width[2 * axis + side] for axis in _TO_LAST for side in (0, 1)]
         return _first(builder, _changed(call, operands, pad_width=widths))
@@ -75,6 +81,27 @@ def _on_one_image(builder: relax.BlockBuilder, call: ir.Call) -> relax.Expr | No
         parts = builder.emit(_changed(call, operands, axis=_moved(attrs.axis)))
         return ir.Tuple([_first(builder, ir.TupleGetItem(parts, i)) for i in range(len(call.ty.fields))])
     return None
+
+
+def _shuffled_channels(builder: relax.BlockBuilder, reshape: ir.Call) -> relax.Expr | None:
+    """The channels are split in groups, the two axes swapped, and joined again."""
+    swap = rewrite.source(builder, reshape.args[0])
+    if operator_name(swap) != "relax.permute_dims" or _axes(swap) != [0, 2, 1, 3, 4]:
+        return None
+    split = rewrite.source(builder, swap.args[0])
+    if operator_name(split) != "relax.reshape" or not _any_last(builder, split.args[:1]):
+        return None
+    image, parts = tensor_of(split.args[0].ty), tensor_of(split.ty)
+    if image is None or parts is None or image != tensor_of(reshape.ty):
+        return None
+    item, groups, size, *area = parts.shape
+    if image.shape != (item, groups * size, *area):
+        return None
+
+    def shuffle(x: te.Tensor) -> te.Tensor:
+        return te.compute(x.shape, lambda *i: x(*i[:3], i[3] % groups * size + i[3] // groups), "shuffled")
+
+    return _first(builder, builder.call_te(shuffle, _last(builder, split.args[0])))
 
 
 def _changed(call: ir.Call, operands: Sequence[relax.Expr], **attributes: Any) -> ir.Call:

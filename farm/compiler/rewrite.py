@@ -42,6 +42,13 @@ def apply(mod: IRModule, rewrite: Rewrite) -> IRModule:
     )
 
 
+def first_of(*rewrites: Rewrite) -> Rewrite:
+    """One walk of the graph for rewrites that do not build on each other."""
+    return lambda builder, call: next(
+        (found for each in rewrites if (found := each(builder, call)) is not None), None
+    )
+
+
 def source(builder: relax.BlockBuilder, value: relax.Expr) -> relax.Expr:
     """The expression that a variable stands for."""
     while isinstance(value, ir.Var) and (bound := builder.lookup_binding(value)) is not None:

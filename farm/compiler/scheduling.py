@@ -9,6 +9,7 @@ from typing import Literal
 from tvm import IRModule, tirx
 
 from farm.compiler import inspection, records
+from farm.compiler.cpu import passes
 from farm.compiler.cpu import schedule as cpu
 from farm.compiler.fusion import Fused
 from farm.core.artifact import BuildRequest, Kernel
@@ -30,6 +31,8 @@ def schedule_kernels(fused: Fused, request: BuildRequest) -> tuple[IRModule, tup
         func = mod[name]
         by_rule = schedule_kernel(func, request)
         mod[name], rule, concern = by_rule if choices is None else records.choose(choices, func, by_rule)
+        if isinstance(request.workload.definition, Network | ModelFile):
+            mod[name] = mod[name].with_attr(passes.UNCHECKED, True)
         found = [inspection.tensor_of(parameter.ty) for parameter in func.params]
         args = tuple(filter(None, found)) if all(found) else ()
         kernels.append(Kernel(name, rule, concern, calls, inspection.flops(func), args))
@@ -47,7 +50,7 @@ def schedule_kernel(func: tirx.PrimFunc, request: BuildRequest) -> tuple[tirx.Pr
         in_float16 = isinstance(request.workload.definition, Network | ModelFile)
         return schedule_for_gpu(func, request.platform, request.variant.schedule, in_float16)
     if inspection.is_scheduled(func):
-        return func, "as written", None
+        return func, str(func.attrs.get(inspection.RULE, "as written")), None
     if request.variant.schedule is Schedule.NAIVE:
         return func, "naive", "unscheduled"
     return cpu.schedule_kernel(func, request.platform)

@@ -77,3 +77,14 @@ def share_among_threads(sch: s_tir.Schedule, loops: Sequence[Loop], work: int) -
     if work >= _WORTH_THREADS and extent(sch, loop) > 1:
         sch.parallel(loop)
     return loop
+
+
+def loop_kind(work: int) -> int:
+    return int(tirx.ForKind.PARALLEL if work >= _WORTH_THREADS else tirx.ForKind.SERIAL)
+
+
+def innermost(nest: tirx.Stmt) -> s_tir.SBlock | None:
+    """The block in a nest of loops that holds only one."""
+    while isinstance(nest, tirx.For):
+        nest = nest.body
+    return nest.block if isinstance(nest, s_tir.SBlockRealize) else None

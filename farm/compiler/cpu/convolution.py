@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tvm import ir, relax, te
@@ -14,10 +16,16 @@ from farm.compiler.cpu import products
 from farm.compiler.cpu.machine import Machine, product_tile
 from farm.compiler.cpu.products import Index
 from farm.compiler.program import Algorithm
+from farm.compiler.statements import ravel
 
 # Measured on one x86 core; only their rough size matters.
 _WEIGHT_BYTES_PER_CYCLE = 5
 _TRANSFORM_CYCLES_PER_VECTOR = 8
+
+# A tap's product is stored and added, which pays only if it is long and saves much.
+_FEWEST_CHANNELS_BY_TAPS = 32
+_MOST_USEFUL_SHARE = 0.65
+_MOST_TAPS = 9
 
 
 def choose_winograd(
@@ -31,6 +39,39 @@ def choose_winograd(
     if algorithm is None and (conv.weights.dtype != "float32" or costs[size] > _direct_cycles(machine, conv)):
         return None
     return winograd.convolve(builder, call.args[0], conv, size, fuse_stages=True)
+
+
+def by_taps(builder: relax.BlockBuilder, call: ir.Call) -> relax.Expr | None:
+    """A widely dilated window lies mostly in the padding. Each tap is then a product over its own pixels."""
+    conv = convolution_of(builder, call, "NHWC")
+    if conv is None or max(conv.dilation) == 1 or conv.weights.shape[1] < _FEWEST_CHANNELS_BY_TAPS:
+        return None
+    taps = list(itertools.product(_live_taps(conv, 0), _live_taps(conv, 1)))
+    useful = sum(len(down[1]) * len(across[1]) for down, across in taps)
+    whole = math.prod((*conv.result[1:3], *conv.weights.shape[2:]))
+    if not 0 < len(taps) <= _MOST_TAPS or useful > _MOST_USEFUL_SHARE * whole:
+        return None
+    terms = []
+    for (ky, rows, top), (kx, columns, left) in taps:
+        ends = [top + (len(rows) - 1) * conv.stride[0] + 1, left + (len(columns) - 1) * conv.stride[1] + 1]
+        pixels = relax.op.strided_slice(call.args[0], [1, 2], [top, left], ends, list(conv.stride))
+        weights = rewrite.as_constant(conv.weights[:, :, ky : ky + 1, kx : kx + 1])
+        sums = relax.op.nn.conv2d(
+            pixels, weights, groups=conv.groups, data_layout="NHWC", out_dtype=conv.dtype
+        )
+        margins = [rows.start, conv.result[1] - rows.stop, columns.start, conv.result[2] - columns.stop]
+        terms.append(builder.emit(relax.op.nn.pad(sums, [0, 0, *margins, 0, 0])))
+    return functools.reduce(relax.op.add, terms)
+
+
+def _live_taps(conv: Convolution, axis: int) -> Iterator[tuple[int, range, int]]:
+    """Each with the outputs for which it lies inside the image, and the pixel that the first one reads."""
+    stride = conv.stride[axis]
+    for tap in range(conv.weights.shape[2 + axis]):
+        shift = tap * conv.dilation[axis] - conv.padding[axis]
+        stop = min(conv.result[1 + axis], -((shift - conv.image[1 + axis]) // stride))
+        if outputs := range(max(0, -(shift // stride)), stop):
+            yield tap, outputs, outputs.start * stride + shift
 
 
 def conv2d(machine: Machine, builder: relax.BlockBuilder, call: ir.Call) -> relax.Expr | None:
@@ -66,7 +107,7 @@ def _direct(
         )
         return te.compute(
             conv.result,
-            lambda n, y, x, c: sums(c // width, products.ravel((n, y, x), pixels), c % width),
+            lambda n, y, x, c: sums(c // width, ravel((n, y, x), pixels), c % width),
             "result",
         )
 

@@ -5,16 +5,19 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from tvm import s_tir
+from tvm import ir, s_tir, tirx
 
 from farm.compiler.cpu import blocks
 from farm.compiler.cpu.blocks import Block, Loop
 from farm.compiler.cpu.machine import Machine, largest_divisor
+from farm.compiler.inspection import find, operator_name
 
 # A longer last axis is shared among the threads too.
 _LONGEST_RUN = 1024
 # A transpose takes this many neighbours from each cache line before it moves on.
 _STRIP = 16
+# In vectors. A shorter row would spend too much of its time in its scalar end.
+_SHORTEST_WITH_TAIL = 4
 
 
 def schedule(sch: s_tir.Schedule, block: Block, machine: Machine) -> str | None:
@@ -27,7 +30,12 @@ def schedule(sch: s_tir.Schedule, block: Block, machine: Machine) -> str | None:
     if not loops:
         return "elementwise"
     length, lanes = blocks.extent(sch, loops[-1]), machine.lanes(blocks.dtype(node))
-    width = lanes if length % lanes == 0 else largest_divisor(length, 2 * lanes)
+    width = (
+        lanes
+        if length % lanes == 0 or length > _SHORTEST_WITH_TAIL * lanes
+        else largest_divisor(length, 2 * lanes)
+    )
+    width = _unbranching(node, len(loops) - 1, width)
     crossing = _crossing_loop(sch, node, loops)
     run, vector = sch.split(loops.pop(), [None, width])
     # Where no useful width divides the axis, LLVM's own vectoriser does better: it adds a remainder loop.
@@ -36,7 +44,7 @@ def schedule(sch: s_tir.Schedule, block: Block, machine: Machine) -> str | None:
     else:
         run, width = sch.fuse(run, vector), 1
     if length > _LONGEST_RUN:
-        outer, run = sch.split(run, [None, largest_divisor(length // width, _LONGEST_RUN // width)])
+        outer, run = sch.split(run, [None, largest_divisor(-(-length // width), _LONGEST_RUN // width)])
         loops.append(outer)
     if crossing is not None:
         strip = largest_divisor(blocks.extent(sch, loops[crossing]), _STRIP)
@@ -45,6 +53,17 @@ def schedule(sch: s_tir.Schedule, block: Block, machine: Machine) -> str | None:
     if loops:
         blocks.share_among_threads(sch, loops, blocks.size(node.iter_vars))
     return "elementwise"
+
+
+def _unbranching(block: s_tir.SBlock, axis: int, width: int) -> int:
+    """The widest vector whose lanes all take the same branches, as within one part of a concatenation."""
+    if axis >= len(block.iter_vars):
+        return width
+    last = block.iter_vars[axis]
+    branches = [call for call in find(block.body, ir.Call) if operator_name(call) == "prim.if_then_else"]
+    conditions = [call.args[0] for call in branches if blocks.uses(call.args[0], last)]
+    edges = [int(number) for condition in conditions for number in find(condition, tirx.IntImm)]
+    return math.gcd(width, *edges) if conditions else width
 
 
 def _crossing_loop(sch: s_tir.Schedule, block: s_tir.SBlock, loops: Sequence[Loop]) -> int | None:

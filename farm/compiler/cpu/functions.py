@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,8 +20,18 @@ _LN2_LOW = math.log(2) - _LN2_HIGH
 # Beyond these the exponent leaves float32's range: the result is then 0, or stays at about 2e38.
 _LOWEST, _HIGHEST = -88.0, 88.3
 _EXPONENT_BIAS, _MANTISSA_BITS = 127, 23
-# Below this, tanh and erf use their Taylor series, since one minus a number near one has few good digits.
-_NEAR_ZERO = 0.125
+# x P(x²) / Q(x²), fitted for the least relative error, which is 5e-7 in float32. The last number is a place
+# where the quotient has just passed 1.
+_TANH = (
+    (0.999999979, 0.133797239, 0.00349404136, 2.05835847e-05, 1.33191995e-08),
+    (1.0, 0.467130391, 0.0258710997, 0.00032831036, 7.76207497e-07),
+    10.0,
+)
+_ERF = (
+    (1.12837915, 0.1904061, 0.0527486777, 0.00376560165, 0.000284882448, 2.05009119e-06),
+    (1.0, 0.502075753, 0.114108963, 0.0149691865, 0.00116253189, 3.80917406e-05),
+    4.2,
+)
 
 
 def expand(func: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -59,12 +70,12 @@ def _exp(x: _Value) -> _Value:
     def reduced(x: _Value) -> _Value:
         return _with(tirx.floor(x * (1 / math.log(2)) + 0.5), lambda n: scaled(x, n))
 
-    return _with(x, lambda x: _with(_clamp(x), reduced))
+    return _with(x, lambda x: _with(_clamp(x, _LOWEST, _HIGHEST), reduced))
 
 
-def _clamp(x: _Value) -> _Value:
+def _clamp(x: _Value, *limits: float) -> _Value:
     """Written so that NaN passes through."""
-    low, high = (tirx.const(limit, "float32") for limit in (_LOWEST, _HIGHEST))
+    low, high = (tirx.const(limit, "float32") for limit in limits)
     return tirx.Select(x < low, low, tirx.Select(x > high, high, x))
 
 
@@ -72,18 +83,18 @@ def _sigmoid(x: _Value) -> _Value:
     return 1.0 / (1.0 + _exp(-x))
 
 
-def _tanh(x: _Value) -> _Value:
-    near = x * _polynomial(x * x, [1, -1 / 3, 2 / 15])
-    return tirx.Select(tirx.abs(x) < _NEAR_ZERO, near, 1.0 - 2.0 / (_exp(x * 2.0) + 1.0))
+def _saturating(above: Sequence[float], below: Sequence[float], limit: float, x: _Value) -> _Value:
+    """An odd function that ends at exactly 1."""
+
+    def quotient(x: _Value) -> _Value:
+        return _with(x * x, lambda square: x * _polynomial(square, above) / _polynomial(square, below))
+
+    return _with(_with(_clamp(x, -limit, limit), quotient), lambda y: _clamp(y, -1, 1))
 
 
-def _erf(x: _Value) -> _Value:
-    """Formula 7.1.26 of Abramowitz and Stegun."""
-    series = [0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429]
-    tail = _with(1.0 / (tirx.abs(x) * 0.3275911 + 1.0), lambda t: _polynomial(t, series)) * _exp(-(x * x))
-    far = _with(1.0 - tail, lambda size: tirx.Select(x < 0.0, -size, size))
-    near = x * _polynomial(x * x, [term * 2 / math.sqrt(math.pi) for term in (1, -1 / 3, 1 / 10)])
-    return tirx.Select(tirx.abs(x) < _NEAR_ZERO, near, far)
-
-
-_FUNCTIONS = {"tirx.exp": _exp, "tirx.sigmoid": _sigmoid, "tirx.tanh": _tanh, "tirx.erf": _erf}
+_FUNCTIONS: dict[str, Callable[[_Value], _Value]] = {
+    "tirx.exp": _exp,
+    "tirx.sigmoid": _sigmoid,
+    "tirx.tanh": functools.partial(_saturating, *_TANH),
+    "tirx.erf": functools.partial(_saturating, *_ERF),
+}

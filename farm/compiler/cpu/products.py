@@ -15,19 +15,25 @@ from tvm import ir, relax, te, tirx
 
 from farm.compiler import rewrite
 from farm.compiler.cpu.machine import Machine, Tile, product_tile
-from farm.compiler.inspection import tensor_of
+from farm.compiler.inspection import operator_name, tensor_of
+from farm.compiler.statements import ravel
 from farm.workloads.tensors import Array
 
 TILE = "farm.tile"
 """The annotation that tells the schedule which tile the panels were packed for."""
 
 # With this few rows, packing at run time costs more than it saves.
-_FEW_ROWS = 4
+FEW_ROWS = 4
 
 Index = Any
 
 
-def matmul(machine: Machine, builder: relax.BlockBuilder, call: ir.Call) -> relax.Expr | None:
+def matmul(
+    machine: Machine, packings: dict[object, relax.Expr], builder: relax.BlockBuilder, call: ir.Call
+) -> relax.Expr | None:
+    """`packings` keeps one copy of weights that are used again, as in each step of a recurrence."""
+    if operator_name(call) != "relax.matmul":
+        return None
     left, right, result = (tensor_of(value.ty) for value in (*call.args, call))
     if left is None or right is None or result is None or min(len(left.shape), len(right.shape)) < 2:
         return None
@@ -36,21 +42,24 @@ def matmul(machine: Machine, builder: relax.BlockBuilder, call: ir.Call) -> rela
     batch = () if shared else result.shape[:-2]
     row_axes = result.shape[len(batch) : -1]
     known = rewrite.constant(builder, call.args[1])
-    if n == 1 or (known is None and math.prod(row_axes) <= _FEW_ROWS):
+    if n == 1 or (known is None and math.prod(row_axes) <= FEW_ROWS):
         return None
     tile, _ = product_tile(machine, math.prod(row_axes), n, k, result.dtype)
     if known is None:
-        panels = builder.emit_te(_pack, call.args[1], tile.columns, result.dtype, primfunc_name_hint="pack")
+        panels = builder.emit_te(packed, call.args[1], tile.columns, result.dtype, primfunc_name_hint="pack")
     else:
-        panels = rewrite.as_constant(pack(known, tile.columns))
+        key = (rewrite.source(builder, call.args[1]), tile.columns)
+        if key not in packings:
+            packings[key] = rewrite.as_constant(pack(known, tile.columns))
+        panels = packings[key]
 
     def compute(a: te.Tensor, b: te.Tensor) -> te.Tensor:
         def term(outer: Sequence[Index], row: Index, column: Sequence[Index], depth: Sequence[Index]) -> Any:
             leading = [*outer, *unravel(row, row_axes)]
             matrix = outer or [0] * (len(right.shape) - 2)
             return (
-                a(*_broadcast(leading, left.shape[:-1]), *depth),
-                b(*_broadcast(matrix, right.shape[:-2]), column[0], *depth, column[1]),
+                a(*broadcast(leading, left.shape[:-1]), *depth),
+                b(*broadcast(matrix, right.shape[:-2]), column[0], *depth, column[1]),
             )
 
         sums = product(term, batch, math.prod(row_axes), n, [k], tile, result.dtype)
@@ -92,7 +101,7 @@ def pack(matrix: Array, columns: int) -> Array:
     return matrix.reshape(*matrix.shape[:-1], -1, columns).swapaxes(-2, -3)
 
 
-def _pack(matrix: te.Tensor, columns: int, dtype: str) -> te.Tensor:
+def packed(matrix: te.Tensor, columns: int, dtype: str) -> te.Tensor:
     *batch, k, n = map(int, matrix.shape)
 
     def element(*index: Index) -> Any:
@@ -103,18 +112,11 @@ def _pack(matrix: te.Tensor, columns: int, dtype: str) -> te.Tensor:
     return te.compute((*batch, -(-n // columns), k, columns), element, "panels")
 
 
-def ravel(index: Sequence[Index], shape: Sequence[int]) -> Index:
-    flat = 0
-    for place, extent in zip(index, shape, strict=True):
-        flat = flat * extent + place
-    return flat
-
-
 def unravel(flat: Index, shape: Sequence[int]) -> list[Index]:
     return [flat // math.prod(shape[axis + 1 :]) % extent for axis, extent in enumerate(shape)]
 
 
-def _broadcast(index: Sequence[Index], shape: Sequence[int]) -> list[Index]:
+def broadcast(index: Sequence[Index], shape: Sequence[int]) -> list[Index]:
     return [
         0 if extent == 1 else place
         for place, extent in zip(index[len(index) - len(shape) :], shape, strict=True)

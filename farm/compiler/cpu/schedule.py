@@ -8,7 +8,7 @@ from typing import Literal
 
 from tvm import ir, s_tir, tirx
 
-from farm.compiler.cpu import blocks, elementwise, functions, prefetch, reduction, stack, tiled, transforms
+from farm.compiler.cpu import blocks, elementwise, functions, passes, reduction, tails, tiled, transforms
 from farm.compiler.cpu.blocks import Block
 from farm.compiler.cpu.machine import Machine, machine_of
 from farm.compiler.inspection import find, operator_name
@@ -38,7 +38,8 @@ def schedule_kernel(
             names = _apply(sch, rules, machine_of(platform))
         except Exception:
             continue  # TVM could not prove a step safe; its errors for that have no common type.
-        scheduled = functions.expand(prefetch.insert(sch.mod["main"])).with_attr(stack.SMALL_LOCALS, True)
+        scheduled = tails.separate(tiled.write(sch.mod["main"], machine_of(platform)))
+        scheduled = functions.expand(scheduled).with_attr(passes.SMALL_LOCALS, True)
         return scheduled, " + ".join(names), "fallback" if _FALLBACK in names else None
     return func, "none", "unscheduled"
 
@@ -48,7 +49,8 @@ def _apply(sch: s_tir.Schedule, rules: Sequence[Rule], machine: Machine) -> list
     nests = [(block, sch.get_loops(block)) for block in _blocks(sch)]
     for block, variables in [(block, [sch.get(loop).loop_var for loop in loops]) for block, loops in nests]:
         loops = sch.get_loops(block)
-        if loops and not sch.get(loops[0]).loop_var.same_as(variables[0]):
+        moved = loops and not sch.get(loops[0]).loop_var.same_as(variables[0])
+        if moved or tiled.STORES in sch.get(block).annotations:
             continue  # An earlier block's rule took it into its own loops.
         name = next(filter(None, (rule(sch, block, machine) for rule in rules)), None)
         names.append(name or _share_outputs(sch, block))

@@ -1,24 +1,33 @@
 """The rule for sums whose last output axis fills vectors: products, depthwise convolutions, pooling.
 
 A tile of the output is summed in registers, and whatever follows the sum is applied as the tile is stored.
+The rule only marks its blocks, and `write` replaces them once the others have been scheduled: TVM's schedules
+cannot end a row with a shorter vector, nor let tiles overlap.
 """
 
 from __future__ import annotations
 
+import contextlib
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import tvm_ffi
-from tvm import s_tir, tirx
+from tvm import ir, s_tir, tirx
 
-from farm.compiler.cpu import blocks
+from farm.compiler import statements as s
+from farm.compiler.cpu import blocks, prefetch, registers
 from farm.compiler.cpu.blocks import Block
 from farm.compiler.cpu.machine import CACHE_BYTES, Machine, Tile, largest_divisor
-from farm.compiler.cpu.prefetch import GROUP
 from farm.compiler.cpu.products import TILE
+from farm.compiler.inspection import find
+from farm.compiler.statements import Expr
+
+STORES = "farm.stores"
+"""The annotation on a block that takes the finished sums: the name of the block that sums them."""
+_CHOSEN = "farm.chosen_tile"
 
 _MOST_ROWS = 8
-_LONGEST_UNROLLED_SUM = 7
 
 
 def schedule(sch: s_tir.Schedule, block: Block, machine: Machine) -> str | None:
@@ -27,77 +36,148 @@ def schedule(sch: s_tir.Schedule, block: Block, machine: Machine) -> str | None:
     tile = Tile(*map(int, node.annotations[TILE])) if packed else _plain_tile(node, machine)
     if tile is None:
         return None
-    summed = len(blocks.axes(node, reduce=True))
-    store = _storing_block(sch, block)
-    loops = sch.get_loops(store)
-    *outer, rows, columns = loops if len(loops) > 1 else [sch.add_unit_loop(loops[0]), *loops]
-    lanes, width = machine.lanes(blocks.dtype(node)), blocks.extent(sch, columns)
-    row_tiles, rows = sch.split(rows, [None, tile.rows])
-    panels, columns = sch.split(columns, [None, tile.columns])
-    group = _group_size(node, tile, blocks.extent(sch, panels)) if packed else blocks.extent(sch, panels)
-    groups, panels = sch.split(panels, [None, group])
-    order, tiles_per_group = [groups, row_tiles, panels], group * blocks.extent(sch, row_tiles)
-    sch.reorder(*order, rows, columns)
-    sch.compute_at(block, order[-1], preserve_unit_loops=True)
-    sch.set_scope(block, 0, "local")
-    sch.unroll(rows)
-    blocks.vectorize(sch, columns, math.gcd(lanes, width, tile.columns))
-
-    inner = sch.get_loops(block)[len(outer) + len(order) :]
-    places, depth = inner[:-summed], inner[-summed:]
-    sch.reorder(*depth, *places)
-    for loop in places[:-1]:
-        sch.unroll(loop)
-    blocks.vectorize(sch, places[-1], math.gcd(lanes, blocks.extent(sch, places[-1])))
-    if blocks.extent(sch, depth[-1]) <= _LONGEST_UNROLLED_SUM:
-        sch.unroll(depth[-1])
-    tiles = blocks.share_among_threads(sch, [*outer, *order], blocks.size(node.iter_vars))
-    if packed and blocks.extent(sch, tiles) > tiles_per_group:
-        sch.annotate(tiles, GROUP, [group, tiles_per_group])
-    sch.decompose_reduction(block, depth[0])
+    sch.annotate(block, _CHOSEN, [tile.rows, tile.columns])
+    _mark_consumer(sch, block)
     return f"{'packed product' if packed else 'tiled sum'} {tile.rows}x{tile.columns}"
 
 
+def write(func: tirx.PrimFunc, machine: Machine) -> tirx.PrimFunc:
+    root = func.body.block
+    nests = list(root.body.seq) if isinstance(root.body, tirx.SeqStmt) else [root.body]
+    owners = [blocks.innermost(nest) for nest in nests]
+    sums = {each.name_hint: each for each in owners if each is not None and _CHOSEN in each.annotations}
+    consumed = {
+        str(each.annotations[STORES]) for each in owners if each is not None and STORES in each.annotations
+    }
+    body = []
+    for nest, owner in zip(nests, owners, strict=True):
+        if owner is not None and STORES in owner.annotations:
+            body.append(_tiles(sums[str(owner.annotations[STORES])], owner, machine))
+        elif owner is None or _CHOSEN not in owner.annotations:
+            body.append(nest)
+        elif owner.name_hint not in consumed:
+            body.append(_tiles(owner, None, machine))
+    gone = {sums[name].writes[0].source for name in consumed}
+    kept = [buffer for buffer in root.alloc_buffers if buffer not in gone]
+    whole = s_tir.SBlock([], [], [], root.name_hint, s.together(*body), None, kept, root.match_buffers)
+    return func.with_body(s_tir.SBlockRealize([], True, whole)) if sums else func
+
+
+def _tiles(block: s_tir.SBlock, consumer: s_tir.SBlock | None, machine: Machine) -> tirx.Stmt:
+    tile, packed = Tile(*map(int, block.annotations[_CHOSEN])), TILE in block.annotations
+    sums, lanes = block.writes[0].source, machine.lanes(blocks.dtype(block))
+    spatial, summed = blocks.axes(block, reduce=False), blocks.axes(block, reduce=True)
+    stored = spatial if consumer is None else list(consumer.iter_vars)
+    *outer, m, n = [1, *(blocks.size([axis]) for axis in stored)]
+    depth, panels = [blocks.size([axis]) for axis in summed], -(-n // tile.columns)
+    panel_bytes = np.dtype(blocks.dtype(block)).itemsize * math.prod(depth) * tile.columns
+    # So many panels stay in the cache while all the rows pass by, beside as many that are being fetched.
+    group = largest_divisor(panels, CACHE_BYTES // 2 // panel_bytes) if packed else panels
+    place = tuple(block.body.indices)
+    ending = s.store(sums, place, sums[place]) if consumer is None else consumer.body
+    order = [*outer, panels // group, -(-m // tile.rows), group]
+    # A convolution's groups share each pixel's cache lines, so a thread should do all of them for its pixels.
+    interleaved = (
+        packed and len(spatial) == 3 and blocks.uses(blocks.operands(block)[0].indices[-1], spatial[0])
+    )
+    rows_first = interleaved and math.prod(outer) * panels * panel_bytes <= CACHE_BYTES // 2
+
+    def one(number: Expr) -> tirx.Stmt:
+        *leading, which, row_tile, member = s.unravel(number, order)
+        if rows_first:
+            row_tile, *leading, which, member = s.unravel(number, [order[-2], *order[:-2], group])
+        panel, top = which * group + member, row_tile * tile.rows
+        left = panel * tile.columns
+        if not packed:  # Nothing is padded, so the last tiles step back and overlap the ones before.
+            top = tirx.min(top, m - tile.rows) if m % tile.rows else top
+            left = tirx.min(left, n - tile.columns) if n % tile.columns else left
+
+        def at(
+            node: Expr, axes: Sequence[tirx.IterVar], r: Expr, c: Expr, total: Expr, k: Sequence[Expr] = ()
+        ) -> Expr:
+            places = [*leading, top + r, left + c][1:] + list(k)
+            variables = [axis.var for axis in (*axes, *summed)]
+            node = s.substitute(node, dict(zip(variables, places, strict=False)))
+            return tvm_ffi.structural_map(
+                node, (ir.TensorLoad, lambda x: total if x.source.same_as(sums) else x)
+            )
+
+        def store(r: Expr, c: Expr) -> tirx.Stmt:
+            return at(ending, stored, r, c, done[r, c])
+
+        def row(r: Expr) -> tirx.Stmt:
+            whole = registers.panel(
+                panel, tile.columns, n if packed else tile.columns, lanes, lambda c: store(r, c)
+            )
+            return s.when([top + r < m], whole)
+
+        done = s.buffer("tile", [tile.rows, tile.columns], str(sums.dtype), "local")
+        summing = registers.summed(
+            done,
+            (0, 0),
+            tile,
+            lanes,
+            depth,
+            lambda r, c: at(block.init.value, spatial, r, c, None),
+            lambda r, c, total, k: at(block.body.value, spatial, r, c, total, k),
+            lambda step: fetch(number, step),
+        )
+        return s.together(done, summing, s.loop(tile.rows, row))
+
+    def fetch(number: Expr, step: Expr) -> list[tirx.Stmt]:
+        users, steps = math.prod(order[-2:]), math.prod(registers.rolled_loops(depth))
+        if not packed or rows_first or math.prod(order) == users or steps == 1:
+            return []
+        return prefetch.hints(
+            blocks.operands(block)[-1].source, group * panel_bytes, users, number, steps, step
+        )
+
+    return s.loop(math.prod(order), one, blocks.loop_kind(blocks.size(block.iter_vars)))
+
+
 def _plain_tile(block: s_tir.SBlock, machine: Machine) -> Tile | None:
-    """A tile that divides the output, if vectors can run along its last axis."""
+    """If vectors can run along the output's last axis."""
     spatial = blocks.axes(block, reduce=False)
     if not (
-        spatial and blocks.is_reduction(block) and len(block.writes) == 1 and blocks.can_vectorize(block)
+        spatial and blocks.is_reduction(block) and _is_assignment(block.init) and blocks.can_vectorize(block)
     ):
         return None
     varying = [load for load in blocks.operands(block) if blocks.uses(load.indices, spatial[-1])]
     if not varying or not all(blocks.is_contiguous(load, spatial[-1]) for load in varying):
         return None
-    lanes, width = machine.lanes(blocks.dtype(block)), blocks.size(spatial[-1:])
-    rows = largest_divisor(blocks.size(spatial[-2:-1]), min(_MOST_ROWS, machine.registers // 2))
-    vectors = max(1, min(4, machine.registers // 2 // rows))
-    vector = math.gcd(width, lanes)
-    return Tile(rows, vector * largest_divisor(width // vector, vectors)) if vector > 1 else None
+    if not isinstance(block.body, tirx.BufferStore) or any(axis.dom.min != 0 for axis in block.iter_vars):
+        return None
+    height, width = blocks.size(spatial[-2:-1]), blocks.size(spatial[-1:])
+    rows = -(-height // -(-height // min(_MOST_ROWS, machine.registers // 2)))
+    vector = min(machine.lanes(blocks.dtype(block)), 1 << width.bit_length() - 1)
+    most = min(4, machine.registers // 2 // rows, width // vector)
+    return Tile(rows, vector * largest_divisor(-(-width // vector), most)) if vector > 1 else None
 
 
-def _storing_block(sch: s_tir.Schedule, block: Block) -> Block:
-    """The block that takes each finished sum, looping over the same axes: its consumer if that can."""
-    consumers = sch.get_consumers(block)
-    sums = sch.get(block).writes[0].source
-    if len(consumers) == 1 and sums not in set(sch.mod["main"].params):
-        [consumer] = consumers
-        node = sch.get(consumer)
-        reads = [load.indices for load in blocks.operands(node) if load.source.same_as(sums)]
-        same = all(tvm_ffi.structural_equal(read, reads[0]) for read in reads)
-        once = blocks.size(node.iter_vars) <= math.prod(map(int, sums.shape))
-        # Storing part of a vector would push all the sums out of their registers.
-        whole = TILE not in sch.get(block).annotations or blocks.size(node.iter_vars[-1:]) % 4 == 0
-        if same and once and whole and not blocks.is_reduction(node) and blocks.can_vectorize(node):
+def _is_assignment(statement: tirx.Stmt | None) -> bool:
+    """One that gives the same if it is repeated."""
+    return isinstance(statement, tirx.BufferStore) and not any(
+        load.source.same_as(statement.buffer) for load in find(statement.value, ir.TensorLoad)
+    )
+
+
+def _mark_consumer(sch: s_tir.Schedule, block: Block) -> None:
+    """If one block takes each finished sum once, make it loop over the same axes."""
+    consumers, summing = sch.get_consumers(block), sch.get(block)
+    sums, spatial = summing.writes[0].source, blocks.axes(summing, reduce=False)
+    if len(consumers) != 1 or sums in set(sch.mod["main"].params):
+        return
+    node = sch.get(consumers[0])
+    reads = [load.indices for load in blocks.operands(node) if load.source.same_as(sums)]
+    same = bool(reads) and all(tvm_ffi.structural_equal(read, reads[0]) for read in reads)
+    size, available = blocks.size(node.iter_vars), math.prod(map(int, sums.shape))
+    once = size == available or (size < available and TILE in summing.annotations)
+    in_order = tvm_ffi.structural_equal(list(summing.body.indices), [axis.var for axis in spatial])
+    is_free = STORES not in node.annotations and not blocks.is_reduction(node) and _is_assignment(node.body)
+    if same and once and in_order and is_free and blocks.can_vectorize(node):
+        with contextlib.suppress(
+            Exception
+        ):  # It does not read each sum once, which TVM says in several ways.
             variables = [axis.var for axis in node.iter_vars]
-            try:
-                sch.transform_block_layout(consumer, tirx.IndexMap(variables, reads[0], None))
-                return consumer
-            except s_tir.ScheduleError:
-                pass  # It does not read each sum exactly once.
-    return sch.cache_write(block, 0, "global")
-
-
-def _group_size(block: s_tir.SBlock, tile: Tile, panels: int) -> int:
-    """How many panels stay in the cache while all the rows pass by, beside as many that are being fetched."""
-    column_bytes = np.dtype(blocks.dtype(block)).itemsize * blocks.size(blocks.axes(block, reduce=True))
-    return largest_divisor(panels, CACHE_BYTES // 2 // (column_bytes * tile.columns))
+            sch.transform_block_layout(consumers[0], tirx.IndexMap(variables, reads[0], None))
+            sch.annotate(consumers[0], STORES, summing.name_hint)

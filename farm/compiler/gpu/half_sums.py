@@ -13,7 +13,7 @@ from tvm import ir, tirx
 
 from farm.compiler import inspection
 from farm.compiler.gpu import limits
-from farm.compiler.gpu.statements import substitute
+from farm.compiler.statements import substitute
 
 MARK = "farm.float16_run"
 """Annotates an unrolled loop of a sum."""

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from farm.compiler.gpu import statements as s
+from farm.compiler import statements as s
 from farm.compiler.gpu.barriers import barrier
-from farm.compiler.gpu.statements import Expr
 from farm.compiler.gpu.tiles import FRAGMENT, PADDING_BYTES, WARP, Tiling
+from farm.compiler.statements import Expr
 
 LANES = 4
 """Totals are handed over in runs of this many columns."""

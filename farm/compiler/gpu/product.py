@@ -14,13 +14,13 @@ from dataclasses import dataclass
 from tvm import ir, tirx
 
 from farm.compiler import inspection
+from farm.compiler import statements as s
 from farm.compiler.gpu import barriers, multiply, sums, tiles
-from farm.compiler.gpu import statements as s
 from farm.compiler.gpu.limits import WorkGroup
 from farm.compiler.gpu.multiply import LANES, Staged
-from farm.compiler.gpu.statements import Expr
 from farm.compiler.gpu.sums import Axes, Place, Sum
 from farm.compiler.gpu.tiles import Shape, Tiling
+from farm.compiler.statements import Expr
 
 # With fewer rows or columns, too little of what is loaded is used again.
 _NARROWEST = 4

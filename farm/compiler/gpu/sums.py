@@ -16,7 +16,7 @@ import tvm_ffi
 from tvm import ir, s_tir, sym, tirx
 
 from farm.compiler import inspection
-from farm.compiler.gpu.statements import Expr, substitute, unravel
+from farm.compiler.statements import Expr, substitute, unravel
 
 Place = dict[ir.Var, Expr]
 

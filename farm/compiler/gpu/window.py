@@ -6,10 +6,10 @@ import math
 
 from tvm import tirx
 
-from farm.compiler.gpu import statements as s
+from farm.compiler import statements as s
 from farm.compiler.gpu import sums
-from farm.compiler.gpu.statements import Expr
 from farm.compiler.gpu.sums import Sum
+from farm.compiler.statements import Expr
 
 LARGEST = 128
 """Longer sums are better shared among threads, unless there are outputs enough to fill the GPU."""

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from farm.compiler import recurrence
 from farm.compiler.frontend.onnx_graph.values import Node, Refused, Rule, Value, concat
 
 Activation = Callable[[Value], Value]
@@ -55,11 +56,13 @@ def _biases(node: Node) -> list[Value]:
     return list(bias.reshape(weights.shape[0], 1, -1).parts(2, 2))
 
 
-def _unrolled(node: Node, step: Step, bias: Value, initial: Sequence[Any]) -> tuple[Value, ...]:
-    x, weights, recurrence, _, lengths = node.operands(5)
+def _unrolled(
+    node: Node, step: Step, bias: Value, initial: Sequence[Any], late_bias: Value | None = None
+) -> tuple[Value, ...]:
+    x, weights, matrices, _, lengths = node.operands(5)
     batch_first = bool(node.get("layout"))
     x = x.move(0, 1) if batch_first else x
-    (times, items, _), (directions, _, width) = x.shape, recurrence.shape
+    (times, items, _), (directions, _, width) = x.shape, matrices.shape
     zeros = x.like(np.zeros((directions, items, width), x.dtype))
     states: Sequence[Value] = [zeros if s is None else s.move(0, 1) if batch_first else s for s in initial]
     weighted = x.reshape(times * items, -1) @ weights.move(1, 2) + bias
@@ -67,7 +70,7 @@ def _unrolled(node: Node, step: Step, bias: Value, initial: Sequence[Any]) -> tu
     backwards = np.array([node.get("direction") == "reverse", True][:directions])
     order = np.where(backwards, np.arange(times)[::-1, None], np.arange(times)[:, None])
     lengths = None if lengths is None or np.all(lengths.known == times) else lengths.reshape(-1, 1)
-    outputs = []
+    outputs, first = [], states
     for now in order:
         following = step(weighted.take(now + np.arange(directions) * times), states)
         if lengths is not None:
@@ -79,30 +82,50 @@ def _unrolled(node: Node, step: Step, bias: Value, initial: Sequence[Any]) -> tu
     if backwards.any():
         whole = whole.take((order * directions + np.arange(directions)).ravel())
     whole = whole.reshape(times, directions, items, width)
+    if lengths is None and _is_usual(node):
+        both = concat([whole, states[-1].reshape(1, *zeros.shape)], 0)
+        operands = [both, weighted, matrices.move(1, 2), first[0], late_bias or first[1]]
+        both = node.graph.emit(recurrence.call([each.expr for each in operands], backwards.tolist()))
+        whole, ends = both.slice(0, 0, times), order[-1] * directions + np.arange(directions)
+        last = both.reshape(-1, items, width)
+        states = [last.take(ends), last.slice(0, times * directions, last.shape[0])][: len(states)]
     return (whole.move(2, 0), *(state.move(0, 1) for state in states)) if batch_first else (whole, *states)
 
 
+def _is_usual(node: Node) -> bool:
+    """Whether it is what `farm.compiler.recurrence` describes."""
+    gates = {"LSTM": ["sigmoid", "tanh", "tanh"], "GRU": ["sigmoid", "tanh"]}.get(node.operator, [])
+    given = [name.lower() for name in node.get("activations") or gates]
+    return (
+        bool(node.get("linear_before_reset") if node.operator == "GRU" else gates)
+        and given[: len(gates)] == gates
+        and node.inputs[0].dtype == "float32"
+        and node.inputs[0].known is None
+        and not (node.get("clip") or node.get("input_forget") or node.operands(8)[7])
+    )
+
+
 def _rnn(node: Node) -> tuple[Value, ...]:
-    (activate,), recurrence = _activations(node, "Tanh"), node.inputs[2].move(1, 2)
+    (activate,), matrices = _activations(node, "Tanh"), node.inputs[2].move(1, 2)
     of_inputs, of_states = _biases(node)
 
     def step(x: Value, states: Sequence[Value]) -> list[Value]:
-        return [activate(_clipped(node, states[0] @ recurrence + x))]
+        return [activate(_clipped(node, states[0] @ matrices + x))]
 
     return _unrolled(node, step, of_inputs + of_states, node.operands(6)[5:])
 
 
 def _gru(node: Node) -> tuple[Value, ...]:
     gate, activate = _activations(node, "Sigmoid", "Tanh")
-    recurrence, width = node.inputs[2].move(1, 2), node.inputs[2].shape[2]
-    of_gates, of_candidate = recurrence.slice(2, 0, 2 * width), recurrence.slice(2, 2 * width, 3 * width)
+    matrices, width = node.inputs[2].move(1, 2), node.inputs[2].shape[2]
+    of_gates, of_candidate = matrices.slice(2, 0, 2 * width), matrices.slice(2, 2 * width, 3 * width)
     of_inputs, of_states = _biases(node)
     late_bias = of_states.slice(2, 2 * width, 3 * width)
     resets_late = node.get("linear_before_reset")
 
     def step(x: Value, states: Sequence[Value]) -> list[Value]:
         (hidden,), given = states, x.parts(2, 3)
-        fed = (hidden @ recurrence).parts(2, 3) if resets_late else (hidden @ of_gates).parts(2, 2)
+        fed = (hidden @ matrices).parts(2, 3) if resets_late else (hidden @ of_gates).parts(2, 2)
         update, reset = (gate(_clipped(node, given[n] + fed[n])) for n in (0, 1))
         recalled = (
             reset * (fed[2] + late_bias) if resets_late else (reset * hidden) @ of_candidate + late_bias
@@ -111,18 +134,18 @@ def _gru(node: Node) -> tuple[Value, ...]:
         return [candidate + update * (hidden - candidate)]
 
     early_bias = of_states.slice(2, 0, 2 * width).pad(2, 0, width)
-    return _unrolled(node, step, of_inputs + early_bias, node.operands(6)[5:])
+    return _unrolled(node, step, of_inputs + early_bias, node.operands(6)[5:], late_bias)
 
 
 def _lstm(node: Node) -> tuple[Value, ...]:
     gate, activate, finish = _activations(node, "Sigmoid", "Tanh", "Tanh")
-    recurrence, peepholes = node.inputs[2].move(1, 2), node.operands(8)[7]
+    matrices, peepholes = node.inputs[2].move(1, 2), node.operands(8)[7]
     peeps = peepholes and peepholes.reshape(peepholes.shape[0], 1, -1).parts(2, 3)
     of_inputs, of_states = _biases(node)
 
     def step(x: Value, states: Sequence[Value]) -> list[Value]:
         hidden, cell = states
-        sums = (hidden @ recurrence + x).parts(2, 4)
+        sums = (hidden @ matrices + x).parts(2, 4)
 
         def opened(number: int, seen: Value) -> Value:
             return gate(_clipped(node, sums[number] + (peeps and peeps[number] * seen)))

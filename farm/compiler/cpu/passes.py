@@ -1,7 +1,4 @@
-"""Keeps the rules' tiles on the stack, from where LLVM moves them into registers.
-
-TVM takes any buffer above 1 KiB from its heap, even a local one, and a tile of AVX-512 sums is larger.
-"""
+"""Our two steps in TVM's lowering pipeline. Each is for the functions that have its attribute."""
 
 from __future__ import annotations
 
@@ -15,15 +12,22 @@ from tvm import IRModule, tirx
 from farm.compiler.inspection import tensor_of
 
 PIPELINE = "farm"
-"""TVM's default lowering pipeline, with one step more for the functions that have the attribute."""
 SMALL_LOCALS = "farm.small_locals"
+"""Keeps the rules' tiles on the stack, from where LLVM moves them into registers. TVM takes any buffer above
+1 KiB from its heap, even a local one, and a tile of AVX-512 sums is larger."""
+UNCHECKED = "farm.unchecked"
+"""Drops the checks of a kernel's arguments, which are half of LLVM's work. A model checks its own inputs."""
 
 _LARGEST_TILE = 1024
 
 
 def _pipeline() -> tuple[Any, Any, Any]:
     lower, finish_host, finish_device = tirx.get_tir_pipeline("default")
-    return lower, lambda: tvm.transform.Sequential([_keep_on_stack, finish_host()]), finish_device
+    return (
+        lower,
+        lambda: tvm.transform.Sequential([_keep_on_stack, _drop_checks, finish_host()]),
+        finish_device,
+    )
 
 
 @tirx.transform.prim_func_pass(opt_level=0, name="farm.KeepTilesOnStack")
@@ -31,6 +35,13 @@ def _keep_on_stack(func: tirx.PrimFunc, mod: IRModule, context: tvm.transform.Pa
     if SMALL_LOCALS not in func.attrs:
         return func
     return func.with_body(tvm_ffi.structural_map(func.body, (tirx.AllocBuffer, _mark)))
+
+
+@tirx.transform.prim_func_pass(opt_level=0, name="farm.DropArgumentChecks")
+def _drop_checks(func: tirx.PrimFunc, mod: IRModule, context: tvm.transform.PassContext) -> tirx.PrimFunc:
+    if UNCHECKED not in func.attrs:
+        return func
+    return func.with_body(tvm_ffi.structural_map(func.body, (tirx.AssertStmt, lambda _: tirx.Evaluate(0))))
 
 
 def _mark(allocation: tirx.AllocBuffer) -> tirx.AllocBuffer:

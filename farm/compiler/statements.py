@@ -1,4 +1,4 @@
-"""Shorthand for the TIR statements that GPU kernels are written in."""
+"""Shorthand for the TIR statements that kernels are written in, where no schedule gives them."""
 
 from __future__ import annotations
 
@@ -65,6 +65,13 @@ def together(*parts: tirx.Stmt | tirx.Buffer) -> tirx.Stmt:
 def when(conditions: Sequence[Expr], body: tirx.Stmt) -> tirx.Stmt:
     """TVM drops the conditions that always hold."""
     return tirx.IfThenElse(tirx.all(*conditions), body, None)
+
+
+def ravel(places: Sequence[Expr], extents: Sequence[int]) -> Expr:
+    flat = 0
+    for place, extent in zip(places, extents, strict=True):
+        flat = flat * extent + place
+    return flat
 
 
 def unravel(flat: Expr, extents: Sequence[int]) -> list[Expr]:
