@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import sys
 import time
+from collections.abc import Mapping
 from typing import Annotated
 
 import typer
@@ -14,7 +15,6 @@ from farm.cli import options
 from farm.cli.progress import Display, interactive, note
 from farm.cli.tables import print_json, print_line, print_table
 from farm.core.job import RunOptions
-from farm.core.workload import Workload
 from farm.results import wording
 from farm.tuning.outcome import RecordComparison, Tuning, TuningFailed, TuningInterrupted, TuningProgress
 
@@ -64,7 +64,7 @@ def tune(
             print_json({"format": 1, "tunings": documents})
         else:
             for tuning in tunings:
-                _print_tuning(tuning, next(w for w in suite.workloads if w.name == tuning.workload))
+                _print_tuning(tuning, {w.name: w.parameters for w in suite.workloads}[tuning.workload])
         sys.stdout.flush()
         note(last_word)
     raise typer.Exit(status)
@@ -100,11 +100,11 @@ def _ratio(comparison: RecordComparison | None) -> str | None:
     return f"{comparison.ratio:.2f}{ends}"
 
 
-def _print_tuning(tuning: Tuning, workload: Workload) -> None:
+def _print_tuning(tuning: Tuning, parameters: Mapping[str, str] | None = None) -> None:
     if not tuning.kernels:
         return
     print_line(
-        wording.with_parameters(f"{tuning.workload} on {', '.join(tuning.devices)}", workload.parameters),
+        wording.with_parameters(f"{tuning.workload} on {', '.join(tuning.devices)}", parameters or {}),
         "bold",
     )
     rows = [

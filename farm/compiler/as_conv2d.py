@@ -35,31 +35,39 @@ def _transposed(builder: relax.BlockBuilder, call: ir.Call) -> relax.Expr | None
     """With stride s, every s-th output uses every s-th tap: s² small convolutions, interleaved."""
     attrs, result = call.attrs, tensor_of(call.ty)
     weights = rewrite.constant(builder, call.args[1])
-    if weights is None or result is None or attrs.groups != 1 or tuple(attrs.dilation) != (1, 1):
+    if weights is None or result is None or tuple(attrs.dilation) != (1, 1):
         return None
     inputs, outputs, height, width = weights.shape
-    (down, across), (top, left, *_) = attrs.strides, attrs.padding
+    (down, across), (top, left, *_), groups = (
+        map(int, attrs.strides),
+        map(int, attrs.padding),
+        int(attrs.groups),
+    )
     weights = np.pad(weights, [(0, 0), (0, 0), (0, -height % down), (0, -width % across)])
-    phases = weights.reshape(inputs, outputs, -1, down, weights.shape[3] // across, across)[
-        :, :, ::-1, :, ::-1
-    ]
-    rows, columns = phases.shape[2], phases.shape[4]
-    filters = rewrite.as_constant(phases.transpose(3, 5, 1, 0, 2, 4).reshape(-1, inputs, rows, columns))
-    before = (rows - 1, columns - 1)
-    after = [pad + bool(extra) for pad, extra in zip(before, attrs.output_padding, strict=True)]
-    sums = relax.op.nn.conv2d(call.args[0], filters, padding=(*before, *after), out_dtype=attrs.out_dtype)
+    rows, columns = weights.shape[2] // down, weights.shape[3] // across
+    phases = weights.reshape(groups, -1, outputs, rows, down, columns, across)[:, :, :, ::-1, :, ::-1]
+    filters = phases.transpose(0, 4, 6, 2, 1, 3, 5).reshape(-1, inputs // groups, rows, columns)
+    # Sums that would only be cropped are left out.
+    skipped = min(top // down, rows - 1), min(left // across, columns - 1)
+    top, left = top - skipped[0] * down, left - skipped[1] * across
+    before = rows - 1 - skipped[0], columns - 1 - skipped[1]
+    needed = -(-(result.shape[2] + top) // down), -(-(result.shape[3] + left) // across)
+    after = [max(0, needed[n] + skipped[n] - int(call.args[0].ty.shape[2 + n])) for n in (0, 1)]
+    sums = relax.op.nn.conv2d(
+        call.args[0],
+        rewrite.as_constant(filters),
+        padding=(*before, *after),
+        groups=groups,
+        out_dtype=attrs.out_dtype,
+    )
 
     def interleave(x: te.Tensor) -> te.Tensor:
         def element(item: ir.Var, row: ir.Var, column: ir.Var, channel: ir.Var) -> ir.Expr:
             row, column = row + top, column + left
-            return x(
-                item,
-                row // down,
-                column // across,
-                (row % down * across + column % across) * outputs + channel,
-            )
+            phase = (channel // outputs * down + row % down) * across + column % across
+            return x(item, row // down, column // across, phase * outputs + channel % outputs)
 
-        return te.compute((result.shape[0], *result.shape[2:], outputs), element, "interleaved")
+        return te.compute((result.shape[0], *result.shape[2:], result.shape[1]), element, "interleaved")
 
     last = builder.emit(relax.op.permute_dims(sums, [0, 2, 3, 1]))
     return relax.op.permute_dims(builder.emit_te(interleave, last), [0, 3, 1, 2])

@@ -46,6 +46,10 @@ def channels_last(builder: relax.BlockBuilder, call: ir.Call) -> relax.Expr | No
         return _first(builder, interpolation.moved(call, _last(builder, call.args[1]), _moved(axis)))
     if name == "relax.reshape" and (shuffled := _shuffled_channels(builder, call)) is not None:
         return shuffled
+    if name == "relax.expand_dims" and list(map(int, attrs.axis)) == [2]:
+        return _row_of(builder, call.args[0])
+    if name in _ELEMENTWISE and call.ty.ndim == 3:
+        return _on_rows(builder, call)
     if name == "relax.concat":
         parts = rewrite.source(builder, call.args[0])
         if isinstance(parts, ir.Tuple) and attrs.axis is not None and _any_last(builder, parts.fields):
@@ -81,6 +85,27 @@ def _on_one_image(builder: relax.BlockBuilder, call: ir.Call) -> relax.Expr | No
         parts = builder.emit(_changed(call, operands, axis=_moved(attrs.axis)))
         return ir.Tuple([_first(builder, ir.TupleGetItem(parts, i)) for i in range(len(call.ty.fields))])
     return None
+
+
+def _row_of(builder: relax.BlockBuilder, value: relax.Expr) -> relax.Expr | None:
+    """The image of one row that a 1-D convolution's result was taken from."""
+    squeeze = rewrite.source(builder, value)
+    if operator_name(squeeze) != "relax.squeeze" or list(map(int, squeeze.attrs.axis or ())) != [2]:
+        return None
+    return squeeze.args[0] if _any_last(builder, squeeze.args[:1]) else None
+
+
+def _on_rows(builder: relax.BlockBuilder, call: ir.Call) -> relax.Expr | None:
+    """So that the layout passes from one 1-D convolution to the next."""
+    rows = [_row_of(builder, operand) for operand in call.args]
+    if all(row is None for row in rows):
+        return None
+    for place, operand in enumerate(call.args):
+        if rows[place] is None:
+            has_rows = isinstance(operand.ty, relax.TensorType) and operand.ty.ndim > 1
+            rows[place] = builder.emit(relax.op.expand_dims(operand, -2)) if has_rows else operand
+    image = _first(builder, _changed(call, [_last(builder, row) for row in rows]))
+    return relax.op.squeeze(builder.emit(image), [2])
 
 
 def _shuffled_channels(builder: relax.BlockBuilder, reshape: ir.Call) -> relax.Expr | None:

@@ -31,6 +31,9 @@ RECORD_RULE = "tuning record"
 NOT_TUNED = "not tuned"
 OUTDATED = "its tuning is out of date"
 
+EDITION = 2
+"""Of the default rules. A release that changes them raises this, which keeps users' records in use."""
+
 Concern = Literal["unscheduled", "fallback"] | None
 
 
@@ -44,12 +47,14 @@ class Choice:
     """Of the record that was confirmed as faster, in MetaSchedule's JSON form."""
     reason: str = ""
     """Why there is no trace."""
+    edition: int = EDITION
 
 
 Choices = Mapping[str, Choice]
 """By the digest of the unscheduled kernel."""
 
 _FILE = TypeAdapter(dict[str, Choice])
+_FIELDS = TypeAdapter(dict[str, dict[str, Any]])
 
 
 def target_name(platform: Platform) -> str:
@@ -76,7 +81,8 @@ def read(request: BuildRequest) -> Choices:
     if not (content := _content(request)):
         raise Unsupported(f"there are no tuning records for {name} on this target; run `farm tune`")
     try:
-        return _FILE.validate_json(content)
+        stored = _FIELDS.validate_json(content)
+        return _FILE.validate_python({kernel: {"edition": 1} | fields for kernel, fields in stored.items()})
     except ValueError:
         raise BuildFailed(
             f"the tuning choices for {name} are damaged; `farm tune --trials 0` makes them again"
@@ -102,13 +108,26 @@ def choose(
     choice = choices.get(digest(func))
     if choice is None:
         reason = NOT_TUNED
-    elif choice.default != digest(scheduled):
+    elif choice.default != digest(scheduled) and not _is_inherited(choice):
         reason = OUTDATED
     elif choice.trace is None:
         reason = choice.reason
     else:
         return replay(func, choice.trace), RECORD_RULE, None
     return scheduled, f"{rule} (default: {reason})", concern
+
+
+def warnings(request: BuildRequest) -> tuple[str, ...]:
+    if request.variant.schedule is not Schedule.TUNED or not any(map(_is_inherited, read(request).values())):
+        return ()
+    return (
+        "its tuning records beat the default rules of an earlier release, and today's may be faster; "
+        "`farm tune --trials 0` compares them again",
+    )
+
+
+def _is_inherited(choice: Choice) -> bool:
+    return choice.trace is not None and choice.edition < EDITION
 
 
 def replay(func: PrimFunc, trace: Any) -> PrimFunc:

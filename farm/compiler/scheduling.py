@@ -57,7 +57,11 @@ def schedule_kernel(func: tirx.PrimFunc, request: BuildRequest) -> tuple[tirx.Pr
 
 
 def warnings(kernels: Sequence[Kernel], request: BuildRequest) -> tuple[str, ...]:
-    """Names the kernels that got a poor rule, if they can matter to the time."""
+    return records.warnings(request) + _poor_rules(kernels, request)
+
+
+def _poor_rules(kernels: Sequence[Kernel], request: BuildRequest) -> tuple[str, ...]:
+    """Names the kernels that got one, if they can matter to the time."""
     if request.variant.schedule is Schedule.NAIVE:
         return ()
     work = {kernel: kernel.calls * max(kernel.flops, _elements(kernel)) for kernel in kernels}

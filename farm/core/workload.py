@@ -152,7 +152,7 @@ class Library:
     """Takes the leading arguments and returns what the function must write to the others."""
 
 
-Definition = Matmul | Conv2d | Network | ModelFile | PythonKernel | Library
+Definition = Matmul | Conv2d | Network | OnnxModel | PythonKernel | Library | TorchProgram | TfliteModel
 
 
 @dataclass(frozen=True)

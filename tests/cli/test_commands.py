@@ -48,7 +48,7 @@ def test_devices_lists_the_file_without_contacting_anything(tmp_path):
         (["run", "--timeout", "nan"], "no length of time"),
         (["run", "-i", "absent.yaml"], "absent.yaml"),
         (["serve", "--listen", "nowhere"], "HOST:PORT"),
-        (["run", "matmul", "--shape", "n=1"], "for ONNX files"),
+        (["run", "matmul", "--shape", "n=1"], "for model files"),
         (["run", "--shape", "n=0"], "NAME=SIZE"),
         (["resume"], "no run"),
         (["explain", "matmul", "-t", "mali"], "opencl -device=mali"),

@@ -16,7 +16,7 @@ def request(definition, schedule="default", target="llvm"):
     return BuildRequest(Workload("test", definition), Variant(Schedule(schedule)), resolve(target, None))
 
 
-def run(artifact):
+def run(artifact, inputs=None):
     module = tvm.runtime.load_module(str(artifact.folder / LIBRARY))
     tvm.get_global_func("vm.builtin.tensor_cache.clear")()
     if (artifact.folder / TENSOR_INDEX).exists():
@@ -28,6 +28,8 @@ def run(artifact):
         else cached(f"in_{index}")
         for index, arg in enumerate(artifact.args)
     ]
+    if inputs is not None:
+        args = list(map(tvm.runtime.tensor, inputs))
     if artifact.kind == "function":
         module[artifact.entry](*args)
         return [args[index].numpy() for index in sorted(artifact.outputs + artifact.updated)]
@@ -45,7 +47,7 @@ def expected(artifact):
 def error(got, wanted):
     """Relative to each value plus the root mean square of all."""
     assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
-    if wanted.dtype.kind != "f":
+    if wanted.dtype.kind != "f" or not wanted.size:
         return 0.0 if np.array_equal(got, wanted) else np.inf
     got, wanted = got.astype(np.float64), wanted.astype(np.float64)
     scale = np.abs(wanted) + np.sqrt(np.mean(wanted**2))

@@ -150,7 +150,9 @@ def test_the_problems_of_all_arguments_come_at_once(write, refusal):
     assert refusal(load_workloads, arguments, ["niave"]).splitlines() == [
         'unknown workload "resnet19"; did you mean "resnet18"?',
         "gone.onnx: no such file",
-        "model.pt: is a PyTorch file by its name; export the model to ONNX",
+        "model.pt: is a PyTorch checkpoint by its name; load the model in Python and run "
+        '`torch.export.save(torch.export.export(model.eval(), (x,)), "model.pt2")`, '
+        "where x is an example input",
         'lab.yaml:3: suite: schedules: unknown schedule "fast"; choose from naive, default, tuned',
         'empty.yaml:1: no workloads; list some, as in "workloads: [resnet18]"',
         'unknown schedule "niave"; did you mean "naive"?',

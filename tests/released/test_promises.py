@@ -104,6 +104,7 @@ def test_tuning_records_are_found_and_replayed(promised, lab):
     for workload in farm.load_workloads([lab / "tuned.yaml"]).workloads:
         explained = farm.explain(workload, promised["tuned_target"], "tuned")
         assert explained.kernels[-1].rule == "tuning record"
+        assert "earlier release" in explained.warnings[0]
     (folder,) = Path(os.environ["FARM_HOME"], "tuning").iterdir()
     assert len(ms.database.JSONDatabase(work_dir=str(folder), allow_missing=False)) >= 3
 

@@ -88,3 +88,10 @@ def innermost(nest: tirx.Stmt) -> s_tir.SBlock | None:
     while isinstance(nest, tirx.For):
         nest = nest.body
     return nest.block if isinstance(nest, s_tir.SBlockRealize) else None
+
+
+def is_assignment(statement: tirx.Stmt | None) -> bool:
+    """One that gives the same if it is repeated."""
+    return isinstance(statement, tirx.BufferStore) and not any(
+        load.source.same_as(statement.buffer) for load in find(statement.value, ir.TensorLoad)
+    )

@@ -5,12 +5,14 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
+from graphlib import TopologicalSorter
 from typing import Any
 
 import tvm_ffi
 from tvm import ir, tirx
 
-from farm.compiler.inspection import operator_name
+from farm.compiler import statements as s
+from farm.compiler.inspection import find, operator_name
 
 _Value = Any
 
@@ -36,6 +38,31 @@ _ERF = (
 
 def expand(func: tirx.PrimFunc) -> tirx.PrimFunc:
     return func.with_body(tvm_ffi.structural_map(func.body, (ir.Call, _expand)))
+
+
+def store_named_values(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """For code that is already in vectors. TVM's code generator puts a name's value in place of each use
+    while it analyses, so three functions of each other would take hours. It does not look behind a load."""
+    return func.with_body(tvm_ffi.structural_map(func.body, (tirx.BufferStore, _without_names)))
+
+
+def _without_names(store: tirx.BufferStore) -> tirx.Stmt:
+    # What is read only under a condition must stay there.
+    conditions = [call for call in find(store, ir.Call) if operator_name(call) == "prim.if_then_else"]
+    guarded = {let.var for call in conditions for let in find(call, tirx.Let)}
+    values = {let.var: let.value for let in find(store, tirx.Let) if let.var not in guarded}
+    if not values:
+        return store
+    cells = {name: s.buffer("named", [1], str(name.ty.dtype), "local") for name in values}
+
+    def plain(node: Any) -> Any:
+        return tvm_ffi.structural_map(node, (tirx.Let, lambda let: let.body if let.var in cells else let))
+
+    values = {name: plain(value) for name, value in values.items()}
+    needs = {name: [each for each in find(values[name], ir.Var) if each in cells] for name in cells}
+    stores = [s.store(cells[name], [0], values[name]) for name in TopologicalSorter(needs).static_order()]
+    loads = {name: cell[0] for name, cell in cells.items()}
+    return s.together(*cells.values(), *(s.substitute(each, loads) for each in (*stores, plain(store))))
 
 
 def _expand(call: ir.Call) -> _Value:

@@ -1,4 +1,4 @@
-"""Our two steps in TVM's lowering pipeline. Each is for the functions that have its attribute."""
+"""Our steps in TVM's lowering pipeline. Each is for the functions that have its attribute."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import tvm
 import tvm_ffi
 from tvm import IRModule, tirx
 
+from farm.compiler.cpu import functions
 from farm.compiler.inspection import tensor_of
 
 PIPELINE = "farm"
@@ -25,7 +26,7 @@ def _pipeline() -> tuple[Any, Any, Any]:
     lower, finish_host, finish_device = tirx.get_tir_pipeline("default")
     return (
         lower,
-        lambda: tvm.transform.Sequential([_keep_on_stack, _drop_checks, finish_host()]),
+        lambda: tvm.transform.Sequential([_keep_on_stack, _store_names, _drop_checks, finish_host()]),
         finish_device,
     )
 
@@ -35,6 +36,11 @@ def _keep_on_stack(func: tirx.PrimFunc, mod: IRModule, context: tvm.transform.Pa
     if SMALL_LOCALS not in func.attrs:
         return func
     return func.with_body(tvm_ffi.structural_map(func.body, (tirx.AllocBuffer, _mark)))
+
+
+@tirx.transform.prim_func_pass(opt_level=0, name="farm.StoreNamedValues")
+def _store_names(func: tirx.PrimFunc, mod: IRModule, context: tvm.transform.PassContext) -> tirx.PrimFunc:
+    return functions.store_named_values(func) if SMALL_LOCALS in func.attrs else func
 
 
 @tirx.transform.prim_func_pass(opt_level=0, name="farm.DropArgumentChecks")

@@ -8,7 +8,17 @@ from typing import Literal
 
 from tvm import ir, s_tir, tirx
 
-from farm.compiler.cpu import blocks, elementwise, functions, passes, reduction, tails, tiled, transforms
+from farm.compiler.cpu import (
+    blocks,
+    elementwise,
+    functions,
+    passes,
+    reduction,
+    tails,
+    tiled,
+    transforms,
+    transposes,
+)
 from farm.compiler.cpu.blocks import Block
 from farm.compiler.cpu.machine import Machine, machine_of
 from farm.compiler.inspection import find, operator_name
@@ -17,7 +27,7 @@ from farm.core.platform import Platform
 
 Rule = Callable[[s_tir.Schedule, Block, Machine], str | None]
 
-RULES = (transforms.schedule, tiled.schedule, reduction.schedule, elementwise.schedule)
+RULES = (transforms.schedule, tiled.schedule, reduction.schedule, transposes.schedule, elementwise.schedule)
 """Each returns its name, or None without changing anything."""
 
 _FALLBACK = "threads only"
@@ -38,7 +48,7 @@ def schedule_kernel(
             names = _apply(sch, rules, machine_of(platform))
         except Exception:
             continue  # TVM could not prove a step safe; its errors for that have no common type.
-        scheduled = tails.separate(tiled.write(sch.mod["main"], machine_of(platform)))
+        scheduled = tails.separate(_write_marked(sch.mod["main"], machine_of(platform)))
         scheduled = functions.expand(scheduled).with_attr(passes.SMALL_LOCALS, True)
         return scheduled, " + ".join(names), "fallback" if _FALLBACK in names else None
     return func, "none", "unscheduled"
@@ -55,6 +65,24 @@ def _apply(sch: s_tir.Schedule, rules: Sequence[Rule], machine: Machine) -> list
         name = next(filter(None, (rule(sch, block, machine) for rule in rules)), None)
         names.append(name or _share_outputs(sch, block))
     return list(dict.fromkeys(names))
+
+
+def _write_marked(func: tirx.PrimFunc, machine: Machine) -> tirx.PrimFunc:
+    root = func.body.block
+    nests = list(root.body.seq) if isinstance(root.body, tirx.SeqStmt) else [root.body]
+    owners = {
+        place: block for place, nest in enumerate(nests) if (block := blocks.innermost(nest)) is not None
+    }
+    for place, block in owners.items():
+        if transposes.ACROSS in block.annotations:
+            nests[place] = transposes.write(block, machine)
+        elif (written := tiled.write(block, list(owners.values()), machine)) is not None:
+            nests[place] = written
+    body = tirx.stmt_seq(*nests)
+    stored = {store.buffer for store in find(body, tirx.BufferStore)}
+    kept = [buffer for buffer in root.alloc_buffers if buffer in stored]
+    whole = s_tir.SBlock([], [], [], root.name_hint, body, None, kept, root.match_buffers)
+    return func.with_body(s_tir.SBlockRealize([], True, whole))
 
 
 def _share_outputs(sch: s_tir.Schedule, block: Block) -> str:

@@ -20,7 +20,6 @@ from farm.compiler.cpu import blocks, prefetch, registers
 from farm.compiler.cpu.blocks import Block
 from farm.compiler.cpu.machine import CACHE_BYTES, Machine, Tile, largest_divisor
 from farm.compiler.cpu.products import TILE
-from farm.compiler.inspection import find
 from farm.compiler.statements import Expr
 
 STORES = "farm.stores"
@@ -41,26 +40,15 @@ def schedule(sch: s_tir.Schedule, block: Block, machine: Machine) -> str | None:
     return f"{'packed product' if packed else 'tiled sum'} {tile.rows}x{tile.columns}"
 
 
-def write(func: tirx.PrimFunc, machine: Machine) -> tirx.PrimFunc:
-    root = func.body.block
-    nests = list(root.body.seq) if isinstance(root.body, tirx.SeqStmt) else [root.body]
-    owners = [blocks.innermost(nest) for nest in nests]
-    sums = {each.name_hint: each for each in owners if each is not None and _CHOSEN in each.annotations}
-    consumed = {
-        str(each.annotations[STORES]) for each in owners if each is not None and STORES in each.annotations
-    }
-    body = []
-    for nest, owner in zip(nests, owners, strict=True):
-        if owner is not None and STORES in owner.annotations:
-            body.append(_tiles(sums[str(owner.annotations[STORES])], owner, machine))
-        elif owner is None or _CHOSEN not in owner.annotations:
-            body.append(nest)
-        elif owner.name_hint not in consumed:
-            body.append(_tiles(owner, None, machine))
-    gone = {sums[name].writes[0].source for name in consumed}
-    kept = [buffer for buffer in root.alloc_buffers if buffer not in gone]
-    whole = s_tir.SBlock([], [], [], root.name_hint, s.together(*body), None, kept, root.match_buffers)
-    return func.with_body(s_tir.SBlockRealize([], True, whole)) if sums else func
+def write(block: s_tir.SBlock, others: Sequence[s_tir.SBlock], machine: Machine) -> tirx.Stmt | None:
+    """What takes a marked block's place. A sum that has a consumer is done in the consumer's."""
+    if STORES in block.annotations:
+        [summing] = (each for each in others if each.name_hint == str(block.annotations[STORES]))
+        return _tiles(summing, block, machine)
+    if _CHOSEN not in block.annotations:
+        return None
+    is_consumed = any(str(each.annotations.get(STORES)) == block.name_hint for each in others)
+    return tirx.Evaluate(0) if is_consumed else _tiles(block, None, machine)
 
 
 def _tiles(block: s_tir.SBlock, consumer: s_tir.SBlock | None, machine: Machine) -> tirx.Stmt:
@@ -139,7 +127,10 @@ def _plain_tile(block: s_tir.SBlock, machine: Machine) -> Tile | None:
     """If vectors can run along the output's last axis."""
     spatial = blocks.axes(block, reduce=False)
     if not (
-        spatial and blocks.is_reduction(block) and _is_assignment(block.init) and blocks.can_vectorize(block)
+        spatial
+        and blocks.is_reduction(block)
+        and blocks.is_assignment(block.init)
+        and blocks.can_vectorize(block)
     ):
         return None
     varying = [load for load in blocks.operands(block) if blocks.uses(load.indices, spatial[-1])]
@@ -154,13 +145,6 @@ def _plain_tile(block: s_tir.SBlock, machine: Machine) -> Tile | None:
     return Tile(rows, vector * largest_divisor(-(-width // vector), most)) if vector > 1 else None
 
 
-def _is_assignment(statement: tirx.Stmt | None) -> bool:
-    """One that gives the same if it is repeated."""
-    return isinstance(statement, tirx.BufferStore) and not any(
-        load.source.same_as(statement.buffer) for load in find(statement.value, ir.TensorLoad)
-    )
-
-
 def _mark_consumer(sch: s_tir.Schedule, block: Block) -> None:
     """If one block takes each finished sum once, make it loop over the same axes."""
     consumers, summing = sch.get_consumers(block), sch.get(block)
@@ -173,7 +157,9 @@ def _mark_consumer(sch: s_tir.Schedule, block: Block) -> None:
     size, available = blocks.size(node.iter_vars), math.prod(map(int, sums.shape))
     once = size == available or (size < available and TILE in summing.annotations)
     in_order = tvm_ffi.structural_equal(list(summing.body.indices), [axis.var for axis in spatial])
-    is_free = STORES not in node.annotations and not blocks.is_reduction(node) and _is_assignment(node.body)
+    is_free = (
+        STORES not in node.annotations and not blocks.is_reduction(node) and blocks.is_assignment(node.body)
+    )
     if same and once and in_order and is_free and blocks.can_vectorize(node):
         with contextlib.suppress(
             Exception

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.compiler import onnx_models
+from tests.compiler.cpu import patterns
 from tests.support import lab
 
 CONV = {"op": "conv2d", "in_channels": 5, "out_channels": 19, "height": 11, "width": 7}
@@ -48,3 +49,8 @@ def test_library_functions_and_sorting_need_nothing_but_the_runtime(fleet, tmp_p
 def test_networks_are_right_with_neon(fleet, tmp_path):
     networks = {name: {"model": name, "image_size": 64} for name in ("resnet18", "mobilenet_v2")}
     assert_verified(fleet, tmp_path, "arm", networks)
+
+
+@pytest.mark.slow
+def test_written_kernels_are_right_with_neon(fleet, tmp_path):
+    assert_verified(fleet, tmp_path, "arm", patterns.suite(tmp_path))

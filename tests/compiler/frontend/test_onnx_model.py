@@ -86,12 +86,6 @@ def test_an_operator_that_tvm_lacks_is_named(tmp_path):
         build(request(OnnxModel(file)))
 
 
-def test_an_operator_that_needs_python_is_named(tmp_path):
-    file = onnx_models.write(tmp_path / "m.onnx", "(float[3] x) => (int64[1, ?] y) { y = NonZero(x) }")
-    with pytest.raises(Unsupported, match="NonZero in Python"):
-        build(request(OnnxModel(file)))
-
-
 def test_an_operator_that_is_replaced_by_its_definition(tmp_path):
     graph = (
         "(float[1, 4, 3, 3] x) => (float[?, ?, ?, ?] y) { y = GroupNormalization <num_groups = 2> (x, s, s) }"

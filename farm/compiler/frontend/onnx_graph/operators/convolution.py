@@ -55,8 +55,13 @@ def _conv_transpose(node: Node) -> Value:
             sizes.append(size if node.get("output_shape") else min(size, whole))
         else:
             sizes.append(whole - each.before - each.after)
-    if weights.known is not None and groups == 1 and rank <= 2 and all(each.dilation == 1 for each in around):
-        result = _by_phases(x, weights, around, sizes)
+    # With a stride beyond the window, most phases would be zero.
+    if (
+        weights.known is not None
+        and rank <= 2
+        and all(w.dilation == 1 and w.stride <= w.taps for w in around)
+    ):
+        result = _by_phases(x, weights, around, sizes, groups)
     else:
         matrices = weights.reshape(groups, weights.shape[0] // groups, -1).move(1, 2)
         columns = matrices @ x.reshape(x.shape[0], groups, -1, math.prod(x.shape[2:]))
@@ -64,11 +69,15 @@ def _conv_transpose(node: Node) -> Value:
     return result + (bias and bias.reshape(1, -1, *[1] * rank))
 
 
-def _by_phases(x: Value, weights: Value, around: Sequence[Window], sizes: Sequence[int]) -> Value:
+def _by_phases(
+    x: Value, weights: Value, around: Sequence[Window], sizes: Sequence[int], groups: int
+) -> Value:
     """`farm.compiler.as_conv2d` takes it from here."""
     if len(around) == 1:
         image, filters = (each.op("Unsqueeze", integers([2])) for each in (x, weights))
-        return _by_phases(image, filters, [Window(1), *around], [1, *sizes]).op("Squeeze", integers([2]))
+        return _by_phases(image, filters, [Window(1), *around], [1, *sizes], groups).op(
+            "Squeeze", integers([2])
+        )
     wholes = [
         (length - 1) * each.stride + each.span for each, length in zip(around, x.shape[2:], strict=True)
     ]
@@ -76,7 +85,9 @@ def _by_phases(x: Value, weights: Value, around: Sequence[Window], sizes: Sequen
     given = windows.attributes(
         [replace(each, after=max(n, 0)) for each, n in zip(around, afters, strict=True)]
     )
-    result = x.graph.emit(relax.op.nn.conv2d_transpose(x.expr, weights.expr, given["strides"], given["pads"]))
+    result = x.graph.emit(
+        relax.op.nn.conv2d_transpose(x.expr, weights.expr, given["strides"], given["pads"], groups=groups)
+    )
     return result.op("Pad", integers([0] * 6 + [max(-after, 0) for after in afters]))
 
 
