@@ -157,6 +157,8 @@ def _print_explanation(title: str, found: Explanation, top: int) -> None:
             f"!! {doubtful} of {len(rows)} operators are unscheduled or on a fall-back, and may be slow",
             "bold red",
         )
+    for warning in found.warnings:
+        print_line(warning, "yellow")
     print_line()
     if found.launches:
         _print_launches(found)

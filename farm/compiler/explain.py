@@ -11,7 +11,7 @@ from pathlib import Path
 import tvm
 from tvm import IRModule
 
-from farm.compiler import codegen
+from farm.compiler import codegen, records
 from farm.compiler.frontend.load import load
 from farm.compiler.gpu import generations, launches
 from farm.compiler.pipeline import compile_program, refuse_impossible
@@ -80,7 +80,8 @@ def explain(request: BuildRequest, source: bool = False) -> Explanation:
             codegen.link(compiled.module, Path(scratch, LIBRARY), request.platform)
     platform = request.platform
     text = codegen.source(compiled.module, platform) if source else None
-    found = Explanation(platform, compiled.kernels, clock.times(), stages.seconds, text)
+    warnings = program.case.warnings + records.warnings(request)
+    found = Explanation(platform, compiled.kernels, clock.times(), stages.seconds, text, warnings=warnings)
     if platform.backend is Backend.CPU:
         return found
     code = codegen.source(compiled.module, platform)

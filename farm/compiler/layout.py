@@ -40,8 +40,7 @@ def channels_last(builder: relax.BlockBuilder, call: ir.Call) -> relax.Expr | No
     if name == "relax.permute_dims":
         return _permute(builder, call.args[0], _axes(call))
     if name == "relax.nn.conv2d" and (attrs.data_layout, attrs.out_layout) == ("NCHW", "NCHW"):
-        operands = [_last(builder, call.args[0]), call.args[1]]
-        return _first(builder, _changed(call, operands, data_layout="NHWC", out_layout="NHWC"))
+        return _convolution(builder, call)
     if (axis := interpolation.axis_of(call)) is not None and _any_last(builder, call.args[1:2]):
         return _first(builder, interpolation.moved(call, _last(builder, call.args[1]), _moved(axis)))
     if name == "relax.reshape" and (shuffled := _shuffled_channels(builder, call)) is not None:
@@ -87,12 +86,29 @@ def _on_one_image(builder: relax.BlockBuilder, call: ir.Call) -> relax.Expr | No
     return None
 
 
+def is_last(builder: relax.BlockBuilder, value: relax.Expr) -> bool:
+    """Whether the value is already held with its channels last."""
+    return _any_last(builder, [value])
+
+
+def _convolution(builder: relax.BlockBuilder, call: ir.Call) -> relax.Expr:
+    (image, weights), attrs = call.args, call.attrs
+    changes: dict[str, Any] = {"data_layout": "NHWC", "out_layout": "NHWC"}
+    size, window = tensor_of(image.ty), tensor_of(weights.ty)
+    is_pointwise = window and attrs.kernel_layout == "OIHW" and window.shape[2:] == (1, 1)
+    skips = max(map(int, attrs.strides)) > 1 and not any(map(int, attrs.padding))
+    if size and is_pointwise and skips and not is_last(builder, image):  # Only the pixels that it reads.
+        kept = relax.op.strided_slice(image, [2, 3], [0, 0], size.shape[2:], list(map(int, attrs.strides)))
+        image, changes["strides"] = builder.emit(kept), [1, 1]
+    return _first(builder, _changed(call, [_last(builder, image), weights], **changes))
+
+
 def _row_of(builder: relax.BlockBuilder, value: relax.Expr) -> relax.Expr | None:
     """The image of one row that a 1-D convolution's result was taken from."""
     squeeze = rewrite.source(builder, value)
     if operator_name(squeeze) != "relax.squeeze" or list(map(int, squeeze.attrs.axis or ())) != [2]:
         return None
-    return squeeze.args[0] if _any_last(builder, squeeze.args[:1]) else None
+    return squeeze.args[0] if is_last(builder, squeeze.args[0]) else None
 
 
 def _on_rows(builder: relax.BlockBuilder, call: ir.Call) -> relax.Expr | None:

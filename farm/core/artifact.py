@@ -179,3 +179,4 @@ class Explanation:
     source: str | None = None
     launches: tuple[Launch, ...] = ()
     multiprocessors: int | None = None
+    warnings: tuple[str, ...] = ()

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from functools import partial
 
-from tvm import IRModule
+from tvm import IRModule, relax
 
-from farm.compiler import as_conv2d, layout, recurrence, rewrite
-from farm.compiler.cpu import attention, convolution, products, recurrent
+from farm.compiler import as_conv2d, inspection, layout, recurrence, rewrite
+from farm.compiler.cpu import convolution, products
 from farm.compiler.cpu.machine import machine_of
+from farm.compiler.cpu.written import attention, channels_first, recurrent
 from farm.compiler.program import Algorithm
 from farm.core.platform import Platform
 
 
 def lower(mod: IRModule, platform: Platform, algorithm: Algorithm | None) -> IRModule:
     machine = machine_of(platform)
+    along_rows = partial(channels_first.convolve, machine, _convolutions(mod) == 1)
     steps: list[rewrite.Rewrite] = [
         rewrite.first_of(
             as_conv2d.convert,
@@ -22,7 +24,8 @@ def lower(mod: IRModule, platform: Platform, algorithm: Algorithm | None) -> IRM
             partial(recurrent.fuse, machine),
             recurrence.unroll,
         ),
-        layout.channels_last,
+        # The `conv2d` workload names its algorithm.
+        layout.channels_last if algorithm else rewrite.first_of(along_rows, layout.channels_last),
         rewrite.fold_layouts,
         rewrite.first_of(partial(convolution.choose_winograd, machine, algorithm), convolution.by_taps),
         rewrite.first_of(partial(products.matmul, machine, {}), partial(convolution.conv2d, machine)),
@@ -30,3 +33,9 @@ def lower(mod: IRModule, platform: Platform, algorithm: Algorithm | None) -> IRM
     for step in steps:
         mod = rewrite.apply(mod, step)
     return mod
+
+
+def _convolutions(mod: IRModule) -> int:
+    graphs = [function for function in mod.functions.values() if isinstance(function, relax.Function)]
+    names = [inspection.operator_name(call) or "" for graph in graphs for call in inspection.calls(graph)]
+    return sum(name.startswith("relax.nn.conv") for name in names)

@@ -18,9 +18,8 @@ def recurrence(operator, gates, batch, settings=""):
 
 def convolution(operator, image, filters, settings):
     rank = ", ".join("?" * len(image))
-    return f"(float{list(image)} x) => (float[{rank}] y) {{ y = {operator} <{settings}> (x, w) }}", {
-        "w": filters
-    }
+    graph = f"(float{list(image)} x) => (float[{rank}] y) {{ y = {operator} <{settings}> (x, w) }}"
+    return graph, {"w": filters}
 
 
 ATTENTION = {
@@ -61,6 +60,13 @@ OTHERS = {
     "groups of 34": convolution("Conv", (1, 136, 7, 7), (136, 34, 1, 1), "group = 4"),
     "narrow groups": convolution("Conv", (2, 12, 9, 19), (6, 4, 3, 3), "group = 3, pads = [1, 1, 1, 1]"),
     "a multiplier": convolution("Conv", (1, 7, 41), (28, 1, 3), "group = 7, dilations = [2]"),
+    "a short sum": convolution("Conv", (2, 3, 7, 83), (13, 3, 3, 2), "strides = [2, 1], pads = [1, 0, 2, 3]"),
+    "every third pixel": convolution(
+        "Conv", (2, 6, 7, 8, 9), (10, 3, 1, 1, 1), "group = 2, strides = [3, 3, 2]"
+    ),
+    "transposed without a stride": convolution(
+        "ConvTranspose", (1, 6, 5, 17), (6, 5, 3, 2), "group = 2, dilations = [2, 3], pads = [2, 3, 1, 0]"
+    ),
     "wide dilation": convolution(
         "Conv", (1, 37, 10, 10), (13, 37, 3, 3), "dilations = [6, 6], pads = [6, 6, 6, 6]"
     ),

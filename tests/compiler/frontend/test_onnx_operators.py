@@ -76,9 +76,7 @@ def test_only_the_size_of_a_selection_is_fixed(tmp_path):
 
 
 def test_a_random_model_is_verified_only_if_its_noise_does_not_reach_the_output(tmp_path):
-    graph = (
-        """(float[8] x, float s) => (float[8] y) { n = RandomNormalLike(x) m = Mul(n, s) y = Add(x, m) }"""
-    )
+    graph = "(float[8] x, float s) => (float[8] y) { n = RandomNormalLike(x) m = Mul(n, s) y = Add(x, m) }"
     assert verified(model(tmp_path, graph, {"s": 0})).reference
     noisy = build(request(model(tmp_path, graph, {"s": 1})))
     assert noisy.reference is None and "random" in noisy.warnings[0]

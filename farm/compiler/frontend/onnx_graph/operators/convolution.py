@@ -55,8 +55,16 @@ def _conv_transpose(node: Node) -> Value:
             sizes.append(size if node.get("output_shape") else min(size, whole))
         else:
             sizes.append(whole - each.before - each.after)
-    # With a stride beyond the window, most phases would be zero.
-    if (
+    # Without a stride it is a convolution with the mirrored filter, padded by what it does not crop.
+    mirrored = [
+        replace(each, before=each.span - 1 - each.before, after=size - length + each.before)
+        for each, size, length in zip(around, sizes, x.shape[2:], strict=True)
+    ]
+    if weights.known is not None and all(w.stride == 1 and min(w.before, w.after) >= 0 for w in mirrored):
+        filters = np.flip(weights.known, tuple(range(2, x.rank))).reshape(groups, -1, *weights.shape[1:])
+        swapped = filters.swapaxes(1, 2).reshape(-1, filters.shape[1], *weights.shape[2:])
+        result = _convolved(x, x.like(swapped), mirrored, groups)
+    elif (  # With a stride beyond the window, most phases would be zero.
         weights.known is not None
         and rank <= 2
         and all(w.dilation == 1 and w.stride <= w.taps for w in around)

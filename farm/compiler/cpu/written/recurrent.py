@@ -8,9 +8,10 @@ from tvm import ir, relax, tirx
 
 from farm.compiler import recurrence, rewrite
 from farm.compiler import statements as s
-from farm.compiler.cpu import blocks, products, registers, written
+from farm.compiler.cpu import blocks, products, registers
 from farm.compiler.cpu.machine import CACHE_BYTES, Machine, product_tile
-from farm.compiler.cpu.written import FLOAT
+from farm.compiler.cpu.written import kernel
+from farm.compiler.cpu.written.kernel import FLOAT
 from farm.compiler.statements import Expr
 
 _ENOUGH_TASKS = 8
@@ -20,12 +21,12 @@ def fuse(machine: Machine, builder: relax.BlockBuilder, call: ir.Call) -> relax.
     found = recurrence.of(call)
     if found is None or (matrices := rewrite.constant(builder, found.weights)) is None:
         return None
-    slots, directions, items, width = written.shape(call)
+    slots, directions, items, width = kernel.shape(call)
     times, lanes, is_lstm = slots - 1, machine.lanes(FLOAT), matrices.shape[2] == 4 * width
     tile, _ = product_tile(machine, items, matrices.shape[2], width, FLOAT)
     packed = products.pack(matrices, tile.columns)
     operands = [found.weighted, rewrite.as_constant(packed), found.hidden, found.carried]
-    weighted, panels, first_hidden, first_carried, result = buffers = written.buffers(operands, call)
+    weighted, panels, first_hidden, first_carried, result = buffers = kernel.buffers(operands, call)
     tasks, count = [directions, -(-items // tile.rows)], packed.shape[1]
     # Otherwise the threads share each step's product, and wait for each other after it.
     apart = tasks[0] * tasks[1] >= (2 if matrices[0].nbytes <= 2 * CACHE_BYTES else _ENOUGH_TASKS)
@@ -49,7 +50,7 @@ def fuse(machine: Machine, builder: relax.BlockBuilder, call: ir.Call) -> relax.
         def start(r: Expr, item: Expr, unit: Expr) -> list[tirx.Stmt]:
             pairs = ((hidden, first_hidden), (carried, first_carried))
             return [
-                s.store(to, [r, unit], written.load(first, [direction, item, unit])) for to, first in pairs
+                s.store(to, [r, unit], kernel.load(first, [direction, item, unit])) for to, first in pairs
             ]
 
         def multiply(step: Expr, turn: Expr) -> tirx.Stmt:
@@ -60,7 +61,7 @@ def fuse(machine: Machine, builder: relax.BlockBuilder, call: ir.Call) -> relax.
                 return total + hidden[r, k[0]] * panels[direction, panel, k[0], c]
 
             return registers.summed(
-                sums, (0, panel * tile.columns), tile, lanes, [width], written.zero, update
+                sums, (0, panel * tile.columns), tile, lanes, [width], kernel.zero, update
             )
 
         def advance(step: Expr) -> tirx.Stmt:
@@ -83,7 +84,7 @@ def fuse(machine: Machine, builder: relax.BlockBuilder, call: ir.Call) -> relax.
         return s.together(hidden, carried, sums, each_unit(start), s.loop(times, advance), end)
 
     body = s.loop(tasks[0] * tasks[1], sequence, tirx.ForKind.PARALLEL if apart else tirx.ForKind.SERIAL)
-    return written.kernel(builder, "lstm" if is_lstm else "gru", "fused recurrence", buffers, body, operands)
+    return kernel.call(builder, "lstm" if is_lstm else "gru", "fused recurrence", buffers, body, operands)
 
 
 def _lstm(given: Sequence[Expr], fed: Sequence[Expr], hidden: Expr, cell: Expr) -> list[tuple[Expr, Expr]]:

@@ -12,9 +12,10 @@ from tvm import ir, relax, tirx
 
 from farm.compiler import rewrite
 from farm.compiler import statements as s
-from farm.compiler.cpu import blocks, products, registers, written
+from farm.compiler.cpu import blocks, products, registers
 from farm.compiler.cpu.machine import Machine, Tile, largest_divisor, product_tile
-from farm.compiler.cpu.written import FLOAT, load, shape, zero
+from farm.compiler.cpu.written import kernel
+from farm.compiler.cpu.written.kernel import FLOAT, load, shape, zero
 from farm.compiler.inspection import operator_name, tensor_of
 from farm.compiler.statements import Expr
 
@@ -65,9 +66,9 @@ def fuse(machine: Machine, builder: relax.BlockBuilder, call: ir.Call) -> relax.
         for each in step.others
     ]
     operands = [product.args[0], *panels, *others]
-    buffers = written.buffers(operands, call)
+    buffers = kernel.buffers(operands, call)
     body = _Kernel(machine.lanes(FLOAT), buffers, tiles, steps, n, zero_rows).body()
-    return written.kernel(builder, "attention", "fused attention", buffers, body, operands)
+    return kernel.call(builder, "attention", "fused attention", buffers, body, operands)
 
 
 def _is_product(call: relax.Expr) -> bool:

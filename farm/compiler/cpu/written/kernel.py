@@ -1,4 +1,4 @@
-"""What the float32 kernels that are written whole, with their schedule, have in common."""
+"""What these float32 kernels have in common."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def buffers(operands: Sequence[relax.Expr], replaced: ir.Call) -> list[tirx.Buff
     return [s.buffer("tensor", shape(each), FLOAT, "global") for each in (*operands, replaced)]
 
 
-def kernel(
+def call(
     builder: relax.BlockBuilder,
     name: str,
     rule: str,
