@@ -1,8 +1,9 @@
 """Exports the public architectures that `benchmarks.models` times, with seeded, untrained weights.
 
-    python -m benchmarks.export_models FOLDER [NAME ...]
+    python -m benchmarks.export_models FOLDER [--small] [NAME ...]
 
 It needs torch, torchvision, transformers and onnxscript, but not the farm, and downloads nothing.
+`--small` gives short inputs and two layers, for verifying on emulated devices.
 """
 
 import sys
@@ -13,7 +14,9 @@ import torchvision
 import transformers
 from torch import nn
 
-TOKENS = 128
+SMALL = "--small" in sys.argv
+TOKENS = 13 if SMALL else 128
+LAYERS = {"num_hidden_layers": 2} if SMALL else {}
 
 
 class Output(nn.Module):
@@ -54,6 +57,7 @@ class UNet(nn.Module):
 
 
 def image(size=224):
+    size = 64 if SMALL else size
     return torch.rand(1, 3, size, size) * 2 - 1
 
 
@@ -66,32 +70,36 @@ def deeplab():
 
 
 def whisper():
-    return Output(transformers.WhisperModel(transformers.WhisperConfig()).encoder, 0)
+    config = transformers.WhisperConfig(max_source_positions=50 if SMALL else 1500)
+    return Output(transformers.WhisperModel(config).encoder, 0)
 
 
 def distilgpt2():
-    return Output(transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=6)), 0, use_cache=False)
+    return Output(
+        transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=2 if SMALL else 6)), 0, use_cache=False
+    )
 
 
 def dinov2():
     return Output(
-        transformers.Dinov2Model(transformers.Dinov2Config(hidden_size=384, num_attention_heads=6)), 0
+        transformers.Dinov2Model(transformers.Dinov2Config(hidden_size=384, num_attention_heads=6, **LAYERS)),
+        0,
     )
 
 
 def smollm2():
     sizes = {"vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}
-    config = transformers.LlamaConfig(**sizes, num_attention_heads=9, num_key_value_heads=3)
+    config = transformers.LlamaConfig(**sizes | LAYERS, num_attention_heads=9, num_key_value_heads=3)
     return Output(transformers.LlamaForCausalLM(config), 0, use_cache=False)
 
 
 def distilbert():
-    return Output(transformers.DistilBertModel(transformers.DistilBertConfig()), 0)
+    return Output(transformers.DistilBertModel(transformers.DistilBertConfig(**LAYERS)), 0)
 
 
 MODELS = {
     "deeplabv3": lambda: (deeplab(), image(320)),
-    "whisper_encoder": lambda: (whisper(), torch.randn(1, 80, 3000)),
+    "whisper_encoder": lambda: (whisper(), torch.randn(1, 80, 100 if SMALL else 3000)),
     "distilgpt2": lambda: (distilgpt2(), tokens()),
     "dinov2": lambda: (dinov2(), image()),
     "smollm2": lambda: (smollm2(), tokens()),
@@ -99,7 +107,10 @@ MODELS = {
     "convnext": lambda: (torchvision.models.convnext_tiny(), image()),
     "efficientnet": lambda: (torchvision.models.efficientnet_b0(), image()),
     "unet": lambda: (UNet(), image(256)),
-    "lstm": lambda: (Output(nn.LSTM(256, 256, 2, bidirectional=True), 0), torch.randn(100, 1, 256)),
+    "lstm": lambda: (
+        Output(nn.LSTM(256, 256, 2, bidirectional=True), 0),
+        torch.randn(7 if SMALL else 100, 1, 256),
+    ),
 }
 
 
@@ -116,7 +127,7 @@ def settle_batch_norms(model, inputs):
 
 
 def main():
-    folder, *names = sys.argv[1:]
+    folder, *names = (word for word in sys.argv[1:] if word != "--small")
     Path(folder).mkdir(parents=True, exist_ok=True)
     for name in names or MODELS:
         torch.manual_seed(0)

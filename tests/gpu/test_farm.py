@@ -10,6 +10,7 @@ import tvm
 
 from farm.core.device import Backend
 from farm.toolchain import plugins, wheels
+from tests.compiler.cpu import patterns
 from tests.gpu import drivers, kernels
 from tests.gpu.sessions import ARCH, exported, need_pocl
 from tests.support.lab import QUICK, SMALL_MATMUL, write
@@ -209,3 +210,11 @@ def test_the_aarch64_plug_in_on_arm64_pocl(open_fleet, pocl, folder):
     assert all(result.emulated for result in results)
     # The error is a C++ exception that crosses from the plug-in into TVM.
     assert too_large.status == "out_of_memory"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["pocl", "mali"])
+def test_attention_recurrences_and_odd_convolutions_are_right(fleet, tmp_path, device):
+    suite = write(tmp_path / "suite.yaml", workloads=patterns.suite(tmp_path))
+    results = fleet.run(suite, device, options=QUICK).results
+    assert {(each.workload, each.error) for each in results if not each.verified} == set()

@@ -19,9 +19,13 @@ def load(file: Path, case: Case, stages: Stages) -> Program:
         import tflite
         from tvm.relax.frontend.tflite import from_tflite
 
+        model = tflite.Model.GetRootAsModel(file.read_bytes(), 0)
+        graph = model.Subgraphs(0)
         try:
-            mod = from_tflite(tflite.Model.GetRootAsModel(file.read_bytes(), 0))
+            mod = from_tflite(model)
         except Exception as error:  # Its converters raise all sorts.
+            if any(graph.Tensors(number).Sparsity() for number in range(graph.TensorsLength())):
+                raise Unsupported("TVM cannot import its sparse weights; use the dense model") from error
             raise Unsupported(f"TVM cannot import it: {sentence(error)}") from error
         mod[MAIN] = mod[MAIN].without_attr("params")
         return Program(rewrite.apply(mod, _widen_weights), case)

@@ -1,5 +1,6 @@
 """The default schedule in a device's bare runtime: NEON under qemu, and what the library needs at load."""
 
+import numpy as np
 import pytest
 
 from tests.compiler import onnx_models
@@ -54,3 +55,12 @@ def test_networks_are_right_with_neon(fleet, tmp_path):
 @pytest.mark.slow
 def test_written_kernels_are_right_with_neon(fleet, tmp_path):
     assert_verified(fleet, tmp_path, "arm", patterns.suite(tmp_path))
+
+
+def test_a_wrong_result_names_the_first_node_that_goes_wrong(fleet, tmp_path):
+    # The sine of a huge number turns a rounding error into another value.
+    graph = "(float[64] x) => (float[64] y) { t = Erf(x) m = Mul(t, huge) s = Sin(m) y = Add(s, x) }"
+    model = onnx_models.write(tmp_path / "m.onnx", graph, huge=np.float32(1e7))
+    (result,) = fleet.run(model, "here", options=lab.QUICK).results
+    assert result.status == "wrong_result"
+    assert 'The first to go wrong is node 2 (Sin), whose output "s"' in result.error

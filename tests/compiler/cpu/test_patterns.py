@@ -7,7 +7,7 @@ from tests.compiler.running import verified
 
 
 @pytest.mark.parametrize(
-    "target", ["llvm", pytest.param('{"kind": "llvm", "mcpu": "x86-64"}', marks=pytest.mark.slow)]
+    "target", ["llvm", pytest.param({"kind": "llvm", "mcpu": "x86-64"}, id="sse", marks=pytest.mark.slow)]
 )
 @pytest.mark.parametrize("name", patterns.ALL)
 def test_each_is_right_with_a_rule_for_every_kernel(tmp_path, name, target):
