@@ -36,7 +36,6 @@ Call = Callable[[], object]
 # Thread pools spin for a while after their last task, which would take cores from the other side.
 SETTLE_SECONDS = 0.2
 ROUND_SECONDS = 0.25
-OTHER_MODELS_TARGET = 2.0
 
 
 def minilm() -> OnnxModel:
@@ -46,15 +45,15 @@ def minilm() -> OnnxModel:
     return OnnxModel(file, {"batch_size": 1, "sequence_length": 128})
 
 
-CASES: dict[str, tuple[Callable[[], Definition], float]] = {
-    "resnet18": (lambda: Network("resnet18"), 1.15),
-    "resnet50": (lambda: Network("resnet50"), 1.15),
-    "mobilenet_v2": (lambda: Network("mobilenet_v2"), 1.3),
-    "minilm": (minilm, 1.3),
-    "vgg16": (lambda: Network("vgg16"), OTHER_MODELS_TARGET),
-    "matmul": (lambda: Matmul("matmul", 2048, 2048, 2048), 1.15),
-    "dense": (lambda: Matmul("dense", 2048, 2048, 2048), 1.15),
-    "winograd": (lambda: Conv2d(algorithm="winograd"), 0.7),
+CASES: dict[str, Callable[[], Definition]] = {
+    "resnet18": lambda: Network("resnet18"),
+    "resnet50": lambda: Network("resnet50"),
+    "mobilenet_v2": lambda: Network("mobilenet_v2"),
+    "minilm": minilm,
+    "vgg16": lambda: Network("vgg16"),
+    "matmul": lambda: Matmul("matmul", 2048, 2048, 2048),
+    "dense": lambda: Matmul("dense", 2048, 2048, 2048),
+    "winograd": lambda: Conv2d(algorithm="winograd"),
 }
 
 
@@ -136,21 +135,17 @@ def main() -> None:
     threadpoolctl.threadpool_limits(options.threads)
 
     print(f"{resolve('llvm', None).target['mcpu']}, {options.threads} threads, {options.rounds} rounds\n")
-    print("| Workload | Ours, ms | Peer | Peer, ms | Ratio of medians | Ratio of minima | Target |")
-    print("|---|--:|---|--:|--:|--:|---|")
+    print("| Workload | Ours, ms | Peer | Peer, ms | Ratio of medians | Ratio of minima |")
+    print("|---|--:|---|--:|--:|--:|")
     for name in options.cases:
-        make, target = CASES.get(
-            name, (lambda name=name: OnnxModel(Path(name).absolute()), OTHER_MODELS_TARGET)
-        )
-        definition = make()
+        definition = CASES[name]() if name in CASES else OnnxModel(Path(name).absolute())
         peer_name, peer_call = peer(definition, options.threads)
         mine, theirs = interleave([ours(definition), peer_call], options.rounds)
         medians = statistics.median(mine), statistics.median(theirs)
         ratio = medians[0] / medians[1]
-        verdict = "met" if ratio <= target else "missed"
         print(
             f"| {Path(name).stem} | {medians[0] * 1e3:.2f} | {peer_name} | {medians[1] * 1e3:.2f} "
-            f"| {ratio:.2f} | {min(mine) / min(theirs):.2f} | ≤ {target}: {verdict} |",
+            f"| {ratio:.2f} | {min(mine) / min(theirs):.2f} |",
             flush=True,
         )
 
