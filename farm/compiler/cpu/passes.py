@@ -26,7 +26,7 @@ def _pipeline() -> tuple[Any, Any, Any]:
     lower, finish_host, finish_device = tirx.get_tir_pipeline("default")
     return (
         lower,
-        lambda: tvm.transform.Sequential([_keep_on_stack, _store_names, _drop_checks, finish_host()]),
+        lambda: tvm.transform.Sequential([_store_names, _keep_on_stack, _drop_checks, finish_host()]),
         finish_device,
     )
 

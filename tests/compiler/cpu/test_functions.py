@@ -1,9 +1,12 @@
+import re
+
 import numpy as np
 import pytest
 import tvm
 from scipy import special
 from tvm import te
 
+from farm.compiler import codegen
 from farm.compiler.cpu.schedule import schedule_kernel
 from farm.compiler.targets import resolve
 
@@ -14,8 +17,9 @@ def compiled(name, values):
     x = te.placeholder(values.shape, "float32")
     func = te.create_prim_func([x, te.compute(values.shape, lambda i: getattr(te, name)(x[i]))])
     platform = resolve("llvm", None)
-    module = tvm.tirx.build(schedule_kernel(func, platform)[0], dict(platform.target))
-    assert "expf" not in module.inspect_source("asm") and "erff" not in module.inspect_source("asm")
+    module = codegen.generate(tvm.IRModule.from_expr(schedule_kernel(func, platform)[0]), platform)
+    # A call for each vector, to the C library or for memory, costs many times the arithmetic.
+    assert not re.search("expf|erff|AllocWorkspace", module.inspect_source("asm"))
     result = tvm.runtime.tensor(np.zeros_like(values))
     module(tvm.runtime.tensor(values), result)
     return result.numpy()
