@@ -22,7 +22,7 @@ from farm.compiler.targets import resolve
 from farm.core.artifact import BuildRequest
 from farm.core.variant import Variant
 from farm.core.workload import NETWORKS, Definition, Matmul, Network, OnnxModel, Workload
-from farm.engines.tvm import build
+from farm.engines.build import build
 from farm.workloads import networks
 
 TARGETS = {"resnet101": {"total": 25.0, "fold": 3.0}}

@@ -28,7 +28,7 @@ from farm.compiler.targets import resolve
 from farm.core.artifact import EXPECTED, LIBRARY, BuildRequest
 from farm.core.variant import Variant
 from farm.core.workload import Conv2d, Definition, Matmul, Network, OnnxModel, Workload
-from farm.engines.tvm import build
+from farm.engines.build import build
 from farm.workloads import networks, onnx_file, onnx_inputs, onnx_runtime, operators, tensors
 
 Call = Callable[[], object]

@@ -6,12 +6,12 @@ import contextlib
 import itertools
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from farm import config
-from farm.config import limits
+from farm.config import limits, run_keys
 from farm.core.errors import InputError
 from farm.core.workload import ModelFile, Suite, Workload, size_text
 from farm.jobs import control_files
@@ -22,15 +22,29 @@ Workloads = str | Path | Sequence[str | Path] | Suite
 Size = int | tuple[int, ...]
 
 
-def load_suite(workloads: Workloads, schedules: Names = (), shapes: Names = ()) -> Suite:
-    """`shapes`, each `NAME=SIZE`, go to each model file that has none. A name given twice is swept."""
+def load_suite(
+    workloads: Workloads,
+    schedules: Names = (),
+    shapes: Names = (),
+    *,
+    engines: Names | Mapping[str, Mapping[str, str]] = (),
+    threads: int | Names | Sequence[int] = (),
+    rate: float | str | None = None,
+    duration: float | str | None = None,
+    copies: bool = False,
+) -> Suite:
+    """`shapes`, each `NAME=SIZE`, go to each model file that has none. A name given twice is swept.
+
+    Each of the rest replaces the suite key of its name.
+    """
+    keys = run_keys.given_keys(engines=engines, threads=threads, rate=rate, duration=duration, copies=copies)
     if isinstance(workloads, Suite):
         if schedules:
             raise InputError("a Suite brings its own schedules")
-        suite = workloads
+        suite = run_keys.overridden(workloads, keys)
     else:
         suite = config.load_workloads(
-            [workloads] if isinstance(workloads, str | Path) else workloads, _each(schedules)
+            [workloads] if isinstance(workloads, str | Path) else workloads, _each(schedules), keys
         )
     if not shapes:
         return suite

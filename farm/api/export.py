@@ -9,12 +9,14 @@ from pathlib import Path
 
 from farm.api.own_compiler import in_compiler, resolve_target
 from farm.api.requests import build_request
+from farm.config import run_keys
 from farm.core.artifact import Reuse
-from farm.core.device import Device, Target
+from farm.core.device import Backend, Device, Target
 from farm.core.errors import BuildFailed, InputError, Unsupported, suggestion
 from farm.core.job import RunOptions
 from farm.core.result import Result, Run
-from farm.core.workload import Schedule, Workload
+from farm.core.variant import Variant
+from farm.core.workload import MODEL_SUFFIXES, Engine, Schedule, Workload
 from farm.devices import gpu
 from farm.engines import cache, kept
 from farm.engines.work import building
@@ -40,10 +42,16 @@ def export(
     where: Device | Target | str,
     folder: Path | str,
     schedule: Schedule | str = Schedule.DEFAULT,
+    *,
+    engine: str = Engine.TVM,
+    settings: Mapping[str, str] | None = None,
 ) -> Export:
     """Write what a run would time on a device, or on a bare target, with all that it needs to run there."""
     destination.check(Path(folder))
     request, facts = build_request(workload, where, schedule)
+    ((known, checked),) = run_keys.given_keys(engines={engine: settings}).engines.items()
+    if known is not Engine.TVM:
+        request = replace(request, variant=Variant(engine=known), settings=checked, records=None)
     artifact = in_compiler(building(replace(request, reuse=Reuse.HASHED), RunOptions.build_timeout_seconds))
     if artifact.reference_failure:
         raise BuildFailed(f"it could not be verified: {artifact.reference_failure}")
@@ -56,9 +64,13 @@ def export(
     chosen = request.workload
     title = _title(chosen.name, request.variant.name, place, chosen.parameters)
     artifact = artifact.within(chosen.tolerance)
-    return _write(
-        contents.Subject(title, artifact, facts.platform, facts.threads, facts.cores, variables), folder
+    own_engine = facts.platform.backend is not Backend.CPU or bool(
+        isinstance(where, Device) and where.own_runtime(known)
     )
+    subject = contents.Subject(
+        title, artifact, facts.platform, facts.threads, facts.cores, variables, own_engine
+    )
+    return _write(subject, folder)
 
 
 def export_stored(
@@ -81,8 +93,9 @@ def export_stored(
             artifact, platform = cached.within(job.workload.tolerance), resolve_target(result.target, None)
         entry = Device(result.device, backend=result.backend, allow_cpu_opencl=result.cpu_opencl)
         title = _title(result.workload, result.schedule, result.device, result.parameters)
+        own_engine = result.backend is not Backend.CPU or result.engine_version != artifact.engine_version
         subject = contents.Subject(
-            title, artifact, platform, result.threads, result.cores, gpu.environment(entry)
+            title, artifact, platform, result.threads, result.cores, gpu.environment(entry), own_engine
         )
         return _write(
             subject, folder, *([f"its job was {result.status}: {result.error}"] if result.error else [])
@@ -92,7 +105,7 @@ def export_stored(
 def _result(run: Run, workload: str, device: str | None, schedule: str | None) -> Result:
     results = [result for result in run.results if schedule or not result.is_kept]
     if workload not in {result.workload for result in results}:
-        workload = Path(workload).stem if workload.endswith(".onnx") else workload
+        workload = Path(workload).stem if workload.endswith(MODEL_SUFFIXES) else workload
     for key, wanted in {"workload": workload, "device": device, "schedule": schedule}.items():
         names = list(dict.fromkeys(str(getattr(result, key)) for result in results))
         if wanted is None and len(names) > 1:

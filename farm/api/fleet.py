@@ -104,8 +104,13 @@ class Fleet:
         against: str | None = None,
         fail_on_regression: float | None = None,
         commit: str | None = None,
+        engines: Names = (),
+        threads: Sequence[int] = (),
+        rate: float | None = None,
+        duration: float | str | None = None,
+        copies: bool = False,
     ) -> Run:
-        """Every workload and schedule on every device. A job's failure is in its result, not raised.
+        """Every workload and variant on every device. A job's failure is in its result, not raised.
 
         With a `label` it keeps its artifacts, and `against` names a run whose kept ones are timed too.
         Ctrl-C cancels the run and raises `Interrupted`, which holds what had finished.
@@ -113,15 +118,32 @@ class Fleet:
         check_label(label)
         earlier, room = planning.kept_run(against, fail_on_regression), kept.limit_bytes() if label else 0.0
         commit = commit or planning.current_commit()
-        suite = load_suite(workloads, schedules)
-        chosen = self._use(devices)
+        suite = load_suite(
+            workloads,
+            schedules,
+            engines=engines,
+            threads=threads,
+            rate=rate,
+            duration=duration,
+            copies=copies,
+        )
         options = options or RunOptions()
         options = options if timeout is None else replace(options, timeout_seconds=timeout)
+        options, chosen = planning.options_for(suite.usage, options), self._use(devices)
         suite = self._loop.wait(read_inputs(self._workers, suite, chosen, options))
         inventory = str(self.inventory.path.resolve()) if self.inventory.path else None
         jobs = planning.jobs_of(suite, chosen, earlier)
         plan = Plan(
-            jobs, options, label, inventory, commit, earlier.id if earlier else None, fail_on_regression, room
+            jobs,
+            options,
+            label,
+            inventory,
+            commit,
+            earlier.id if earlier else None,
+            fail_on_regression,
+            room,
+            suite.usage,
+            suite.engine_settings,
         )
         return self._follow(new_run_id(), plan, False, on_progress)
 

@@ -6,14 +6,16 @@ import contextlib
 import itertools
 import math
 import subprocess
+import sys
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from farm.core.device import Device
+from farm.core.device import Backend, Device
 from farm.core.errors import InputError, Status
-from farm.core.job import Job
+from farm.core.job import Job, RunOptions, Sampling
 from farm.core.result import Run, RunState
 from farm.core.variant import Variant
-from farm.core.workload import Suite
+from farm.core.workload import Engine, Schedule, Suite, Usage
 from farm.engines import kept
 from farm.results import Store
 
@@ -52,17 +54,37 @@ def jobs_of(suite: Suite, devices: Sequence[Device], against: Run | None) -> tup
         if r.status is Status.OK
     }
 
-    def variants(device: str, workload: str) -> Iterator[Variant]:
-        for schedule in suite.schedules:
-            yield Variant(schedule)
-            if against and (device, workload, schedule) in timed:
-                yield Variant(schedule, kept=against.id)
+    def variants(device: Device, workload: str) -> Iterator[Variant]:
+        for variant in _variants(suite, device):
+            yield variant
+            if against and (device.name, workload, variant.name) in timed:
+                yield replace(variant, kept=against.id)
 
-    every = [(d.name, w, v.name) for d in devices for w in suite.workloads for v in variants(d.name, w.name)]
+    every = [(d.name, w, v.name) for d in devices for w in suite.workloads for v in variants(d, w.name)]
     jobs = tuple(Job(number, *job) for number, job in enumerate(every))
     if against and not any(job.variant.kept for job in jobs):
         raise InputError(f"run {against.id} timed none of these workloads and schedules on these devices")
     return jobs
+
+
+def _variants(suite: Suite, device: Device) -> Iterator[Variant]:
+    """A GPU's code has no threads to sweep."""
+    counts: Sequence[int | None] = suite.threads if device.backend is Backend.CPU else ()
+    for engine in map(Engine, suite.engines):
+        for schedule in suite.schedules if engine is Engine.TVM else (Schedule.DEFAULT,):
+            yield from (Variant(schedule, engine, threads=threads) for threads in counts or (None,))
+
+
+def options_for(usage: Usage, options: RunOptions) -> RunOptions:
+    if usage != Usage() and options.sampling.cold_cache:
+        raise InputError("--cold-cache does not go with a rate, a duration or copies")
+    if not usage.duration_seconds:
+        return options
+    return replace(
+        options,
+        timeout_seconds=options.timeout_seconds + usage.duration_seconds,
+        sampling=Sampling(0.0, sys.float_info.max, 1, 1),
+    )
 
 
 def current_commit() -> str | None:

@@ -13,6 +13,7 @@ from farm.cli.progress import Display, note
 from farm.cli.tables import print_json, print_line
 from farm.core.device import Device
 from farm.core.errors import InputError
+from farm.core.workload import Engine, Schedule
 
 
 def export(
@@ -28,6 +29,9 @@ def export(
         typer.Option("--run", metavar="RUN", help="Take what this run timed, and compile nothing."),
     ] = None,
     schedule: Annotated[str | None, typer.Option("--schedule", "-s", help="naive, default or tuned.")] = None,
+    engine: Annotated[
+        str | None, typer.Option("--engine", "-e", help="tvm, onnxruntime, openvino or litert.")
+    ] = None,
     shapes: options.Shapes = None,
     as_json: options.AsJson = False,
 ) -> None:
@@ -37,14 +41,20 @@ def export(
     if run and (target or shapes):
         raise InputError("--run takes what was timed, so it takes neither --target nor --shape")
     if run:
-        written = farm.export_stored(run, workload, output, device, schedule)
+        written = farm.export_stored(run, workload, output, device, schedule or _variant(engine))
     else:
-        suite = farm.load_suite([workload], schedule or (), shapes or ())
+        suite = farm.load_suite([workload], schedule or (), shapes or (), engines=engine or ())
+        _only("engine", [str(each) for each in suite.engines], "choose one with --engine")
         _only("workload", [each.name for each in suite.workloads], "give a suite or a --shape with one")
-        _only("schedule", [str(each) for each in suite.schedules], "choose one with --schedule")
+        if Engine.TVM in suite.engines:
+            _only("schedule", [str(each) for each in suite.schedules], "choose one with --schedule")
         where = target or _device(inventory, device)
         with Display().live(f"Compiling {suite.workloads[0].name}"):
-            written = farm.export(suite.workloads[0], where, output, suite.schedules[0])
+            chosen, settings = suite.engines[0], suite.engine_settings.get(suite.engines[0])
+            schedule = suite.schedules[0] if chosen is Engine.TVM else Schedule.DEFAULT
+            written = farm.export(
+                suite.workloads[0], where, output, schedule, engine=chosen, settings=settings
+            )
     for warning in written.warnings:
         note(f"warning: {warning}")
     if as_json:
@@ -52,6 +62,10 @@ def export(
     else:
         print_line(f"Wrote {written.title} to {output} ({written.size_bytes / 1e6:.1f} MB).")
         print_line("Copy the folder to such a device, and start its `run` to verify and time it.")
+
+
+def _variant(engine: str | None) -> str | None:
+    return Schedule.DEFAULT if engine == Engine.TVM else engine
 
 
 def _device(inventory: Path | None, selector: str | None) -> Device:

@@ -1,25 +1,18 @@
 """Options that several commands share."""
 
-import math
-import re
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-_UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+from farm.core.parsing import seconds_of
 
 
 def seconds(text: str) -> float:
-    """A positive number, or one with a unit, as in 90s, 15m, 2h."""
-    found = re.fullmatch(r"([0-9.]+(?:e[-+]?[0-9]+)?) ?([smhd]?)", str(text).strip())
     try:
-        value = float(found[1]) * _UNITS[found[2]] if found else math.nan
-    except ValueError:
-        value = math.nan
-    if not 0 < value <= 365 * 86400:
-        raise typer.BadParameter(f'"{text}" is no length of time; give seconds, or 90s, 15m, 2h')
-    return value
+        return seconds_of(text)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
 
 
 def duration(help: str, *names: str) -> typer.models.OptionInfo:
@@ -49,14 +42,14 @@ Shapes = Annotated[
     typer.Option(
         "--shape",
         metavar="NAME=SIZE",
-        help="An ONNX dimension, or an input's shape as ids=1x128. Repeat a name to sweep it.",
+        help="A model's dimension, or an input's shape as ids=1x128. Repeat a name to sweep it.",
     ),
 ]
 Address = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Use this Ray cluster.")]
 Timeout = Annotated[float, duration("The limit for each process on a device. Waiting does not count.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document and nothing else.")]
 WorkloadName = Annotated[
-    str, typer.Argument(metavar="WORKLOAD", help="A built-in name, an .onnx file or a suite.")
+    str, typer.Argument(metavar="WORKLOAD", help="A built-in name, a model file or a suite.")
 ]
 FailOnRegression = Annotated[
     float | None,

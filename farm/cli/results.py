@@ -14,6 +14,7 @@ from farm.cli.progress import note
 from farm.cli.tables import print_comparison, print_json, print_line, print_run, print_table
 from farm.core.errors import FarmError, InputError, suggestion
 from farm.core.result import Run
+from farm.core.workload import MODEL_SUFFIXES
 from farm.results import Comparison, Series, Store, layout, wording
 
 _RUN_HELP = "An id or its start, a label, or latest; LABEL~1 and latest~1 are the ones before."
@@ -23,7 +24,9 @@ Limit = Annotated[
 ]
 Baseline = Annotated[
     str | None,
-    typer.Option(metavar="NAME", help="Compare the run's other workloads or schedules with this one."),
+    typer.Option(
+        metavar="NAME", help="Compare the run's other variants, workloads or devices with this one."
+    ),
 ]
 
 
@@ -92,7 +95,9 @@ def compare(
         elif second is None and baseline is not None:
             comparison = results.compare_variants(store.run(first), baseline, fraction)
         else:
-            raise InputError("give either two runs, or one run and --baseline with a workload or schedule")
+            raise InputError(
+                "give either two runs, or one run and --baseline with a variant, workload or device"
+            )
     if as_json:
         print_json(results.comparison_json(comparison))
     else:
@@ -112,7 +117,7 @@ def history(
     """Show a workload's timings over time, where they stepped, and where their conditions changed."""
     with Store() as store:
         found = store.history(workload, limit=limit, label=label)
-        if not found and workload.lower().endswith(".onnx"):
+        if not found and workload.lower().endswith(MODEL_SUFFIXES):
             found = store.history(Path(workload).stem, limit=limit, label=label)
         if not found and label is not None and workload in store.workloads():
             raise InputError(f'no run with the label "{label}" has a result for "{workload}"')

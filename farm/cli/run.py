@@ -15,7 +15,7 @@ from farm.cli.progress import Display, note
 from farm.cli.results import RunReference, enforce_gate
 from farm.cli.tables import print_json, print_line, print_run
 from farm.core.device import THIS_MACHINE, Inventory
-from farm.core.errors import Status
+from farm.core.errors import InputError, Status
 from farm.core.job import RunOptions, Sampling
 from farm.core.result import Interrupted, Run, RunState
 
@@ -23,12 +23,26 @@ from farm.core.result import Interrupted, Run, RunState
 def run(
     workloads: Annotated[
         list[str] | None,
-        typer.Argument(help="Built-in names, .onnx files or suites. Without any, the quick suite."),
+        typer.Argument(
+            help="Built-in names, model files (.onnx, .pt2, .tflite) or suites. Without any, the quick suite."
+        ),
     ] = None,
     inventory: options.InventoryFile = None,
     devices: options.Devices = None,
     schedules: options.Schedules = None,
+    engines: Annotated[
+        list[str] | None,
+        typer.Option("--engine", "-e", help="tvm, onnxruntime, openvino or litert. Repeat it for more."),
+    ] = None,
     shapes: options.Shapes = None,
+    threads: Annotated[
+        list[str] | None, typer.Option(metavar="N,N…", help="Time each CPU with these numbers of threads.")
+    ] = None,
+    rate: Annotated[str | None, typer.Option(metavar="HZ", help="Make this many calls a second.")] = None,
+    duration: Annotated[float | None, options.duration("Keep one process going for this long.")] = None,
+    copies: Annotated[
+        bool, typer.Option("--copies", help="Include copying inputs to the GPU, and outputs from it.")
+    ] = False,
     label: Annotated[
         str | None, typer.Option(help="A name to find the run by. It then keeps its artifacts.")
     ] = None,
@@ -69,7 +83,18 @@ def run(
     farm.check_label(label)
     if against is not None or fail_on_regression is not None:
         farm.kept_run(against, fail_on_regression)
-    suite = farm.load_suite(workloads or (), schedules or (), shapes or ())
+    suite = farm.load_suite(
+        workloads or (),
+        schedules or (),
+        shapes or (),
+        engines=engines or (),
+        threads=threads or (),
+        rate=rate,
+        duration=duration,
+        copies=copies,
+    )
+    if suite.usage.duration_seconds and (processes or 1) > 1:
+        raise InputError("a duration is that of one process, so it does not go with --processes")
     loaded = farm.current_inventory(inventory)
     config.select(loaded, devices or ())
     sampling = Sampling(precision / 100, budget, cold_cache=cold_cache)

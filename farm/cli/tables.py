@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING
 
 from farm.core.errors import Status
 from farm.core.result import Run
-from farm.results import Comparison, compare_kept, layout, wording
+from farm.results import Comparison, compare_kept, layout, rankings, wording
 
 if TYPE_CHECKING:
     from rich.console import Console
 
-_NUMERIC = re.compile(r"[-+±]?[0-9][0-9.,]*(%| [nµm]?s)?( \(.*\))?")
+_NUMERIC = re.compile(r"[-+±]?[0-9][0-9.,]*(%| [nµm]?s| [kMG]B)?( [(+].*)?")
 _STYLES = {
     **dict.fromkeys((*Status, "slower", "down", "quarantined"), "red"),
     **dict.fromkeys(("ok", "yes", "faster", "idle"), "green"),
@@ -59,8 +59,14 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
 
 
 def print_run(run: Run) -> None:
+    for ranking in rankings(run):
+        table = layout.ranking_table(ranking)
+        print_line(layout.ranking_headline(ranking), "bold")
+        print_table(table.headers, table.rows)
+        print_line()
     table = layout.results_table(run)
     print_table(table.headers, table.rows)
+    _print_section("Over the duration", layout.sustained_notes(run), "")
     _print_section("Sampling (95% interval of the median)", layout.sampling_notes(run), "dim")
     _print_section("Marks", layout.mark_notes(run), "yellow")
     _print_section("Warnings", layout.warning_notes(run), "yellow")

@@ -156,6 +156,8 @@ class ActorCalls:
         try:
             staged = await post.host.call(HostActor.acquire, claim_id, claim)
             folder = staged.delivery.folder if staged.delivery else None
+            runtime = claim.artifact.runtime
+            own_runtime = device.own_runtime(runtime.engine) if runtime else None
             place = Place(
                 *staged.gateway,
                 staged.ticket,
@@ -163,6 +165,7 @@ class ActorCalls:
                 device.backend,
                 device_index(device),
                 folder,
+                staged.runtime.folder if staged.runtime else own_runtime,
             )
             started_at, start = time.time(), time.monotonic()
             measured = await post.runner.call(
@@ -174,7 +177,9 @@ class ActorCalls:
             post.host.tell(HostActor.end, claim_id, True)
             raise
         post.host.tell(HostActor.end, claim_id, False)
-        sent = measured.bytes_uploaded + (staged.delivery.bytes_sent if staged.delivery else 0)
+        sent = measured.bytes_uploaded + sum(
+            each.bytes_sent for each in (staged.delivery, staged.runtime) if each
+        )
         seconds = time.monotonic() - start
         return LeaseOutcome(measured, sent, staged.cooled_seconds, started_at, seconds, staged.back_to_back)
 

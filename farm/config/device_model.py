@@ -184,6 +184,7 @@ class DeviceModel(Model):
         BeforeValidator(_assignments, json_schema_input_type=_Scalars),
     ] = Field(None, description="Environment variables on the device.")
     runtime_dir: Text | None = Field(None, description="The folder of the device's own TVM libraries.")
+    onnxruntime_dir: Text | None = Field(None, description="The folder of the device's own onnxruntime.")
     site: _Key | None = Field(None, description="The Ray node that can reach the device.")
     exclusive: bool | None = Field(None, description="Take turns with other work on its machine.")
     enabled: bool | None = None

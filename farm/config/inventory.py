@@ -171,7 +171,7 @@ def _complete(settings: Settings, kind: str, folder: Path) -> None:
     settings["emulator"] = tuple(settings.get("emulator", ()))
     if settings["emulator"] and "arch" not in settings:
         raise ValueError('an emulator needs the architecture that it runs; add "arch: aarch64" or the like')
-    for key in ("workdir", "runtime_dir"):
+    for key in ("workdir", "runtime_dir", "onnxruntime_dir"):
         # On another machine, the file's folder means nothing.
         if kind == "local" and key in settings and not settings[key].startswith("~"):
             settings[key] = str(folder / settings[key])

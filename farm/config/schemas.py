@@ -12,7 +12,7 @@ from typing import Any, Literal
 from pydantic.json_schema import models_json_schema
 
 from farm.config.device_model import DeviceModel
-from farm.config.suite import SchedulesModel
+from farm.config.run_keys import RunKeys
 from farm.config.sweeps import NEVER_SWEPT
 from farm.config.validation import Model
 from farm.config.workload_models import MODELS, Conv2dModel
@@ -53,7 +53,7 @@ def _inventory() -> tuple[Schema, Schema]:
 
 def _suite() -> tuple[Schema, Schema]:
     models: list[type[Model]] = [*MODELS.values(), Conv2dModel]
-    definitions = _definitions(*models, SchedulesModel)
+    definitions = _definitions(*models, RunKeys)
     for model in models:
         definition = definitions[model.__name__]
         properties = definition["properties"]
@@ -64,7 +64,7 @@ def _suite() -> tuple[Schema, Schema]:
         # A built-in workload's name can stand for these.
         definition["required"] = [key for key in definition["required"] if key not in ("op", "model")]
     entry = {"anyOf": [*({"$ref": f"#/$defs/{model.__name__}"} for model in models), _TEXT, _EMPTY]}
-    return {"workloads": _named(entry), **definitions.pop("SchedulesModel")["properties"]}, definitions
+    return {"workloads": _named(entry), **definitions.pop("RunKeys")["properties"]}, definitions
 
 
 def _definitions(*models: type[Model]) -> Schema:

@@ -5,21 +5,18 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Annotated, Any
-
-from pydantic import BeforeValidator, Field
+from typing import Any
 
 from farm.config import document, limits, sweeps
 from farm.config.document import LocatedMapping
 from farm.config.problems import Problems
+from farm.config.run_keys import RunKeys, merged
 from farm.config.text import missing_file, read_text
 from farm.config.validation import (
     Entry,
-    Model,
     check_name,
     describe,
     entries,
-    one_of,
     resolve,
     sections,
     validate,
@@ -31,6 +28,7 @@ from farm.core.workload import (
     UNEXPORTED,
     Conv2d,
     Definition,
+    Engine,
     Matmul,
     ModelFile,
     Network,
@@ -55,38 +53,29 @@ _FORMATS: dict[str, tuple[str, type[ModelFile]]] = {
     ".tflite": ("tflite", TfliteModel),
 }
 """By suffix, a model file's key in a suite and its definition."""
+_Loaded = tuple[tuple[Workload, ...], RunKeys]
 
 
-def _words(value: Any) -> Any:
-    return value.split(",") if isinstance(value, str) else value
-
-
-class SchedulesModel(Model):
-    schedules: Annotated[
-        list[Annotated[Schedule, one_of("schedule", list(Schedule))]],
-        BeforeValidator(_words, json_schema_input_type=Schedule | list[Schedule]),
-    ] = Field(default_factory=list)
-
-
-def load_workloads(arguments: Sequence[str | Path], schedules: Sequence[str] = ()) -> Suite:
+def load_workloads(
+    arguments: Sequence[str | Path], schedules: Sequence[str] = (), keys: RunKeys | None = None
+) -> Suite:
     """Built-in workloads and suites by name, model files and suite files, as one suite.
 
-    It runs `schedules` if any are given, and otherwise all that the files name.
+    `schedules` and the other `keys` replace what the files say, where they are given.
     """
     problems: list[str] = []
-    suites: list[Suite] = []
+    files: list[_Loaded] = []
     for argument in _several(arguments) or ["quick"]:
         try:
-            suites.append(_load(argument))
+            files.append(_load(argument))
         except InputError as error:
             problems.append(str(error))
-    workloads = _distinct((workload for suite in suites for workload in suite.workloads), problems)
-    chosen = _schedules(_several(schedules), problems) or [
-        each for suite in suites for each in suite.schedules
-    ]
+    workloads = _distinct((workload for listed, _ in files for workload in listed), problems)
+    chosen = _schedules(_several(schedules), problems)
     if problems:
         raise InputError("\n".join(problems))
-    return Suite(workloads, tuple(dict.fromkeys(chosen)) or (Schedule.DEFAULT,))
+    given = (keys or RunKeys()).model_copy(update={"schedules": chosen})
+    return merged(Suite(workloads), [its_keys for _, its_keys in files], given)
 
 
 def _several(given: Sequence[Any]) -> Sequence[Any]:
@@ -96,9 +85,11 @@ def _several(given: Sequence[Any]) -> Sequence[Any]:
 def _schedules(typed: Sequence[str], problems: list[str]) -> list[Schedule]:
     words = [word.strip().lower() for text in typed for word in text.split(",")]
     known = list(Schedule)
-    problems += [
-        f'unknown schedule "{word}"; {suggestion(word, known)}' for word in words if word not in known
-    ]
+    for word in (word for word in words if word not in known):
+        hint = (
+            f"it is an engine, so give --engine {word}" if word in list(Engine) else suggestion(word, known)
+        )
+        problems.append(f'unknown schedule "{word}"; {hint}')
     return [Schedule(word) for word in words if word in known]
 
 
@@ -119,12 +110,12 @@ def _source(workload: Workload) -> str:
     return workload.origin or (str(definition.file) if isinstance(definition, ModelFile) else "built in")
 
 
-def _load(argument: str | Path) -> Suite:
+def _load(argument: str | Path) -> _Loaded:
     """A built-in name wins over a file, which `./name` still reaches."""
     suites = {file.stem: file for file in sorted(SUITES.glob("*.yaml"))}
     word = argument.strip().lower() if isinstance(argument, str) else ""
     if word in _BUILT_IN:
-        return Suite((Workload(word, _BUILT_IN[word]),), ())
+        return (Workload(word, _BUILT_IN[word]),), RunKeys()
     if word in suites:
         return _read(suites[word])
 
@@ -142,17 +133,17 @@ def _load(argument: str | Path) -> Suite:
         return _read(path)
     if not os.path.isfile(path):  # noqa: PTH113 (never raises)
         raise InputError(f"{path}: {missing_file(path)}")
-    return Suite((Workload(path.stem, _FORMATS[suffix][1](resolve(path, Path()))),), ())
+    return (Workload(path.stem, _FORMATS[suffix][1](resolve(path, Path()))),), RunKeys()
 
 
-def _read(path: Path) -> Suite:
+def _read(path: Path) -> _Loaded:
     problems = Problems(path)
     root = document.parse(read_text(path)[0], problems)
     if isinstance(root, dict) and "devices" in root and "workloads" not in root:
         raise problems.fatal(1, "this is an inventory, not a suite; pass it with -i")
-    root = sections(root, ("workloads", "schedules"), problems)
+    root = sections(root, ("workloads", *RunKeys.model_fields), problems)
     rest = validate(
-        SchedulesModel, root.replacing({"schedules": root.get("schedules")}), 1, "suite", problems
+        RunKeys, root.replacing({key: root.get(key) for key in RunKeys.model_fields}), 1, "suite", problems
     )
 
     workloads: dict[str, Workload] = {}
@@ -169,7 +160,7 @@ def _read(path: Path) -> Suite:
     if not workloads and not problems:
         problems.add(root.lines.get("workloads", 1), 'no workloads; list some, as in "workloads: [resnet18]"')
     problems.check()
-    return Suite(tuple(workloads.values()), tuple(rest.schedules if rest else ()))
+    return tuple(workloads.values()), rest or RunKeys()
 
 
 def _workloads(entry: Entry, problems: Problems) -> Iterator[Workload]:

@@ -167,11 +167,11 @@ def validate(
         return model.model_validate({} if value is None else value, context=context)
     except ValidationError as error:
         for detail in error.errors():
-            problems.add(line_of(value, detail["loc"], line), f"{subject}: {_sentence(model, detail)}")
+            problems.add(line_of(value, detail["loc"], line), f"{subject}: {sentence(model, detail)}")
         return None
 
 
-def _sentence(model: type[BaseModel], detail: ErrorDetails) -> str:
+def sentence(model: type[BaseModel], detail: ErrorDetails) -> str:
     keys = [step for step in detail["loc"] if isinstance(step, str) and step != "[key]"]
     kind, given, context = detail["type"], detail["input"], detail.get("ctx", {})
     if kind == "extra_forbidden":

@@ -6,6 +6,7 @@ Its folder holds:
 - KERNELS, for a model built `per_kernel`: its kernels without the VM, which hides them from TVM's timer;
 - TENSOR_INDEX and the shards that it names, in TVM's tensor-cache format, raw-encoded. `in_N` is
   argument N (those in `outputs` are left out) and `p_N` is a model's weight N. Absent with no tensors;
+- for another engine than TVM, its model and `engine.txt`. LIBRARY is then the shim that runs them;
 - EXPECTED, where there is a reference: `out_0`, `out_1`… in the order of the outputs.
 """
 
@@ -19,10 +20,10 @@ from enum import Enum, auto
 from pathlib import Path
 from typing import Literal
 
-from farm.core.bundle import Bundle
+from farm.core.bundle import Bundle, Wheel
 from farm.core.platform import Platform
 from farm.core.variant import Variant
-from farm.core.workload import Cosine, Tensor, Workload, shapes_text
+from farm.core.workload import Cosine, Engine, Tensor, Workload, shapes_text
 
 LIBRARY = "library.so"
 TENSOR_INDEX = "tensor-cache.json"
@@ -52,6 +53,8 @@ class BuildRequest:
     reuse: Reuse = Reuse.UNTOUCHED
     inner_from: int | None = None
     """Build a model that returns its inner tensors instead of its outputs, leaving out this many."""
+    settings: Mapping[str, str] = field(default_factory=dict)
+    """A suite's, for the variant's engine."""
 
 
 @dataclass(frozen=True)
@@ -82,6 +85,17 @@ class Reference:
     """What to call each output, where they are a model's inner tensors."""
     more: bool = False
     """Whether further inner tensors follow these."""
+
+
+@dataclass(frozen=True)
+class EngineRuntime:
+    """The libraries that another engine's artifact runs on. A kept artifact keeps their version."""
+
+    engine: Engine
+    arch: str
+    wheel: Wheel
+    pins_threads: bool = False
+    """Whether it places its own threads, which the farm then leaves alone."""
 
 
 @dataclass(frozen=True)
@@ -121,16 +135,27 @@ class Artifact:
     engine_version: str = ""
     build_id: str = ""
     """New with each build, also of the same files."""
+    runtime: EngineRuntime | None = None
+    settings: Mapping[str, str] = field(default_factory=dict)
+    """As in its request."""
 
     @property
     def digest(self) -> str:
         """Names what is timed: the files, and how they are called."""
         called = [self.bundle.digest, self.kind, self.entry, [[arg.shape, arg.dtype] for arg in self.args]]
+        called += [self.runtime.wheel.requirement] if self.runtime else []
         return hashlib.sha256(json.dumps(called).encode()).hexdigest()[:32]
 
     @property
     def input_shapes(self) -> str:
         return shapes_text(arg for index, arg in enumerate(self.args) if index not in self.outputs)
+
+    @property
+    def size_bytes(self) -> int:
+        """Of its code and weights, without the inputs that it is timed on."""
+        index = sum(file.size for file in self.bundle.files if file.name == TENSOR_INDEX and not self.weights)
+        inputs = (arg for number, arg in enumerate(self.args) if number not in self.outputs)
+        return self.bundle.size - index - sum(arg.size_bytes for arg in inputs)
 
     def within(self, tolerance: float | Cosine | None) -> Artifact:
         """With a workload's own tolerance, which needs no new build."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import secrets
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -38,6 +38,17 @@ class Bundle:
     @property
     def size(self) -> int:
         return sum(file.size for file in self.files)
+
+
+@dataclass(frozen=True)
+class Wheel:
+    """Files to take out of a package."""
+
+    requirement: str
+    libraries: tuple[str, ...]
+    sha256: Mapping[str, str]
+    """By architecture."""
+    licenses: tuple[str, ...] = ()
 
 
 def store_copy(folder: Path, source: Path) -> str:

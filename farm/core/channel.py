@@ -74,4 +74,7 @@ class Endpoint(Protocol):
     async def send(self, bundle: Bundle, folder: Path, rehash: bool) -> Delivery | None:
         """None where files can only be uploaded over RPC."""
 
+    async def send_runtime(self, engine: str, bundle: Bundle, folder: Path) -> Delivery | None:
+        """As `send`, for an engine's libraries."""
+
     async def close(self) -> None: ...

@@ -81,6 +81,7 @@ class Device:
     power_cycle: str | None = None
     origin: str = field(default="", compare=False)
     """`file:line` of the entry, to start error messages with."""
+    onnxruntime_dir: str | None = None
 
     @property
     def keys(self) -> tuple[str, ...]:
@@ -91,6 +92,10 @@ class Device:
     def managed(self) -> bool:
         """Whether the farm runs its own agent there."""
         return isinstance(self.address, Local | Ssh)
+
+    def own_runtime(self, engine: str) -> str | None:
+        """The folder of its own installation of an engine, which is used in place of the farm's."""
+        return self.onnxruntime_dir if engine == "onnxruntime" else None
 
     def connects_like(self, other: Device) -> bool:
         """Whether the two differ only in what needs no new connection."""

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from farm.core.errors import InputError
 from farm.core.result import Result
 from farm.core.variant import Variant
-from farm.core.workload import Schedule, Workload
+from farm.core.workload import Schedule, Usage, Workload
 
 
 @dataclass(frozen=True)
@@ -77,6 +77,8 @@ class Plan:
     """How much slower than those a job may be."""
     kept_limit_bytes: float = 0.0
     """The room for all kept artifacts. With none, this run keeps none."""
+    usage: Usage = field(default_factory=Usage)
+    engine_settings: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

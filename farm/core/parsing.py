@@ -1,22 +1,38 @@
-"""Python 3.11 can fail to build a syntax tree if another thread builds one meanwhile (CPython's gh-106905).
-
-`ast.parse` does that, and so does NumPy for each array's header. A lock would not help, since formatting any
-traceback does it too.
-"""
+"""Reading values from text."""
 
 from __future__ import annotations
 
 import contextlib
+import math
+import re
 from collections.abc import Callable
 from typing import TypeVar
 
 T = TypeVar("T")
+_UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
 _RETRIES = 5
 
 
 def despite_other_threads(parse: Callable[[], T]) -> T:
+    """Python 3.11 can fail to build a syntax tree if another thread builds one meanwhile (gh-106905).
+
+    `ast.parse` does that, and so does NumPy for each array's header. A lock would not help, since
+    formatting any traceback does it too.
+    """
     for _ in range(_RETRIES):
         with contextlib.suppress(SystemError):
             return parse()
     return parse()
+
+
+def seconds_of(text: object) -> float:
+    """A positive number, or one with a unit, as in 90s, 15m, 2h."""
+    found = re.fullmatch(r"([0-9.]+(?:e[-+]?[0-9]+)?) ?([smhd]?)", str(text).strip())
+    try:
+        value = float(found[1]) * _UNITS[found[2]] if found else math.nan
+    except ValueError:
+        value = math.nan
+    if not 0 < value <= 365 * 86400:
+        raise ValueError(f'"{text}" is no length of time; give seconds, or 90s, 15m, 2h')
+    return value

@@ -20,12 +20,38 @@ class Stopped(StrEnum):
     PROCESSES = "processes"
     INTERRUPTED = "interrupted"
     DECIDED = "decided"
+    DURATION = "duration"
 
 
 class RunState(StrEnum):
     RUNNING = "running"
     FINISHED = "finished"
     CANCELLED = "cancelled"
+
+
+FOOTPRINT = (
+    "load_seconds",
+    "first_call_seconds",
+    "peak_memory_bytes",
+    "peak_gpu_memory_bytes",
+    "artifact_bytes",
+)
+"""The fields of a result that tell what it costs besides its calls."""
+
+
+@dataclass(frozen=True)
+class Window:
+    """A stretch of a long process, with the readings that followed it."""
+
+    end_seconds: float
+    """Since the first window began."""
+    median_seconds: float
+    calls: int
+    temperature_celsius: float | None = None
+    """Of the hottest sensor."""
+    frequency_hertz: float | None = None
+    """The GPU's, or else the fastest CPU's."""
+    throttled: bool = False
 
 
 @dataclass(frozen=True)
@@ -45,6 +71,14 @@ class Process:
     energy_per_call_joules: float | None = None
     other_load_cores: float | None = None
     """How many cores other programs kept busy meanwhile."""
+    load_seconds: float | None = None
+    first_call_seconds: float | None = None
+    peak_memory_bytes: int | None = None
+    peak_gpu_memory_bytes: int | None = None
+    missed_deadlines: int | None = None
+    """Of paced calls, how many had not ended when the next was due."""
+    windows: tuple[Window, ...] = ()
+    """Of a process with a duration. Its samples are then an even selection from each."""
 
 
 @dataclass(frozen=True)
@@ -111,6 +145,21 @@ class Result:
     commit: str | None = None
     same_as: int | None = None
     """The job whose processes these are. A kept artifact that equals the new one is not timed as well."""
+    load_seconds: float | None = None
+    first_call_seconds: float | None = None
+    peak_memory_bytes: int | None = None
+    peak_gpu_memory_bytes: int | None = None
+    """These four are the medians of its processes'."""
+    artifact_bytes: int | None = None
+    engine_settings: Mapping[str, str] = field(default_factory=dict)
+    rate_hz: float | None = None
+    duration_seconds: float | None = None
+    copies: bool = False
+    batch: int | None = None
+
+    @property
+    def footprint(self) -> dict[str, float]:
+        return {name: value for name in FOOTPRINT if (value := getattr(self, name)) is not None}
 
     @property
     def variant(self) -> str:

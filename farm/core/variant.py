@@ -2,27 +2,40 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from typing import Literal
 
-from farm.core.workload import Schedule
+from farm.core.workload import Engine, Schedule
+
+_NAME = re.compile(r"([^+@]*)(?:\+([1-9][0-9]*)threads?)?(?:@(.+))?")
 
 
 @dataclass(frozen=True)
 class Variant:
     schedule: Schedule = Schedule.DEFAULT
-    engine: Literal["tvm"] = "tvm"
+    """Only TVM has others than the default."""
+    engine: Engine = Engine.TVM
     """What compiles and runs it."""
     compute: Literal["float32"] = "float32"
     """`float32` stands for the workload in the types that it has."""
     kept: str | None = None
     """The run whose kept artifact is timed, in place of a new build."""
+    threads: int | None = None
+    """In place of the device's own number. The artifact is the same for all."""
 
     @property
     def name(self) -> str:
-        return f"{self.schedule}@{self.kept}" if self.kept else str(self.schedule)
+        name = str(self.schedule if self.engine == Engine.TVM else self.engine)
+        if self.threads:
+            name += f"+{self.threads}thread{'s' * (self.threads > 1)}"
+        return f"{name}@{self.kept}" if self.kept else name
 
     @classmethod
     def named(cls, name: str) -> Variant:
-        schedule, _, kept = name.partition("@")
-        return cls(Schedule(schedule), kept=kept or None)
+        if not (parts := _NAME.fullmatch(name)):
+            raise ValueError(f"{name!r} names no variant")
+        first, threads, kept = parts[1], int(parts[2]) if parts[2] else None, parts[3]
+        if first in list(Schedule):
+            return cls(Schedule(first), kept=kept, threads=threads)
+        return cls(engine=Engine(first), kept=kept, threads=threads)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from enum import StrEnum
@@ -11,6 +13,7 @@ from typing import Literal
 from farm.core.errors import Status
 
 NETWORKS = ("resnet18", "resnet50", "resnet101", "vgg16", "mobilenet_v2")
+MODEL_SUFFIXES = (".onnx", ".pt2", ".tflite")
 
 EXPORT_TORCH = (
     "load the model in Python and run "
@@ -33,6 +36,13 @@ class Schedule(StrEnum):
     NAIVE = "naive"
     DEFAULT = "default"
     TUNED = "tuned"
+
+
+class Engine(StrEnum):
+    TVM = "tvm"
+    ONNXRUNTIME = "onnxruntime"
+    OPENVINO = "openvino"
+    LITERT = "litert"
 
 
 @dataclass(frozen=True)
@@ -142,6 +152,11 @@ class Tensor:
     shape: tuple[int, ...]
     dtype: str = "float32"
 
+    @property
+    def size_bytes(self) -> int:
+        bits = re.search("[0-9]+", self.dtype)
+        return math.prod(self.shape) * (math.ceil(int(bits[0]) / 8) if bits else 1)
+
 
 @dataclass(frozen=True)
 class Library:
@@ -209,6 +224,16 @@ class Workload:
                 found = {each.name: value for each, value in values if value not in (each.default, self.name)}
         return {name: size_text(value) for name, value in found.items()}
 
+    @property
+    def batch(self) -> int | None:
+        """How many items a call takes. In a model file, that is a dimension named `N` or after a batch."""
+        definition = self.definition
+        if isinstance(definition, Network | Conv2d):
+            return definition.batch
+        shapes = definition.shapes if isinstance(definition, ModelFile) else {}
+        named = (size for name, size in shapes.items() if name == "N" or "batch" in name.lower())
+        return next((size for size in named if isinstance(size, int)), None)
+
 
 def size_text(value: object) -> str:
     return ("x".join(map(str, value)) or "1") if isinstance(value, tuple) else str(value)
@@ -219,6 +244,30 @@ def shapes_text(tensors: Iterable[Tensor]) -> str:
 
 
 @dataclass(frozen=True)
+class Usage:
+    """How the calls are made, where that is not back to back in short processes."""
+
+    rate_hz: float | None = None
+    duration_seconds: float | None = None
+    copies: bool = False
+
+    @property
+    def parameters(self) -> dict[str, str]:
+        """They join a result's own, so that it shares no series with one that was timed in another way."""
+        found = {
+            "rate_hz": self.rate_hz and f"{self.rate_hz:g}",
+            "duration_seconds": self.duration_seconds and f"{self.duration_seconds:g}",
+            "copies": self.copies and "yes",
+        }
+        return {name: str(value) for name, value in found.items() if value}
+
+
+@dataclass(frozen=True)
 class Suite:
     workloads: tuple[Workload, ...]
     schedules: tuple[Schedule, ...] = (Schedule.DEFAULT,)
+    engines: tuple[Engine, ...] = (Engine.TVM,)
+    engine_settings: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    """By engine."""
+    threads: tuple[int, ...] = ()
+    usage: Usage = Usage()

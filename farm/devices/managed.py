@@ -22,6 +22,8 @@ from farm.devices.shell import Transport
 from farm.devices.ssh import SshTransport
 
 DEFAULT_CACHE_MB = 2048
+ENGINE_CACHE_BYTES = 256 * 1024 * 1024
+"""For each engine's versions."""
 POLL_SECONDS = 10.0
 
 
@@ -37,6 +39,7 @@ class ManagedDevice:
         self._opened = contextlib.AsyncExitStack()
         self._standby: asyncio.Task[Agent] | None = None
         self._reserving: Agent | None = None
+        self._hashed: set[str] = set()
         limit = device.env.get("FARM_DEVICE_CACHE_MB", str(DEFAULT_CACHE_MB))
         if not limit.isdecimal():
             raise InputError(f'env: FARM_DEVICE_CACHE_MB must be a whole number, not "{limit}"')
@@ -98,6 +101,16 @@ class ManagedDevice:
         return await files.deliver(
             self._console, bundle, sources, cache, self._cache_bytes, file_name(self._device), rehash
         )
+
+    async def send_runtime(self, engine: str, bundle: Bundle, folder: Path) -> Delivery:
+        """Hashed once for each connection, since that takes a small board seconds."""
+        sources = {file.name: folder / file.name for file in bundle.files}
+        cache, rehash = f"{self._installation.workdir}/engines/{engine}", bundle.digest not in self._hashed
+        delivery = await files.deliver(
+            self._console, bundle, sources, cache, ENGINE_CACHE_BYTES, file_name(self._device), rehash
+        )
+        self._hashed.add(bundle.digest)
+        return delivery
 
     async def close(self) -> None:
         self.release()

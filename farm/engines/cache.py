@@ -97,7 +97,7 @@ def key(request: BuildRequest) -> str:
         toolset.tvm_build,
         toolset.compiler_build,
     ]
-    parts.append(records.fingerprint(request))
+    parts += [records.fingerprint(request), request.settings]
     parts += [
         str((request.per_kernel, request.inner_from)),
         os.environ.get("FARM_NVCC", "") if platform["backend"] == "cuda" else "",

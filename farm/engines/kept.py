@@ -53,7 +53,7 @@ class Kept:
     format: int
     label: str
     job: tuple[str, str, str]
-    """Its device, workload and schedule."""
+    """Its device, workload and variant."""
     files: Mapping[str, str]
     """The SHA-256 of each, by name."""
     platform: Platform
@@ -172,7 +172,8 @@ def _contents(folder: Path) -> _Contents:
 
 
 def find(run_id: str, job: Job) -> Kept:
-    wanted, problem = (job.device, job.workload.name, str(job.variant.schedule)), "has no kept artifact of it"
+    wanted = (job.device, job.workload.name, replace(job.variant, kept=None).name)
+    problem = "has no kept artifact of it"
     for manifest in _run_folder(run_id).glob("*.json"):
         try:
             described = json.loads(content := manifest.read_bytes())

@@ -8,52 +8,23 @@ from importlib import metadata
 from pathlib import Path
 
 from farm.compiler import codegen, inspection, scheduling
-from farm.compiler.frontend import evaluation
 from farm.compiler.frontend.load import load
-from farm.compiler.pipeline import compile_program, refuse_impossible
+from farm.compiler.pipeline import compile_program
 from farm.compiler.program import Program
 from farm.core.artifact import KERNELS, LIBRARY, Artifact, BuildRequest, Kernel
-from farm.core.errors import BuildFailed, InputError
 from farm.core.stages import Stages
-from farm.core.workload import Library, PythonKernel, Workload
-from farm.engines import cache, versions
-from farm.workloads import case_files, snapshots, tensors
-from farm.workloads.check import check_workload
+from farm.core.workload import Library
+from farm.engines import versions
+from farm.workloads import case_files, snapshots
 from farm.workloads.tensors import Array
 
 
-def build(request: BuildRequest) -> Artifact:
-    try:
-        if request.workload.snapshot is None:
-            request = replace(request, workload=_as_it_is_now(request.workload))
-        refuse_impossible(request)
-        return cache.get_or_build(request, lambda key, folder: _build(request, key, folder))
-    except InputError as error:  # A file changed after it was checked; that ends only this job.
-        raise BuildFailed(str(error)) from None
-    except OSError as error:
-        raise BuildFailed(
-            f"cannot write to the cache ({error}); free some space, or set FARM_CACHE"
-        ) from None
-
-
-def _as_it_is_now(workload: Workload) -> Workload:
-    check_workload(workload)
-    snapshot = snapshots.take(workload)
-    if isinstance(workload.definition, PythonKernel | Library):
-        snapshot = evaluation.added_to(snapshot, workload)
-    return replace(workload, snapshot=snapshot)
-
-
-def _build(request: BuildRequest, key: str, folder: Path) -> Artifact:
+def make(request: BuildRequest, key: str, folder: Path) -> Artifact:
     stages = Stages()
     definition = request.workload.definition
     # The cache clears the folder if this process is killed.
     program = load(request.workload, stages, room=folder, inner_from=request.inner_from)
-    if program.case.reference and tensors.has_nan(program.case.expected):
-        raise BuildFailed(
-            f"its reference ({program.case.reference.source}) gives NaN on these inputs, so no output "
-            "could be verified; an ONNX workload takes real ones as `inputs: FILE.npz`"
-        )
+    program.case.refuse_nan()
     kernels: tuple[Kernel, ...]
     weights: tuple[Array, ...]
     if isinstance(definition, Library):
@@ -91,8 +62,8 @@ def _build(request: BuildRequest, key: str, folder: Path) -> Artifact:
 
 
 def _with_sizes(artifact: Artifact, program: Program, weights: tuple[Array, ...]) -> Artifact:
-    held = [*map(tensors.size_bytes, program.case.args), *(array.nbytes for array in weights)]
-    by_kernel = [[tensors.size_bytes(arg) for arg in kernel.args] for kernel in artifact.kernels]
+    held = [*(arg.size_bytes for arg in program.case.args), *(array.nbytes for array in weights)]
+    by_kernel = [[arg.size_bytes for arg in kernel.args] for kernel in artifact.kernels]
     flops = inspection.graph_flops(program.mod) if program.mod is not None else 0
     return replace(
         artifact,

@@ -18,9 +18,12 @@ from farm.core.errors import BuildFailed
 PACKAGE = Path(__file__).parent.parent
 COMPILER_SOURCES = (
     "compiler/**/*.py",
-    "workloads/*.py",
+    "workloads/**/*.py",
+    "engines/build.py",
+    "engines/runtimes/*.py",
     "engines/tvm.py",
     "core/artifact.py",
+    "toolchain/engines.py",
     "toolchain/zig.py",
 )
 _HELPERS = ("numpy", "onnx", "onnxruntime", "ziglang", "torch", "onnxscript", "ai-edge-litert")
@@ -35,7 +38,10 @@ class Toolset:
 
 
 def on_disk() -> Toolset:
-    files = [*_matching(PACKAGE, COMPILER_SOURCES), *_matching(_tvm_package(), ["**/*.py"])]
+    files = [
+        *_matching(PACKAGE, [*COMPILER_SOURCES, "toolchain/native/engines/*"]),
+        *_matching(_tvm_package(), ["**/*.py"]),
+    ]
     return Toolset(tvm_build(), _hash(files, *map(_version, _HELPERS)))
 
 

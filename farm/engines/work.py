@@ -63,7 +63,7 @@ def _evaluate(workload: Workload, surroundings: Surroundings) -> Snapshot:
 
 
 def _build(request: BuildRequest) -> Artifact:
-    from farm.engines.tvm import build
+    from farm.engines.build import build
 
     return build(request)
 

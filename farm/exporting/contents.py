@@ -18,7 +18,7 @@ from farm.core.device import Backend
 from farm.core.errors import FarmError
 from farm.core.platform import Platform
 from farm.measure.verify import Array, small_scale
-from farm.toolchain import plugins, runtime, wheels, zig
+from farm.toolchain import engines, plugins, runtime, wheels, zig
 
 SOURCES = zig.NATIVE / "export"
 
@@ -39,6 +39,8 @@ class Subject:
     threads: int | None = None
     cores: tuple[int, ...] = ()
     variables: Mapping[str, str] = field(default_factory=dict)
+    own_engine: bool = False
+    """Whether its engine's libraries are the device's own, which the farm does not have."""
 
 
 def write(subject: Subject, folder: Path) -> tuple[str, ...]:
@@ -48,6 +50,7 @@ def write(subject: Subject, folder: Path) -> tuple[str, ...]:
         if file_sha256(_copy(artifact.folder / file.name, folder / "model" / file.name)) != file.sha256:
             raise FarmError(f"{artifact.folder / file.name} has changed since it was built; export again")
     libraries, warnings = _add_runtime(subject.platform, folder / "lib")
+    warnings += _add_engine(subject, folder)
     expected = _add_expected(artifact, folder / "expected")
     settings = (" ".join(" ".join(map(str, words)).splitlines()) for words in _settings(subject, libraries))
     (folder / "model/model.txt").write_text("".join(f"{line}\n" for line in (*settings, *expected)))
@@ -84,6 +87,9 @@ def _settings(subject: Subject, libraries: Sequence[str]) -> Iterator[tuple[obje
     variables = {"TVM_BIND_THREADS": "0", **subject.variables}
     yield from (("variable", f"{name}={value}") for name, value in variables.items())
     yield from (("library", name) for name in libraries)
+    if artifact.runtime:
+        yield "engine", artifact.runtime.engine
+        yield "pins_threads", int(artifact.runtime.pins_threads)
     if any(file.name == TENSOR_INDEX for file in artifact.bundle.files):
         yield "tensors", "model"
     for index, tensor in enumerate(artifact.args):
@@ -121,6 +127,21 @@ def _add_runtime(platform: Platform, folder: Path) -> tuple[Sequence[str], tuple
         f"TVM publishes no runtime for {platform.arch}: copy {', '.join(names)} of your own build into lib/"
     )
     return names, (todo,)
+
+
+def _add_engine(subject: Subject, folder: Path) -> tuple[str, ...]:
+    if (needed := subject.artifact.runtime) is None:
+        return ()
+    place = Path("lib", needed.engine)
+    (folder / place).mkdir()
+    if subject.own_engine:
+        return (f"it runs on the device's own {needed.engine}: copy those libraries into {place}/",)
+    found = engines.libraries(needed)
+    for file in found.bundle.files:
+        _copy(found.folder / file.name, folder / place / file.name)
+    for path in found.licenses:
+        _copy(path, folder / "licenses" / needed.engine / path.name)
+    return ()
 
 
 def _run_program(arch: str) -> Path:

@@ -13,6 +13,7 @@ from farm.devices.telemetry import too_hot
 from farm.hosting.device_group import DeviceGroup
 from farm.hosting.lease import Lease
 from farm.leasing.client import Address
+from farm.toolchain import engines
 
 COOLING_POLL_SECONDS = 1.0
 ENDING_SECONDS = 10.0
@@ -30,6 +31,8 @@ class Staged:
     cooled_seconds: float
     back_to_back: bool
     """Whether nothing came between the holder's last lease and this one."""
+    runtime: Delivery | None = None
+    """Of the artifact's engine, where the farm sends it."""
 
 
 class Claims:
@@ -65,6 +68,7 @@ class Claims:
         return await asyncio.shield(lease.ended)
 
     async def _acquire(self, claim_id: str, claim: Claim) -> Staged:
+        libraries = await self._libraries(claim)  # Before the lease, which a download should not hold.
         gateway, lease, back_to_back = await self._group.request(claim, self._token)
         self._leases[claim_id] = lease
         # The Coordinator that would end it may have died.
@@ -72,11 +76,14 @@ class Claims:
         lease.ended.add_done_callback(lambda _: forget(FORGET_SECONDS, self._leases.pop, claim_id, None))
         monitor = self._group.monitors[claim.device]
         waited = cooled = 0.0
+        runtime: Delivery | None = None
 
         async def prepare(endpoint: Endpoint) -> Delivery | None:
-            nonlocal waited, cooled
+            nonlocal waited, cooled, runtime
             waited = time.monotonic() - lease.since
             delivery = await endpoint.send(claim.artifact.bundle, claim.artifact.folder, claim.rehash)
+            if libraries and (needed := claim.artifact.runtime):
+                runtime = await endpoint.send_runtime(needed.engine, libraries.bundle, libraries.folder)
             start = time.monotonic()
             while cooled < claim.cool_down_seconds and monitor.telemetry and too_hot(monitor.telemetry):
                 await asyncio.sleep(min(COOLING_POLL_SECONDS, claim.cool_down_seconds - cooled))
@@ -86,4 +93,12 @@ class Claims:
 
         delivery = await lease.claim(prepare, claim.more)
         intruded = not monitor.device.managed and waited > BACK_TO_BACK_SECONDS
-        return Staged(gateway, lease.ticket, delivery, cooled, back_to_back and not (intruded or cooled))
+        return Staged(
+            gateway, lease.ticket, delivery, cooled, back_to_back and not (intruded or cooled), runtime
+        )
+
+    async def _libraries(self, claim: Claim) -> engines.Libraries | None:
+        needed, monitor = claim.artifact.runtime, self._group.monitors.get(claim.device)
+        if needed is None or (monitor and monitor.device.own_runtime(needed.engine)):
+            return None
+        return await asyncio.to_thread(engines.libraries, needed)

@@ -10,9 +10,11 @@ from pathlib import Path
 
 from farm.core import folders
 from farm.core.artifact import Artifact, BuildRequest, Reuse
+from farm.core.device import Backend, Device
+from farm.core.errors import Unsupported
 from farm.core.job import Job, Plan
 from farm.core.platform import Facts
-from farm.core.workload import Schedule
+from farm.core.workload import Engine, Schedule
 from farm.engines import kept
 from farm.jobs.job_state import JobState
 from farm.jobs.session import Deployment, DeviceSession
@@ -36,14 +38,17 @@ class Deployer:
         self._builds: dict[int, _Build] = {}
         self._held = contextlib.ExitStack()
 
-    def start_build(self, job: Job, facts: Facts) -> None:
-        if job.variant.kept:
+    def start_build(self, job: Job, device: Device, facts: Facts) -> None:
+        if job.variant.kept or self._refusal(job, device):
             return
-        options = self._plan.options
+        options, variant = self._plan.options, replace(job.variant, threads=None)
+        settings = self._plan.engine_settings.get(variant.engine, {})
         records = folders.records() if job.variant.schedule is Schedule.TUNED else None
         reuse = Reuse.NEVER if options.rebuild else Reuse.UNTOUCHED
-        request = BuildRequest(job.workload, job.variant, facts.platform, records=records, reuse=reuse)
-        key = repr((job.workload.definition, job.workload.snapshot, job.variant, facts.platform))
+        request = BuildRequest(
+            job.workload, variant, facts.platform, records=records, reuse=reuse, settings=settings
+        )
+        key = repr((job.workload.definition, job.workload.snapshot, variant, facts.platform))
         shared = key in self._tasks
         if not shared:
             self._tasks[key] = asyncio.create_task(
@@ -53,6 +58,8 @@ class Deployer:
 
     async def deploy(self, session: DeviceSession, state: JobState) -> None:
         job, state.facts = state.job, session.facts
+        if refusal := self._refusal(job, session.device):
+            raise Unsupported(refusal)
         session.activity = (
             f"{'loading' if job.variant.kept else 'compiling'} {job.workload.name} ({job.schedule})"
         )
@@ -82,6 +89,23 @@ class Deployer:
         if self._plan.kept_limit_bytes:
             with contextlib.suppress(OSError):  # Nothing was kept, or the results say why not.
                 await asyncio.to_thread(kept.prune, self._plan.kept_limit_bytes, self._run_id)
+
+    def _refusal(self, job: Job, device: Device) -> str | None:
+        """What the device's entry rules out, which no build knows."""
+        engine, usage = job.variant.engine, self._plan.usage
+        needs_agent = {
+            str(engine): engine != Engine.TVM,
+            "--threads": job.variant.threads,
+            "--rate": usage.rate_hz,
+            "--copies": usage.copies and device.backend is not Backend.CPU,
+        }
+        if not device.managed and (asked := [name for name, needed in needs_agent.items() if needed]):
+            return f"{asked[0]} needs the farm's own agent, so reach the device with `ssh`"
+        if engine == Engine.ONNXRUNTIME and device.backend is Backend.CUDA and not device.onnxruntime_dir:
+            return (
+                "onnxruntime's GPU providers come from the device's own installation; set `onnxruntime_dir`"
+            )
+        return None
 
     async def _keep(self, session: DeviceSession, job: Job, deployment: Deployment) -> None:
         # What is kept can never be built again, so the cache's files are not taken on trust.

@@ -25,7 +25,7 @@ GROUP_SIZE = 8
 
 
 def groups(jobs: Sequence[Job]) -> Iterator[list[Job]]:
-    """A workload's schedules always stay together."""
+    """A workload's variants always stay together."""
     group: list[Job] = []
     for _, variants in itertools.groupby(jobs, lambda job: job.workload.name):
         together = list(variants)
@@ -64,7 +64,7 @@ class Execution:
         missing = sorted((job for job in plan.jobs if job.number not in numbers), key=_device)
         for device, its_jobs in itertools.groupby(missing, _device):
             self._by_device[device] = [
-                [JobState(job, plan.options, Provenance.of(job, plan), number) for job in group]
+                [JobState(job, plan.options, Provenance.of(job, plan), number, plan.usage) for job in group]
                 for number, group in enumerate(groups(list(its_jobs)), first_group)
             ]
             self._open |= {t.job.number: t for group in self._by_device[device] for t in group}
@@ -104,7 +104,7 @@ class Execution:
                     state.device = self._workers.device(name)
                 facts = await session.ready()
                 for state in everything:
-                    self._deployer.start_build(state.job, facts)
+                    self._deployer.start_build(state.job, session.device, facts)
                 for group in states:
                     for state in group:
                         await self._deploy(session, state)

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import statistics
 import time
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from farm.core.artifact import Artifact
-from farm.core.device import Device
+from farm.core.device import Backend, Device
 from farm.core.errors import Status
 from farm.core.job import Job, RunOptions
 from farm.core.platform import Facts
-from farm.core.result import Process, Result, Stopped
+from farm.core.result import FOOTPRINT, Process, Result, Stopped
+from farm.core.workload import Engine, Usage
 from farm.engines.kept import Provenance
 from farm.jobs.rotation import Side
 from farm.jobs.session import Deployment
@@ -31,6 +35,7 @@ class JobState:
     options: RunOptions
     provenance: Provenance
     group: int = 0
+    usage: Usage = field(default_factory=Usage)
     device: Device | None = None
     facts: Facts | None = None
     side: Side | None = None
@@ -50,8 +55,10 @@ class JobState:
 
     @property
     def processes(self) -> list[Process]:
-        """Without the first few that were throttled."""
+        """Without the first few that were throttled, unless throttling is what a duration is to show."""
         taken = self._taken()
+        if self.usage.duration_seconds:
+            return taken
         retaken = [process for process in taken if _throttled(process)][:MAX_RETAKES]
         return [process for process in taken if not any(process is other for other in retaken)]
 
@@ -60,10 +67,13 @@ class JobState:
         result = replace(
             self._described(Status.OK),
             processes=tuple(self.processes),
-            stopped=stopped,
+            stopped=Stopped.DURATION
+            if self.usage.duration_seconds and stopped is Stopped.PROCESSES
+            else stopped,
             verified=bool(errors),
             max_abs_error=max(errors, default=None),
             accuracy=next(filter(None, (o.measured.accuracy for o in self._outcomes())), None),
+            **_median_footprint(self.processes),
         )
         return replace(result, warnings=result.warnings + timing_warnings(result))
 
@@ -72,7 +82,7 @@ class JobState:
 
     def same_as(self, other: Result) -> Result:
         """For a kept artifact that equals the one that `other` timed."""
-        timing = ("error", "processes", "stopped", "verified", "max_abs_error", "accuracy")
+        timing = ("error", "processes", "stopped", "verified", "max_abs_error", "accuracy", *FOOTPRINT)
         return replace(
             self._described(other.status),
             same_as=other.job,
@@ -96,8 +106,19 @@ class JobState:
         sampling = self.options.sampling
         brief = self.compared and self.rounds >= sampling.min_processes
         return TimingTask(
-            estimate, flush if sampling.cold_cache else 0, sampling_seconds=BRIEF_SECONDS if brief else None
+            estimate,
+            flush if sampling.cold_cache else 0,
+            sampling_seconds=BRIEF_SECONDS if brief else None,
+            threads=self._threads(),
+            usage=self.usage,
         )
+
+    def _threads(self) -> int | None:
+        """Where its processes keep to that many cores. TVM's own threads are pinned to those anyway."""
+        variant, facts = self.job.variant, self.facts
+        if variant.threads or variant.engine == Engine.TVM or facts is None:
+            return variant.threads
+        return facts.threads if facts.platform.backend is Backend.CPU else None
 
     def _described(self, status: Status) -> Result:
         job, device, facts = self.job, self.device, self.facts
@@ -109,13 +130,17 @@ class JobState:
             job.schedule,
             status,
             group=self.group,
-            engine=job.variant.engine,
+            engine=str(job.variant.engine),
             compute=job.variant.compute,
             cold_cache=self.options.sampling.cold_cache,
             retaken=len(self._taken()) - len(self.processes),
             cooled_seconds=self.side.cooled_seconds if self.side else 0.0,
             workload_digest=self.provenance.workload_digest,
-            parameters=self.provenance.parameters,
+            parameters={**self.provenance.parameters, **self.usage.parameters},
+            rate_hz=self.usage.rate_hz,
+            duration_seconds=self.usage.duration_seconds,
+            copies=self.usage.copies,
+            batch=job.workload.batch,
             evaluation_digest=self.provenance.evaluation_digest,
             commit=self.provenance.commit,
             bytes_sent=sum(outcome.bytes_sent for outcome in self._outcomes()),
@@ -129,20 +154,23 @@ class JobState:
                 backend=facts.platform.backend,
                 target=facts.platform.target,
                 model=facts.model,
-                threads=facts.threads,
-                cores=facts.cores,
+                threads=job.variant.threads or facts.threads,
+                cores=facts.cores[: job.variant.threads],
                 niceness=facts.niceness,
                 cpu_opencl=bool(facts.platform.gpu and facts.platform.gpu.is_cpu),
-                warnings=facts.warnings,
+                warnings=facts.warnings + _too_many(job.variant.threads, facts),
             )
         if artifact:
+            loaded = next((outcome.measured.engine_version for outcome in self._outcomes()), None)
             result = replace(
                 result,
                 reference=artifact.reference.source if artifact.reference else None,
                 flops=artifact.flops,
                 rules=tuple(sorted({kernel.rule for kernel in artifact.kernels})),
                 tvm_build=artifact.tvm_build,
-                engine_version=artifact.engine_version,
+                engine_version=loaded or artifact.engine_version,
+                engine_settings=artifact.settings,
+                artifact_bytes=artifact.size_bytes,
                 compiler_build=artifact.compiler_build,
                 artifact=artifact.digest,
                 input_shapes=artifact.input_shapes,
@@ -151,6 +179,18 @@ class JobState:
                 warnings=result.warnings + artifact.warnings + self.warnings,
             )
         return result
+
+
+def _median_footprint(processes: Sequence[Process]) -> dict[str, Any]:
+    found = {name: [getattr(process, name, None) for process in processes] for name in FOOTPRINT}
+    known = {name: [value for value in values if value is not None] for name, values in found.items()}
+    return {name: statistics.median_high(values) for name, values in known.items() if values}
+
+
+def _too_many(threads: int | None, facts: Facts) -> tuple[str, ...]:
+    if threads and 0 < len(facts.cores) < threads:
+        return (f"its {threads} threads share {len(facts.cores)} of the device's cores; see `cores`",)
+    return ()
 
 
 def _throttled(process: Process) -> bool:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import gc
+from dataclasses import replace
 
-from farm.core.artifact import LIBRARY, Artifact
-from farm.core.errors import WrongResult
-from farm.measure import session
+from farm.core.artifact import Artifact
+from farm.core.errors import Unsupported, WrongResult
+from farm.measure import as_used, session
 from farm.measure.profile import profile
 from farm.measure.sample import Poll, sample
 from farm.measure.tasks import Measured, Place, SessionFailed, Task, TimingTask
@@ -16,8 +17,8 @@ def perform(place: Place, artifact: Artifact, task: Task, poll: Poll) -> Measure
     failure: Exception
     try:
         return _perform(place, artifact, task, poll)
-    except WrongResult as error:
-        failure = WrongResult(str(error))
+    except (WrongResult, Unsupported) as error:
+        failure = type(error)(str(error))
     except Exception as error:
         failure = SessionFailed(_cause(error))
     # A process has 32 RPC sessions, and a traceback's frames would keep this one's slot.
@@ -26,9 +27,13 @@ def perform(place: Place, artifact: Artifact, task: Task, poll: Poll) -> Measure
 
 
 def _perform(place: Place, artifact: Artifact, task: Task, poll: Poll) -> Measured:
-    library = task.library if isinstance(task, TimingTask) else LIBRARY
-    with session.loaded(place, artifact, library) as program:
-        return sample(program, task, poll) if isinstance(task, TimingTask) else profile(program)
+    if not isinstance(task, TimingTask):
+        with session.loaded(place, artifact) as program:
+            return profile(program)
+    with session.loaded(place, artifact, task.library, task.threads) as program:
+        measured = (as_used.sample if as_used.applies(task.usage, program) else sample)(program, task, poll)
+        process = measured.process and program.meter.added_to(measured.process)
+        return replace(measured, process=process, engine_version=program.engine_version)
 
 
 def _cause(error: Exception) -> str:

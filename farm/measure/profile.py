@@ -21,7 +21,7 @@ KERNEL_SECONDS = 0.01
 
 
 def profile(program: Loaded) -> Measured:
-    program.call()
+    program.first_call()
     program.retire_outputs()
     error = program.verify()
     program.pin_threads()

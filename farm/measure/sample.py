@@ -47,22 +47,22 @@ def sample(program: Loaded, task: TimingTask, poll: Poll) -> Measured:
     if estimate is not None and estimate >= SLOW_SECONDS:
         # An earlier process verified its first call. The timer's own warm-up saves a slow one here.
         program.pin_threads(before_any_call=True)
-        return _verified(program, _observed(program, 1, 1, task, poll))
-    first = program.call()
+        return verified(program, _observed(program, 1, 1, task, poll))
+    first = program.first_call()
     program.retire_outputs()
     program.pin_threads()
     program.pin_lone_thread(task.core)
     if estimate is not None:
         program.record()
-        _warm_up(program, estimate)
+        warm_up(program, estimate)
         plan = batches(
             estimate, task.sampling_seconds or SAMPLING_SECONDS, bool(task.cold_cache_bytes), program.on_gpu
         )
-        return _verified(program, _observed(program, *plan, task, poll))
+        return verified(program, _observed(program, *plan, task, poll))
     error = program.verify()
     accuracy = None if task.batches else program.accuracy()
     if process := _first_process(program, task, poll, first):
-        return replace(_verified(program, process, error), accuracy=accuracy)
+        return replace(verified(program, process, error), accuracy=accuracy)
     return Measured(first, None, error, program.bytes_uploaded, accuracy=accuracy)
 
 
@@ -81,12 +81,12 @@ def _first_process(
     program.record()
     # The first call also starts threads and, on a GPU, compiles kernels.
     estimate = min(program.time(1, 3 if first_call_seconds < SAMPLING_SECONDS / 4 else 1))
-    estimate = _warm_up(program, estimate)
+    estimate = warm_up(program, estimate)
     plan = batches(estimate, cold=bool(task.cold_cache_bytes), on_gpu=program.on_gpu)
     return _observed(program, *plan, task, poll)
 
 
-def _warm_up(program: Loaded, call_seconds: float) -> float:
+def warm_up(program: Loaded, call_seconds: float) -> float:
     """Keeps a GPU busy, and returns what a call takes by then, without the wait that a lone call includes."""
     end = time.monotonic() + GPU_WARM_UP_SECONDS
     while program.on_gpu and call_seconds < SLOW_SECONDS and time.monotonic() < end:
@@ -94,30 +94,36 @@ def _warm_up(program: Loaded, call_seconds: float) -> float:
     return call_seconds
 
 
-def _verified(program: Loaded, process: Process, first_error: float | None = None) -> Measured:
+def verified(program: Loaded, process: Process, first_error: float | None = None) -> Measured:
     seconds = statistics.median(process.samples_seconds)
     errors = [error for error in (first_error, program.verify_after_timing(seconds)) if error is not None]
     return Measured(seconds, process, max(errors, default=None), program.bytes_uploaded, core=program.core)
 
 
 def _observed(program: Loaded, calls: int, samples: int, task: TimingTask, poll: Poll) -> Process:
-    """Telemetry is read just before and after the samples, never during them."""
+    def take() -> Process:
+        return Process(program.time(calls, samples, task.cold_cache_bytes), calls)
+
+    return observed(program, take, poll, None if task.cold_cache_bytes else calls * samples + 1)
+
+
+def observed(program: Loaded, take: Callable[[], Process], poll: Poll, all_calls: int | None) -> Process:
+    """Telemetry is read just before and after the samples. `all_calls` are those that share the energy."""
     before, used_before = poll(True), program.cpu_seconds()
-    seconds = program.time(calls, samples, task.cold_cache_bytes)
+    process = take()
     after, used_after = poll(False), program.cpu_seconds()
     if before and after and (after.overcurrent_events or 0) > (before.overcurrent_events or 0):
         after = replace(after, throttled=True, throttle_reasons=(*after.throttle_reasons, "over-current"))
     if before is None or after is None or used_before is None or used_after is None:
-        return Process(seconds, calls, before=before, after=after)
-    energy = None if task.cold_cache_bytes else energy_between(before, after)
+        return replace(process, before=before, after=after)
+    energy = energy_between(before, after)
     # A counter moves in steps, and also counts the polls, so a short window says nothing.
-    long_enough = sum(seconds) * calls >= SAMPLING_SECONDS / 2
-    return Process(
-        seconds,
-        calls,
+    long_enough = sum(process.samples_seconds) * process.calls_per_sample >= SAMPLING_SECONDS / 2
+    return replace(
+        process,
         before=before,
         after=after,
-        energy_per_call_joules=energy / (calls * samples + 1) if energy and long_enough else None,
+        energy_per_call_joules=energy / all_calls if energy and all_calls and long_enough else None,
         other_load_cores=_other_load(before, after, used_after - used_before) if long_enough else None,
     )
 

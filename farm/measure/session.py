@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import re
 import struct
 import time
 from collections.abc import Iterator, Sequence
@@ -17,16 +18,19 @@ from tvm.runtime.vm import VirtualMachine
 from farm.core.artifact import EXPECTED, KERNELS, LIBRARY, TENSOR_INDEX, Artifact
 from farm.core.bundle import file_sha256
 from farm.core.device import Backend
-from farm.core.errors import ArtifactLost, WrongResult
+from farm.core.errors import ArtifactLost, Unsupported, WrongResult
 from farm.core.parsing import despite_other_threads
 from farm.core.result import Accuracy
 from farm.core.workload import Tensor
 from farm.measure.accuracy import accuracy
 from farm.measure.arguments import Arguments
+from farm.measure.footprint import FootprintMeter
 from farm.measure.tasks import Place
 from farm.measure.verify import Array, verify
 
+_REPLAY = "farm.replay.cuda"
 _ROOM_FOR_A_CALL = 1.5
+_ROOM_FOR_MORE_CALLS = 5
 
 
 def close(remote: Any) -> None:
@@ -36,11 +40,13 @@ def close(remote: Any) -> None:
 
 
 @contextlib.contextmanager
-def loaded(place: Place, artifact: Artifact, library: str = LIBRARY) -> Iterator[Loaded]:
+def loaded(
+    place: Place, artifact: Artifact, library: str = LIBRARY, threads: int | None = None
+) -> Iterator[Loaded]:
     remote = rpc.connect(place.host, place.port, place.ticket, session_timeout=place.seconds)
     program = None
     try:
-        program = Loaded(remote, place, artifact, library)
+        program = Loaded(remote, place, artifact, library, threads)
         yield program
     finally:
         close(remote)
@@ -50,7 +56,14 @@ def loaded(place: Place, artifact: Artifact, library: str = LIBRARY) -> Iterator
 
 
 class Loaded:
-    def __init__(self, remote: Any, place: Place, artifact: Artifact, library: str = LIBRARY) -> None:
+    def __init__(
+        self,
+        remote: Any,
+        place: Place,
+        artifact: Artifact,
+        library: str = LIBRARY,
+        threads: int | None = None,
+    ) -> None:
         self.artifact = artifact
         self.deadline = time.monotonic() + place.seconds
         self.bytes_uploaded = 0
@@ -65,30 +78,35 @@ class Loaded:
         self._has_agent = place.folder is not None
         self._on_cpu = place.backend is Backend.CPU
         self._backend = place.backend
+        self._place = (self._device.dlpack_device_type() % rpc.base.RPC_SESS_MASK, place.index)
+        self._confined = threads is not None
+        self.engine_version = ""
+        self.meter = FootprintMeter(artifact, place.backend, self._global, self._has_agent)
         folder = self._folder = place.folder or self._upload()
-        self._library = remote.load_module(f"{folder}/{library}")
-        device_type = self._device.dlpack_device_type() % rpc.base.RPC_SESS_MASK
-        if any(file.name == TENSOR_INDEX for file in artifact.bundle.files):
-            self._global("vm.builtin.tensor_cache.load")(folder, device_type, place.index)
+        if threads:
+            self._global("farm.use_threads")(threads)
+        with self.meter.loading():
+            self._library = remote.load_module(f"{folder}/{library}")
+            if any(file.name == TENSOR_INDEX for file in artifact.bundle.files):
+                self._global("vm.builtin.tensor_cache.load")(folder, *self._place)
         self._arguments = Arguments(artifact, self._device, self._global, self._has_agent, self._on_cpu)
-        if artifact.kind == "function":
-            self._module, self._function, self._passed = (
-                self._library,
-                artifact.entry,
-                self._arguments.tensors,
-            )
-            return
-        self._vm = VirtualMachine(self._library, self._device)
-        self._set_inputs()
-        self._module, self._function, self._passed = self._vm.module, "invoke_stateful", [artifact.entry]
+        self._module, self._function, self._passed = self._library, artifact.entry, self._arguments.tensors
+        with self.meter.loading(new_peak=True):
+            if artifact.runtime:
+                self._open_engine(artifact.runtime.engine, place.runtime_folder)
+            if artifact.kind == "model":
+                self._vm = VirtualMachine(self._library, self._device)
+                self._set_inputs()
+                self._module, self._function = self._vm.module, "invoke_stateful"
+                self._passed = [artifact.entry]
 
-    def call(self) -> float:
-        """One call, and roughly how long it took."""
-        function = self._kept["entry"] = self._module[self._function]
-        start = time.monotonic()
-        function(*self._passed)
-        self._device.sync()
-        return time.monotonic() - start
+    def first_call(self) -> float:
+        """How long it took."""
+        seconds = self._call()
+        if self.artifact.runtime and self.deadline - time.monotonic() > _ROOM_FOR_MORE_CALLS * seconds:
+            self._call()  # A runtime may plan its memory from the first call, and take it in the second.
+        self.meter.note_first_call(seconds)
+        return seconds
 
     def verify(self) -> float | None:
         """Check the last call: what it gave, and what else it wrote. None where there is no reference."""
@@ -137,7 +155,7 @@ class Loaded:
                 if self.deadline - time.monotonic() > _ROOM_FOR_A_CALL * call_seconds:
                     self._arguments.reset()
                     self._set_inputs()
-                    self.call()
+                    self._call()
                 elif self.artifact.updated:  # The timed calls have piled up in it.
                     return None
             return self.verify()
@@ -148,15 +166,28 @@ class Loaded:
         """By the device's clock, after one more call to warm up, synchronising after each sample."""
         if self.replays:
             # Without a module, TVM's timer takes a global function. Its Python wrapper cannot ask for that.
-            place = (self._device.dlpack_device_type() % rpc.base.RPC_SESS_MASK, self._device.index)
             rest = (calls, samples, 0, 100, 0, 1, flush_bytes, "")
-            timer = self._global("runtime.RPCTimeEvaluator")(None, "farm.replay.cuda", *place, *rest)
+            timer = self._global("runtime.RPCTimeEvaluator")(None, _REPLAY, *self._place, *rest)
             self._kept[object()] = timer
             return struct.unpack(f"{samples}d", timer())
         timer = self._kept[object()] = self._module.time_evaluator(
             self._function, self._device, number=calls, repeat=samples, cache_flush_bytes=flush_bytes
         )
         return tuple(timer(*self._passed).results)
+
+    def time_on_host(self, calls: int, period_seconds: float = 0.0) -> tuple[Sequence[float], int]:
+        """Each call's time as an application sees it, and how many ran into the next period."""
+        if self.replays:
+            return self._host_timer(None, _REPLAY, period_seconds, calls, [])
+        return self._host_timer(self._module, self._function, period_seconds, calls, self._passed)
+
+    def copy_each_call(self) -> None:
+        """From here on, `time_on_host` sends the inputs to the GPU and fetches the outputs."""
+        outputs = self._kept[object()] = self._output_tensors()
+        inputs = [each for n, each in enumerate(self._arguments.tensors) if n not in self.artifact.outputs]
+        for tensors, is_input in ((inputs, True), (outputs, False)):
+            for tensor in tensors:
+                self._global("farm.copy_each_call")(tensor, is_input)
 
     def time_kernel(self, name: str, args: Sequence[Tensor], calls: int, samples: int) -> tuple[float, ...]:
         if self.artifact.kind == "model" and KERNELS not in self._kept:
@@ -180,14 +211,15 @@ class Loaded:
 
     def pin_threads(self, before_any_call: bool = False) -> None:
         """Not for a GPU: the launching threads of a machine's GPUs would all spin on its first core."""
-        if self._has_agent and self._on_cpu:
-            if before_any_call:
+        runtime = self.artifact.runtime
+        if self._has_agent and self._on_cpu and not (runtime and runtime.pins_threads):
+            if before_any_call and not runtime:
                 self._global("farm.start_threads")()
             self._global("farm.pin_threads")()
 
     def pin_lone_thread(self, core: int | None) -> None:
         """After a call, which shows whether the program has one thread. Without a `core`, where it is."""
-        if self._has_agent and self._on_cpu:
+        if self._has_agent and self._on_cpu and not self._confined:
             pinned = int(self._global("farm.pin_lone_thread")(-1 if core is None else core))
             self.core = None if pinned < 0 else pinned
 
@@ -198,6 +230,33 @@ class Loaded:
         if name not in self._kept:
             self._kept[name] = self._remote.get_function(name)
         return self._kept[name]
+
+    def _call(self) -> float:
+        function = self._kept["entry"] = self._module[self._function]
+        if self._has_agent:
+            return self._host_timer(self._module, self._function, 0.0, 1, self._passed)[0][0]
+        start = time.monotonic()
+        function(*self._passed)
+        self._device.sync()
+        return time.monotonic() - start
+
+    def _host_timer(
+        self, module: Any, name: str, period_seconds: float, calls: int, passed: Sequence[Any]
+    ) -> tuple[Sequence[float], int]:
+        packed = self._global("farm.host_timer")(module, name, *self._place, period_seconds, calls, *passed)
+        *seconds, missed = struct.unpack(f"{calls + 1}d", packed)
+        return seconds, int(missed)
+
+    def _open_engine(self, engine: str, libraries: str | None) -> None:
+        opener, version = self._kept["engine"] = self._library["open"], self._library["version"]
+        if refusal := " ".join(str(opener(self._folder, libraries)).replace(f"{self._folder}/", "").split()):
+            too_old = re.search(r"version `(GLIBC\w*_[0-9.]+)' not found", refusal)
+            raise Unsupported(
+                f"{engine} needs {too_old[1]}, which this device's system is too old to have"
+                if too_old
+                else f"{engine} cannot load it: {refusal}"
+            )
+        self.engine_version = str(version())
 
     def _upload(self) -> str:
         for file in self.artifact.bundle.files:

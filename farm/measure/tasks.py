@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from farm.core.artifact import LIBRARY, Kernel
 from farm.core.device import Backend
 from farm.core.result import Accuracy, Process
+from farm.core.workload import Usage
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,8 @@ class Place:
     index: int
     folder: str | None
     """Where the artifact's files are on the device, or None if they must be uploaded over RPC."""
+    runtime_folder: str | None = None
+    """Where the libraries of the artifact's engine are on the device."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,9 @@ class TimingTask:
     core: int | None = None
     """Where a program of one thread runs. The cores of a shared machine differ in speed from moment to
     moment, so the processes of a round all take the first one's."""
+    threads: int | None = None
+    """Use this many, on as many of the device's cores."""
+    usage: Usage = field(default_factory=Usage)
 
 
 @dataclass(frozen=True)
@@ -67,6 +73,8 @@ class Measured:
     kernels: tuple[KernelTime, ...] = ()
     accuracy: Accuracy | None = None
     core: int | None = None
+    engine_version: str = ""
+    """As an engine's own library gives it."""
 
 
 class SessionFailed(Exception):

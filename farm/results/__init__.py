@@ -19,6 +19,7 @@ from farm.results.figures import Timing, timing
 from farm.results.gate import Gate, GateOutcome, judge
 from farm.results.json_forms import comparison_json, history_json, run_json, runs_json, status_json
 from farm.results.metrics import metrics_text
+from farm.results.ranking import Choice, Ranking, rankings
 from farm.results.report import write_report
 from farm.results.report.page import html_report, templates
 from farm.results.series import Point, Series
@@ -26,12 +27,14 @@ from farm.results.stopping import leaving, should_stop
 from farm.results.store import RunSummary, Store, new_run_id
 
 __all__ = [
+    "Choice",
     "Comparison",
     "Difference",
     "Gate",
     "GateOutcome",
     "Pair",
     "Point",
+    "Ranking",
     "RunSummary",
     "Series",
     "Skipped",
@@ -50,6 +53,7 @@ __all__ = [
     "marks",
     "metrics_text",
     "new_run_id",
+    "rankings",
     "run_json",
     "runs_json",
     "should_stop",

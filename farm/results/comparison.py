@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -22,6 +23,8 @@ SINGLE_MISS = 0.01
 NEGLIGIBLE = 0.01
 SAME_WITHIN = 0.05
 _DRIFT_HISTORY = 50
+_AXES = ("schedule", "workload", "device")
+"""What a baseline can be, in the order in which a name is looked up."""
 
 
 class Verdict(StrEnum):
@@ -66,13 +69,15 @@ class Comparison:
     first: Run
     second: Run
     baseline: str | None
-    """The workload or schedule that a single run's others were set against."""
+    """The workload, variant or device that a single run's others were set against."""
     pairs: tuple[Pair, ...]
     skipped: tuple[Skipped, ...]
     confidence: float
     """Of each interval, after correcting for their number."""
     against: str | None = None
     """The run whose kept artifacts a single run timed beside its own."""
+    varied: str = "variant"
+    """`device`, where the baseline is one."""
 
     @property
     def geometric_mean(self) -> float | None:
@@ -138,24 +143,26 @@ def compare_kept(run: Run) -> Comparison:
 
 
 def compare_variants(run: Run, baseline: str, drift: float | None = None) -> Comparison:
-    """Set a run's other schedules, or its other workloads, against the one named `baseline`."""
-    schedules = dict.fromkeys(result.schedule for result in run.results)
-    workloads = dict.fromkeys(result.workload for result in run.results)
-    if baseline not in schedules | workloads:
-        known = suggestion(baseline, schedules | workloads)
-        raise InputError(f'run {run.id} has no workload or schedule "{baseline}"; {known}')
-    varied, fixed = ("schedule", "workload") if baseline in schedules else ("workload", "schedule")
-    bases = {(r.device, getattr(r, fixed)): r for r in run.results if getattr(r, varied) == baseline}
+    """Set a run's other variants, workloads or devices against the one named `baseline`."""
+    names = {key: dict.fromkeys(getattr(result, key) for result in run.results) for key in _AXES}
+    known = [name for each in names.values() for name in each]
+    baseline = "default" if baseline == "tvm" and baseline not in known and "default" in known else baseline
+    if (varied := next((key for key in _AXES if baseline in names[key]), None)) is None:
+        raise InputError(
+            f'run {run.id} has no workload, variant or device "{baseline}"; {suggestion(baseline, known)}'
+        )
+    fixed = operator.attrgetter(*(key for key in _AXES if key != varied))
+    bases = {fixed(result): result for result in run.results if getattr(result, varied) == baseline}
     others = [result for result in run.results if getattr(result, varied) != baseline]
     if not others:
         raise InputError(f'run {run.id} has no other {varied} to compare with "{baseline}"')
+    word = "device" if varied == "device" else "variant"
     couples, skipped = _sorted_out(
-        [(bases.get((other.device, getattr(other, fixed))), other) for other in others],
-        ("the baseline", "this variant"),
+        [(bases.get(fixed(other)), other) for other in others], ("the baseline", f"this {word}")
     )
     miss = miss_among(len(couples))
     pairs = tuple(_interleaved(a, b, miss) or _apart(a, b, miss, _given(drift)) for a, b in couples)
-    return Comparison(run, run, baseline, pairs, skipped, 1 - miss)
+    return Comparison(run, run, baseline, pairs, skipped, 1 - miss, varied=word)
 
 
 def verdict(interval: Interval | None) -> Verdict:
@@ -216,7 +223,7 @@ def _lack(result: Result | None) -> str | None:
 
 def _interleaved(first: Result, second: Result, miss: float) -> Pair | None:
     steps = paired_steps(first.processes, second.processes)
-    if first.group != second.group or len(steps) < 2:
+    if (first.device, first.group) != (second.device, second.group) or len(steps) < 2:
         return None
     return _pair(first, second, ratios.paired(steps, miss), None)
 
@@ -249,12 +256,26 @@ def _logs(result: Result) -> list[float]:
     return [math.log(median) for median in process_medians(result.processes)]
 
 
+def _intended(first: Result, second: Result) -> tuple[str, ...]:
+    """How the names start of the conditions that the two are meant to differ in."""
+    found: tuple[str, ...] = ()
+    if first.device != second.device:
+        found += ("model", "target", "threads", "cores", "governor", "power_mode", "rules")
+    if first.is_kept or (first.workload, first.schedule) == (second.workload, second.schedule):
+        return found
+    if first.engine != second.engine:
+        found += ("engine", "tvm_build", "compiler_build")
+    if "thread" in first.schedule + second.schedule:
+        found += ("threads", "cores")
+    return (*found, "workload_digest", "evaluation_digest", "input_shapes", "rules")
+
+
 def _pair(first: Result, second: Result, estimate: ratios.Estimate, drift: ratios.Drift | None) -> Pair:
     ratio, interval = estimate
-    # Variants are meant to differ in these.
-    variants = not first.is_kept and (first.workload, first.schedule) != (second.workload, second.schedule)
-    intended = ("workload_digest", "evaluation_digest", "input_shapes", "rules") if variants else ()
-    changed = (d for d in differences(conditions(first), conditions(second)) if d.condition not in intended)
+    intended = _intended(first, second)
+    changed = (
+        d for d in differences(conditions(first), conditions(second)) if not d.condition.startswith(intended)
+    )
     work = different_work(first, second) if first.workload == second.workload else None
     found = Verdict.INCONCLUSIVE if work else verdict(interval)
     return Pair(first, second, ratio, interval, found, drift, tuple(changed), work)

@@ -10,6 +10,7 @@ from typing import Any
 from farm.core.errors import Status
 from farm.core.result import Result
 from farm.core.telemetry import Telemetry
+from farm.core.workload import Usage
 from farm.results.wording import parameters_text
 
 Conditions = Mapping[str, str]
@@ -53,6 +54,9 @@ def conditions(result: Result) -> dict[str, str]:
     found = {
         "tvm_build": result.tvm_build,
         "compiler_build": result.compiler_build,
+        "engine_version": None if result.engine == "tvm" else result.engine_version,
+        **dict(_flattened("engine_settings", result.engine_settings)),
+        **Usage(result.rate_hz, result.duration_seconds, result.copies).parameters,
         "model": result.model,
         **dict(_flattened("target", result.target)),
         "threads": str(result.threads or ""),

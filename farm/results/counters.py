@@ -17,6 +17,7 @@ SeriesKey = tuple[str, str, str, str]
 """Workload, device, schedule and parameters."""
 
 BUILD_BUCKETS = (0.1, 0.5, 1.0, 2.5, 5.0, 15.0, 30.0, 60.0, 120.0, 300.0, 900.0, math.inf)
+_ONE_SERIES = "WHERE workload = ? AND device = ? AND schedule = ? AND parameters = ?"
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class Latest:
     marks: tuple[str, ...]
     build_seconds: Mapping[str, float]
     parameters: Mapping[str, str] = field(default_factory=dict)
+    footprint: Mapping[str, float] = field(default_factory=dict)
+    """Of the result that its latency is from."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,10 @@ def count(db: sqlite3.Connection, result: Result, finished_at: float) -> None:
         stages = json.dumps(dict(result.build_seconds)) if result.build_seconds else None
         latest = (result.status, finished_at, result.median_seconds, " ".join(marks(result)), stages)
         update_series(db, series_key(result), *latest)
+        db.execute(
+            f"UPDATE series SET footprint = ? {_ONE_SERIES} AND succeeded_at = ?",
+            (json.dumps(result.footprint), *series_key(result), finished_at),
+        )
 
 
 def update_series(
@@ -95,22 +102,21 @@ def update_series(
     ).rowcount
     if not newest:
         return
-    where = "WHERE workload = ? AND device = ? AND schedule = ? AND parameters = ?"
     if status == Status.OK:
         db.execute(
-            f"UPDATE series SET latency_seconds = ?, succeeded_at = ?, marks = ? {where}",
+            f"UPDATE series SET latency_seconds = ?, succeeded_at = ?, marks = ? {_ONE_SERIES}",
             (median_seconds, finished_at, its_marks, *key),
         )
     elif status == Status.WRONG_RESULT:
-        db.execute(f"UPDATE series SET latency_seconds = NULL, marks = '' {where}", key)
+        db.execute(f"UPDATE series SET latency_seconds = NULL, marks = '' {_ONE_SERIES}", key)
     if stages:
-        db.execute(f"UPDATE series SET build_seconds = ? {where}", (stages, *key))
+        db.execute(f"UPDATE series SET build_seconds = ? {_ONE_SERIES}", (stages, *key))
 
 
 def read(db: sqlite3.Connection) -> Counters:
     rows = db.execute(
         """SELECT device, workload, schedule, status, latency_seconds, succeeded_at, marks, build_seconds,
-            parameters
+            parameters, footprint
         FROM series"""
     )
     series = tuple(
@@ -124,8 +130,9 @@ def read(db: sqlite3.Connection) -> Counters:
             tuple(names.split()),
             mapping(stages, (float, int)),
             mapping(parameters, str),
+            {} if latency is None else mapping(costs, (float, int)),
         )
-        for device, workload, schedule, status, latency, at, names, stages, parameters in rows
+        for device, workload, schedule, status, latency, at, names, stages, parameters, costs in rows
     )
     jobs = {(device, status): total for device, status, total in db.execute("SELECT * FROM job_counts")}
     builds = db.execute("SELECT bound, count, seconds FROM build_counts").fetchall()

@@ -59,6 +59,8 @@ def _governor(result: Result) -> str | None:
 
 
 def _throttling(result: Result) -> str | None:
+    if result.duration_seconds:  # It is then part of what was measured.
+        return None
     kept = sum(any(poll and poll.throttled for poll in (p.before, p.after)) for p in result.processes)
     if not kept and not result.retaken:
         return None

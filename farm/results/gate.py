@@ -2,13 +2,24 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from enum import StrEnum
 
 from farm.core.errors import Status
-from farm.results import layout
-from farm.results.comparison import Comparison, Pair, Verdict, least_regression
-from farm.results.wording import counted
+from farm.results import layout, ratios
+from farm.results.comparison import SINGLE_MISS, Comparison, Pair, Verdict, least_regression
+from farm.results.wording import counted, duration, size
+
+_SIZES = {
+    "peak_memory_bytes": ("peak memory", 4 << 20),
+    "peak_gpu_memory_bytes": ("peak GPU memory", 1 << 20),
+    "artifact_bytes": ("the artifact", 256 << 10),
+}
+"""By field, its name and the least growth that counts. Resident memory moves in huge pages of 2 MiB."""
+_TIMES = {"load_seconds": "loading", "first_call_seconds": "the first call"}
+_LEAST_SECONDS = 0.01
+_FEWEST_PAIRS = 5
 
 
 class GateOutcome(StrEnum):
@@ -68,6 +79,8 @@ def judge_pair(pair: Pair, percent: float) -> tuple[GateOutcome, str]:
         return GateOutcome.UNDECIDED, f"undecided: {name} did different work ({pair.different_work})"
     if pair.verdict is Verdict.SLOWER and pair.ratio >= 1 + percent / 100:
         return GateOutcome.FAILED, f"regression: {name} is {pair.ratio - 1:.1%} slower (limit {percent:g}%)"
+    if grown := _grown(pair, percent):
+        return GateOutcome.FAILED, f"regression: {name}: {' and '.join(grown)} (limit {percent:g}%)"
     if pair.interval and pair.interval[1] < least_regression(percent):
         return GateOutcome.PASSED, ""
     change = (
@@ -77,3 +90,31 @@ def judge_pair(pair: Pair, percent: float) -> tuple[GateOutcome, str]:
     )
     advice = "raise --budget" if pair.drift is None else "time both in one run, with `farm run --against`"
     return GateOutcome.UNDECIDED, f"undecided: the change in {name} {change} (limit {percent:g}%); {advice}"
+
+
+def _grown(pair: Pair, percent: float) -> list[str]:
+    """The parts of its footprint that have. Variants are meant to differ in theirs."""
+    first, second, limit = pair.first, pair.second, least_regression(percent)
+    if not first.is_kept and layout.job_name(first) != layout.job_name(second):
+        return []
+    found = []
+    for field, (name, least) in _SIZES.items():
+        before, after = getattr(first, field), getattr(second, field)
+        if before and after and after >= max(before * limit, before + least):
+            found.append(f"{name} grew from {size(before)} to {size(after)}")
+    for field, name in _TIMES.items():
+        before, after = getattr(first, field), getattr(second, field)
+        if before and after and after >= before + _LEAST_SECONDS and _least_ratio(pair, field) > limit:
+            found.append(f"{name} went from {duration(before)} to {duration(after)}")
+    return found
+
+
+def _least_ratio(pair: Pair, field: str) -> float:
+    """Only processes that took turns can show it, since these times drift as the calls' do."""
+    firsts = {process.turn: getattr(process, field) for process in pair.first.processes}
+    both = ((firsts.get(process.turn), getattr(process, field)) for process in pair.second.processes)
+    steps = [math.log(after / before) for before, after in both if before and after]
+    if pair.drift or len(steps) < _FEWEST_PAIRS:
+        return 0.0
+    interval = ratios.paired(steps, SINGLE_MISS)[1]
+    return interval[0] if interval else 0.0

@@ -8,14 +8,16 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from farm.core.result import Process, Result, Run
+from farm.core.result import FOOTPRINT, Process, Result, Run
 from farm.core.status import DeviceStatus, FarmStatus
 from farm.core.telemetry import Telemetry
+from farm.results import as_used
 from farm.results.comparison import Comparison, Pair, compare_kept
 from farm.results.conditions import conditions, marks
 from farm.results.figures import percentiles, timing
 from farm.results.gate import judge
-from farm.results.series import Series
+from farm.results.ranking import Ranking, rankings
+from farm.results.series import Point, Series
 from farm.results.store import RunSummary
 
 FORMAT = 1
@@ -34,6 +36,7 @@ def run_json(run: Run) -> Json:
         "commit": run.commit,
         "against": run.against,
         "results": [result_json(result) for result in run.results],
+        "rankings": [_ranking_json(ranking) for ranking in rankings(run)],
         **(_against_json(run) if run.against else {}),
     }
 
@@ -52,6 +55,7 @@ def result_json(result: Result) -> Json:
     timed = timing(result)
     processes = result.processes if timed else ()
     energies = [p.energy_per_call_joules for p in processes if p.energy_per_call_joules is not None]
+    missed, paced = as_used.deadlines(result) or (None, None)
     derived = {
         "variant": result.variant,
         "median_seconds": timed and timed.median_seconds,
@@ -61,6 +65,10 @@ def result_json(result: Result) -> Json:
         "samples_are": timed and ("single_calls" if timed.single_calls else "batch_means"),
         "percentiles_seconds": {f"p{percent}": at for percent, at in percentiles(result).items()} or None,
         "energy_per_call_joules": statistics.median(energies) if energies else None,
+        "items_per_second": timed and as_used.items_per_second(result),
+        "missed_deadlines": missed,
+        "paced_calls": paced,
+        "sustained": as_used.sustained(result),
         "marks": marks(result),
         "conditions": conditions(result),
     }
@@ -103,6 +111,20 @@ def status_json(status: FarmStatus) -> Json:
     }
 
 
+def _ranking_json(ranking: Ranking) -> Json:
+    choices = [
+        {
+            "job": choice.result.job,
+            "device": choice.result.device,
+            "variant": choice.result.variant,
+            "median_seconds": choice.timing.median_seconds,
+            "beaten_by": choice.beaten_by and choice.beaten_by.job,
+        }
+        for choice in ranking.choices
+    ]
+    return {**_fields(ranking, "choices"), "choices": choices}
+
+
 def _process_json(process: Process) -> Json:
     return {
         **_fields(process, "before", "after"),
@@ -124,10 +146,19 @@ def _series_json(series: Series) -> Json:
     return {
         **_fields(series, "points"),
         "points": [
-            {**_fields(point), "changes": _plain(changes), "step": _plain(step)}
+            {
+                **_fields(point, "footprint"),
+                **_footprint(point),
+                "changes": _plain(changes),
+                "step": _plain(step),
+            }
             for point, changes, step in points
         ],
     }
+
+
+def _footprint(point: Point) -> Json:
+    return {name: point.footprint.get(name) for name in FOOTPRINT}
 
 
 def _pair_json(pair: Pair) -> Json:

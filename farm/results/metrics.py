@@ -29,6 +29,14 @@ _SENSORS = {
     "frequency_hertz": "A clock's current frequency.",
     "utilization_ratio": "How busy a processor is, from 0 to 1.",
 }
+# And these of Result.
+_FOOTPRINT = {
+    "load_seconds": "How long the model took to load.",
+    "first_call_seconds": "The time of a process's first call.",
+    "peak_memory_bytes": "The resident memory of the model's process at its peak.",
+    "peak_gpu_memory_bytes": "The most that the model held on its GPU.",
+    "artifact_bytes": "The size of the model's code and weights.",
+}
 
 
 @dataclass(frozen=True)
@@ -65,6 +73,10 @@ def _benchmarks(latest: Sequence[Latest]) -> Iterator[Metric]:
         "The median time of one call in the last good result. Absent after a wrong result.",
         ((labels, s.latency_seconds) for labels, s in series),
     )
+    for field, text in _FOOTPRINT.items():
+        yield _family(
+            f"farm_benchmark_{field}", text, ((labels, s.footprint.get(field)) for labels, s in series)
+        )
     yield _family(
         "farm_benchmark_last_success_timestamp_seconds",
         "When the last good result was taken.",

@@ -85,6 +85,13 @@ MIGRATIONS: tuple[tuple[str | Callable[[sqlite3.Connection], None], ...], ...] =
             ON results (workload, device, schedule, parameters, finished_at, artifact)""",
         "CREATE INDEX runs_by_id ON runs (id, label, git_commit)",
     ),
+    (
+        "ALTER TABLE results ADD COLUMN footprint TEXT NOT NULL DEFAULT '{}'",
+        "ALTER TABLE series ADD COLUMN footprint TEXT NOT NULL DEFAULT '{}'",
+        "DROP INDEX results_by_series",
+        """CREATE INDEX results_by_series
+            ON results (workload, device, schedule, parameters, finished_at, artifact, footprint)""",
+    ),
 )
 
 

@@ -25,6 +25,7 @@ class Point:
     conditions: Conditions
     commit: str | None = None
     artifact: str | None = None
+    footprint: Mapping[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -118,13 +118,15 @@ class Store:
             json.dumps(conditions(result)),
             encode(result),
             result.artifact,
+            json.dumps(result.footprint),
         )
         with self._transaction(write=True) as db:
             self._require(run_id)
             added = db.execute(
                 """INSERT INTO results (run, job, workload, device, schedule, parameters, status, finished_at,
-                    median_seconds, low_seconds, high_seconds, marks, conditions, result, artifact)
-                VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (run, job) DO NOTHING""",
+                    median_seconds, low_seconds, high_seconds, marks, conditions, result, artifact, footprint)
+                VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
+                ON CONFLICT (run, job) DO NOTHING""",
                 row,
             ).rowcount
             if added:
@@ -228,7 +230,7 @@ class Store:
     def _points(self, key: tuple[str, ...], limit: int, until: float, label: str | None) -> tuple[Point, ...]:
         rows = self._db.execute(
             """SELECT run, label, results.finished_at, status, median_seconds, low_seconds, high_seconds,
-                marks, conditions, git_commit, artifact
+                marks, conditions, git_commit, artifact, footprint
             FROM results JOIN runs INDEXED BY runs_by_id ON id = run
             WHERE device = ? AND workload = ? AND schedule = ? AND parameters = ? AND results.finished_at <= ?
                 AND status != 'cancelled' AND label IS coalesce(?, label)
@@ -248,9 +250,11 @@ class Store:
                 low and (low, high),
                 (*names.split(),),
                 parsed(text),
-                *built,
+                commit,
+                artifact,
+                mapping(costs, (float, int)),
             )
-            for run, label, at, status, median, low, high, names, text, *built in reversed(rows)
+            for run, label, at, status, median, low, high, names, text, commit, artifact, costs in rows[::-1]
         )
 
     def _ids(self, clause: str, *values: object) -> list[str]:

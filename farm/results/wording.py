@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 
 ABSENT = "-"
 _UNITS = (("s", 1.0), ("ms", 1e-3), ("µs", 1e-6), ("ns", 1e-9))
+_SIZES = (("GB", 1e9), ("MB", 1e6), ("kB", 1e3))
 # Control characters, line separators, the marks that reorder text, and surrogates.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -24,8 +25,16 @@ def number(value: float | None) -> str:
 def duration(seconds: float | None) -> str:
     if seconds is None:
         return ABSENT
-    unit, size = next((pair for pair in _UNITS if seconds >= pair[1]), _UNITS[-1])
-    return f"{number(seconds / size)} {unit}"
+    unit, scale = next((pair for pair in _UNITS if seconds >= pair[1]), _UNITS[-1])
+    return f"{number(seconds / scale)} {unit}"
+
+
+def size(count: float | None) -> str:
+    """Of bytes."""
+    if count is None:
+        return ABSENT
+    unit, scale = next((pair for pair in _SIZES if count >= pair[1]), _SIZES[-1])
+    return f"{number(count / scale)} {unit}"
 
 
 def percent(fraction: float | None) -> str:

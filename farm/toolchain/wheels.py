@@ -1,4 +1,4 @@
-"""Files out of wheels: TVM's runtime for each architecture, and compilers that only some devices need."""
+"""Files out of wheels: the runtimes for each architecture, and compilers that only some devices need."""
 
 from __future__ import annotations
 
@@ -10,23 +10,14 @@ import sys
 import tempfile
 import zipfile
 from collections.abc import Sequence
-from dataclasses import dataclass
 from importlib import util
 from pathlib import Path
 
 from farm.core import folders
-from farm.core.bundle import file_sha256
+from farm.core.bundle import Wheel, file_sha256
 from farm.core.errors import FarmError, Unsupported
 
 DOWNLOAD_LIMIT_SECONDS = 900
-
-
-@dataclass(frozen=True)
-class Wheel:
-    requirement: str
-    libraries: tuple[str, ...]
-    sha256: dict[str, str]
-    """By architecture."""
 
 
 # In loading order. The versions are those that pyproject.toml pins.
@@ -71,7 +62,7 @@ def runtime_libraries(arch: str) -> tuple[Path, ...]:
             f"TVM publishes no runtime for {arch}. Build TVM's runtime on the device and set "
             "`runtime_dir`, or start its RPC server there and use `rpc`"
         )
-    return tuple(library for wheel in WHEELS for library in _unpacked(wheel, arch))
+    return tuple(library for wheel in WHEELS for library in unpacked(wheel, arch))
 
 
 def unpacked_packages(requirements: Sequence[str]) -> Path:
@@ -102,9 +93,11 @@ def _installed(library: str) -> Path:
     return package_folder(package) / inside
 
 
-def _unpacked(wheel: Wheel, arch: str) -> list[Path]:
+def unpacked(wheel: Wheel, arch: str) -> list[Path]:
+    """Its libraries and then its licences, in one folder of the cache."""
+    names = (*wheel.libraries, *wheel.licenses)
     folder = folders.cache() / "runtimes" / f"{arch}-{wheel.sha256[arch][:16]}"
-    paths = [folder / Path(library).name for library in wheel.libraries]
+    paths = [folder / Path(library).name for library in names]
     if all(path.exists() for path in paths):
         return paths
     folder.mkdir(parents=True, exist_ok=True)
@@ -112,15 +105,16 @@ def _unpacked(wheel: Wheel, arch: str) -> list[Path]:
         supplied = os.environ.get("FARM_WHEELS")
         source = Path(supplied).expanduser() if supplied else _download(wheel, arch, Path(scratch))
         with zipfile.ZipFile(_pinned_file(wheel, arch, source)) as archive:
-            for library, path in zip(wheel.libraries, paths, strict=True):
+            for library, path in zip(names, paths, strict=True):
                 Path(archive.extract(library, scratch)).replace(path)
     return paths
 
 
 def _pip_arguments(wheel: Wheel, arch: str) -> list[str]:
     # The libraries are the same for every Python; naming one makes pip pick the pinned file.
-    choice = f"--only-binary=:all: --python-version=3.12 --platform=manylinux_2_28_{arch}"
-    return ["pip", "download", "--no-deps", *choice.split(), wheel.requirement]
+    choice = "--only-binary=:all: --python-version=3.12"
+    platforms = (f"--platform=manylinux_2_{glibc}_{arch}" for glibc in (28, 27, 35))
+    return ["pip", "download", "--no-deps", *choice.split(), *platforms, wheel.requirement]
 
 
 def _how_to_supply(wheel: Wheel, arch: str) -> str:

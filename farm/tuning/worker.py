@@ -75,7 +75,7 @@ def prepare(source: KernelSource, platform: Platform, folder: Path) -> Artifact:
         case.outputs,
         case.updated,
         reference=case.reference,
-        memory_bytes=sum(map(tensors.size_bytes, args)),
+        memory_bytes=sum(arg.size_bytes for arg in args),
     )
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from farm.core.artifact import Reference
+from farm.core.errors import BuildFailed
 from farm.core.workload import Tensor
 from farm.workloads import tensors
 from farm.workloads.tensors import Array
@@ -26,7 +27,7 @@ class Case:
     warnings: tuple[str, ...] = ()
     reference_failure: str = ""
     model: Path | None = None
-    """An ONNX file with the inputs' shapes fixed, for a workload that is one."""
+    """An ONNX or TFLite file with the inputs' shapes fixed, for a workload that is a model."""
     unsigned: bool = False
     """Whether the inputs are the absolute values of the seeded ones."""
 
@@ -46,6 +47,13 @@ class Case:
     @property
     def written(self) -> tuple[int, ...]:
         return tuple(sorted(self.outputs + self.updated))
+
+    def refuse_nan(self) -> None:
+        if self.reference and tensors.has_nan(self.expected):
+            raise BuildFailed(
+                f"its reference ({self.reference.source}) gives NaN on these inputs, so no output "
+                "could be verified; an ONNX workload takes real ones as `inputs: FILE.npz`"
+            )
 
     def without_signs(self) -> Case:
         inputs = {index: tensors.without_sign(array) for index, array in self.inputs.items()}

@@ -15,7 +15,7 @@ from farm.workloads.case import Case
 from farm.workloads.tensors import Array
 
 # The device holds one whole shard beside the tensors while it loads.
-_SHARD_BYTES = 32 << 20
+_SHARD_BYTES = 8 << 20
 
 
 def write(folder: Path, case: Case, weights: Sequence[Array] = ()) -> Bundle:

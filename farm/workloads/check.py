@@ -24,10 +24,9 @@ from farm.workloads import (
     onnx_inputs,
     operators,
     tensors,
-    tflite_file,
-    torch_file,
     user_code,
 )
+from farm.workloads.formats import tflite_file, torch_file
 
 
 def check_workload(workload: Workload) -> None:

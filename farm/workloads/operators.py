@@ -1,8 +1,10 @@
-"""The built-in operators: their shapes and their results in NumPy."""
+"""The built-in operators: their shapes, their results in NumPy, and their form in ONNX."""
 
 from __future__ import annotations
 
 import numpy as np
+import onnx
+from onnx import helper, numpy_helper
 
 from farm.core.errors import InputError, suggestion
 from farm.core.workload import Conv2d, Matmul, Tensor
@@ -75,6 +77,25 @@ def reference(operator: Matmul | Conv2d, first: Array, second: Array) -> Array:
     else:
         result = _convolve(operator, first, second)
     return np.asarray(result, dtype=operator.dtype)
+
+
+def as_onnx(operator: Matmul | Conv2d, second: Array) -> onnx.ModelProto:
+    """A convolution's second operand is a weight of the model, and a product's is an input."""
+    kind = helper.np_dtype_to_tensor_dtype(np.dtype(operator.dtype))
+    a, b, result = (
+        helper.make_tensor_value_info(name, kind, tensor.shape)
+        for name, tensor in zip("abc", (*operands(operator), output(operator)), strict=True)
+    )
+    if isinstance(operator, Matmul):
+        node = helper.make_node("Gemm", ["a", "b"], ["c"], transB=int(operator.op == "dense"))
+        graph = helper.make_graph([node], operator.op, [a, b], [result])
+    else:
+        window = {"strides": operator.stride, "pads": operator.padding * 2, "dilations": operator.dilation}
+        node = helper.make_node(
+            "Conv", ["a", "b"], ["c"], None, None, None, None, group=operator.groups, **window
+        )
+        graph = helper.make_graph([node], operator.op, [a], [result], [numpy_helper.from_array(second, "b")])
+    return helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)])
 
 
 def _convolve(conv: Conv2d, image: Array, weights: Array) -> Array:

@@ -31,11 +31,10 @@ from farm.workloads import (
     onnx_runtime,
     operators,
     tensors,
-    tflite_file,
     tolerance,
-    torch_file,
 )
 from farm.workloads.case import Case
+from farm.workloads.formats import tflite_file, torch_file
 from farm.workloads.tensors import Array
 from farm.workloads.user_code import UserCode
 

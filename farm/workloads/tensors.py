@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -27,12 +26,8 @@ def describe(array: Array) -> Tensor:
     return Tensor(array.shape, array.dtype.name)
 
 
-def size_bytes(tensor: Tensor) -> int:
-    return math.prod(tensor.shape) * np.dtype(tensor.dtype).itemsize
-
-
 def require_memory(tensors: Iterable[Tensor]) -> None:
-    size = sum(map(size_bytes, tensors))
+    size = sum(tensor.size_bytes for tensor in tensors)
     available = psutil.virtual_memory().available
     if size * _COPIES > available:
         raise OutOfMemory(

@@ -5,9 +5,10 @@ import onnx
 from onnx import numpy_helper, parser
 
 
-def write(path, graph, opset=17, ir_version=8, **weights):
+def write(path, graph, opset=17, ir_version=8, domains=(), **weights):
     """A weight given as a shape is random."""
-    model = parser.parse_model(f'<ir_version: {ir_version}, opset_import: ["" : {opset}]> test {graph}')
+    imports = ", ".join([f'"" : {opset}', *(f'"{domain}" : 1' for domain in domains)])
+    model = parser.parse_model(f"<ir_version: {ir_version}, opset_import: [{imports}]> test {graph}")
     generator = np.random.default_rng(1)
     for name, value in weights.items():
         array = generator.uniform(-1, 1, value).astype("float32") if isinstance(value, tuple) else value

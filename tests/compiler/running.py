@@ -8,7 +8,7 @@ from farm.compiler.targets import resolve
 from farm.core.artifact import EXPECTED, LIBRARY, TENSOR_INDEX, BuildRequest
 from farm.core.variant import Variant
 from farm.core.workload import Schedule, Workload
-from farm.engines.tvm import build
+from farm.engines.build import build
 from farm.measure.verify import verify
 
 

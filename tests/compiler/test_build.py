@@ -9,7 +9,7 @@ from farm.compiler.targets import resolve
 from farm.core.artifact import EXPECTED, LIBRARY
 from farm.core.errors import OutOfMemory, Unsupported
 from farm.core.workload import Conv2d, Matmul, PythonKernel, Tensor, UserFunction
-from farm.engines.tvm import build
+from farm.engines.build import build
 from farm.workloads import library, tensors
 from tests.compiler.running import request
 

@@ -19,7 +19,7 @@ from farm.core.artifact import EXPECTED, LIBRARY, TENSOR_INDEX, BuildRequest
 from farm.core.device import Backend
 from farm.core.variant import Variant
 from farm.core.workload import PythonKernel, Schedule, UserFunction, Workload
-from farm.engines.tvm import build
+from farm.engines.build import build
 from farm.measure.verify import verify
 from farm.toolchain import plugins, wheels
 from tests.support.programs import lacking, need

@@ -11,7 +11,7 @@ from farm.core.device import Backend
 from farm.core.errors import WrongResult
 from farm.core.variant import Variant
 from farm.core.workload import Conv2d, Matmul, Network, Workload
-from farm.engines.tvm import build
+from farm.engines.build import build
 from tests.compiler.gpu import platforms
 from tests.gpu import drivers, kernels
 from tests.gpu.sessions import ARCH, from_python, session

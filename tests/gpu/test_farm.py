@@ -218,3 +218,18 @@ def test_attention_recurrences_and_odd_convolutions_are_right(fleet, tmp_path, d
     suite = write(tmp_path / "suite.yaml", workloads=patterns.suite(tmp_path))
     results = fleet.run(suite, device, options=QUICK).results
     assert {(each.workload, each.error) for each in results if not each.verified} == set()
+
+
+def test_copies_can_be_timed_with_the_calls(fleet, folder):
+    suite = write(folder / "suite.yaml", workloads={"mm": SMALL_MATMUL, "network": python("small_network")})
+    results = fleet.run(suite, "pocl", copies=True, options=QUICK).results
+    assert_verified(results)
+    assert all(result.copies and "copies" in result.parameters for result in results)
+    assert results[0].peak_gpu_memory_bytes >= 4 * (32 * 16 + 16 * 48 + 32 * 48)
+
+
+def test_another_engine_says_why_it_cannot_use_a_gpu(fleet, folder):
+    suite = write(folder / "suite.yaml", workloads={"mm": SMALL_MATMUL})
+    mali, orin = fleet.run(suite, ["mali", "orin"], engines="onnxruntime", options=QUICK).results
+    assert (mali.status, orin.status) == ("unsupported", "unsupported")
+    assert "no opencl back end" in mali.error and "onnxruntime_dir" in orin.error

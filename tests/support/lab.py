@@ -39,11 +39,11 @@ def kernel(function, arch=None):
     return {"library": str(kernel_library(arch)), "function": function, "args": [{"shape": [4]}]}
 
 
-def emulated_arm(cpu="cortex-a76"):
+def emulated_arm(cpu="cortex-a76", root="/usr/aarch64-linux-gnu"):
     """The keys of an aarch64 device under qemu."""
     need("/usr/aarch64-linux-gnu/lib/libstdc++.so.6", "libstdc++6-arm64-cross")
     qemu = need("qemu-aarch64", "qemu-user")
-    return {"arch": "aarch64", "emulator": f"{qemu} -cpu {cpu} -L /usr/aarch64-linux-gnu"}
+    return {"arch": "aarch64", "emulator": f"{qemu} -cpu {cpu} -L {root}"}
 
 
 def until(condition, seconds=60):

@@ -13,7 +13,7 @@ from farm.core.errors import BuildFailed, FarmError, Unsupported
 from farm.core.platform import Facts, Gpu
 from farm.core.workload import Matmul
 from farm.engines import cache
-from farm.engines.tvm import build
+from farm.engines.build import build
 from farm.tuning import database, search, worker
 from tests.compiler import running
 from tests.tuning import kernels

@@ -7,6 +7,7 @@ import re
 import subprocess
 
 from farm.core.errors import FarmError, Status
+from farm.core.result import Process, Window
 from farm.core.status import DeviceState, WaitingRequest
 from farm.core.telemetry import Telemetry
 from farm.results import Store, wording, write_report
@@ -73,3 +74,17 @@ def test_a_report_opens_from_a_file(tmp_path):
     for text in (NAME, "500 ms", "CPU OpenCL", ">slower<", ">crashed<"):
         assert text in page
     assert re.findall(r'<svg class="(\w+)-chart', page) == ["ratio", "samples", "history"]
+
+
+def test_a_report_leads_with_its_ranking_and_plots_a_long_run(tmp_path):
+    windows = tuple(Window(end, 0.01 + end / 1e4, 100, 40.0 + end, 2e9, end > 30) for end in range(2, 61, 2))
+    long = {"processes": (Process((0.01,), windows=windows),), "duration_seconds": 60}
+    usual = {"peak_memory_bytes": 1 << 26, "load_seconds": 0.1}
+    with Store() as store:
+        fast, slow = made.result(0.01, **usual), made.result(0.03, 1, made.AWKWARD, **usual)
+        made.stored(store, fast, slow, made.result(job=2, workload="long", **long))
+        write_report(tmp_path / "report.html", store, store.run("latest"))
+    page = rendered((tmp_path / "report.html").as_uri(), tmp_path)
+    charts = re.findall(r'<svg class="(\w+)-chart', page)
+    assert charts[0] == "ranking" and charts.count("trace") == 3  # Time, temperature and clock.
+    assert "beaten by" in page.lower() and NAME in page

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import tempfile
 from pathlib import Path
 
 from farm.compiler.frontend import evaluation, onnx_model, operator, tflite_model, unscheduled
@@ -14,13 +12,11 @@ from farm.core.workload import (
     Library,
     Matmul,
     Network,
-    OnnxModel,
     PythonKernel,
     TfliteModel,
-    TorchProgram,
     Workload,
 )
-from farm.workloads import inner_outputs, references, snapshots
+from farm.workloads import inner_outputs, models, references, snapshots
 
 
 def load(
@@ -43,20 +39,9 @@ def load(
                 return program
             with stages("reference"):
                 return unscheduled.with_reference(program)
-    with tempfile.TemporaryDirectory(prefix="farm-model-", dir=room) as name, contextlib.ExitStack() as held:
-        scratch = Path(name)
-        if not isinstance(definition, Network):
-            definition = held.enter_context(snapshots.model_as_it_was(workload, definition, scratch))
-        match definition:
-            case TfliteModel():
-                case = references.tflite_case(definition, stages, with_reference)
-                return tflite_model.load(definition.tflite, case, stages)
-            case Network():
-                case = references.network_case(definition, stages, with_reference, scratch)
-            case OnnxModel():
-                case = references.onnx_case(definition, stages, with_reference, scratch)
-            case TorchProgram():
-                case = references.torch_case(definition, stages, with_reference, scratch)
+    with models.model_case(workload, stages, with_reference, room) as case:
+        if isinstance(definition, TfliteModel):
+            return tflite_model.load(case, stages)
         if inner_from is not None:
             case = inner_outputs.exposed(case, inner_from)
         return onnx_model.load(

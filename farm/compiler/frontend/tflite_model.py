@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from pathlib import Path
-
 from tvm import ir, relax
 
 from farm.compiler import rewrite
@@ -14,12 +12,13 @@ from farm.core.stages import Stages, sentence
 from farm.workloads.case import Case
 
 
-def load(file: Path, case: Case, stages: Stages) -> Program:
+def load(case: Case, stages: Stages) -> Program:
+    assert case.model is not None
     with stages("import"):
         import tflite
         from tvm.relax.frontend.tflite import from_tflite
 
-        model = tflite.Model.GetRootAsModel(file.read_bytes(), 0)
+        model = tflite.Model.GetRootAsModel(case.model.read_bytes(), 0)
         graph = model.Subgraphs(0)
         try:
             mod = from_tflite(model)

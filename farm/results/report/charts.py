@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from farm.core.result import Result
+from farm.results.as_used import windows
 from farm.results.comparison import Comparison
+from farm.results.layout import TRACES
+from farm.results.ranking import Ranking, memory_bytes
 from farm.results.series import Series
 from farm.results.wording import duration, marked, moment
 
 LEFT, RIGHT, TOP, BOTTOM = 62, 392, 10, 104
+SCATTER_RIGHT, SCATTER_BOTTOM = 700, 190
 RATIO_WIDTH = 240
 _MOST_DOTS = 400
 _LEAST_TIME_SPAN = 1.1
@@ -87,6 +91,60 @@ def history_chart(series: Series) -> Chart | None:
     return Chart(axis, marks)
 
 
+@dataclass(frozen=True)
+class Scatter:
+    time: Axis
+    memory: Axis
+    marks: Sequence[Mark]
+    """One for each choice, in order. Its span is the interval, and `y` is None for unknown memory."""
+
+
+def ranking_chart(ranking: Ranking) -> Scatter:
+    """Time against memory, so that the best choices lie to the lower left."""
+    medians = [choice.timing.median_seconds for choice in ranking.choices]
+    sizes = [memory_bytes(choice.result) for choice in ranking.choices]
+    time = _padded(medians, LEFT, SCATTER_RIGHT, 1.5)
+    memory = _padded([each for each in sizes if each] or [1e6], SCATTER_BOTTOM, TOP, 1.5)
+    marks = []
+    for choice, median, held in zip(ranking.choices, medians, sizes, strict=True):
+        ends, result = choice.timing.interval_seconds, choice.result
+        title = f"{result.device} / {result.variant}"
+        marks.append(
+            Mark(time(median), memory(held) if held else None, title, ends and (time(ends[0]), time(ends[1])))
+        )
+    return Scatter(time, memory, marks)
+
+
+@dataclass(frozen=True)
+class Trace:
+    name: str
+    ticks: Sequence[tuple[float, str]]
+    marks: Sequence[Mark]
+    """`changed` where the device was throttled."""
+
+
+def traces(result: Result) -> Iterator[Trace]:
+    """Over a duration, each that the device could tell. The axes are linear, for temperatures below 0."""
+    taken = windows(result)
+    for name, (field, write) in TRACES.items():
+        known = [(window, value) for window in taken if (value := getattr(window, field)) is not None]
+        if not known:
+            continue
+        low, high = min(value for _, value in known), max(value for _, value in known)
+        middle, reach = (low + high) / 2, max((high - low) * 0.55, abs(high) * 0.05) or 1
+        ticks = [(BOTTOM, middle - reach), ((BOTTOM + TOP) / 2, middle), (TOP, middle + reach)]
+        marks = [
+            Mark(
+                round(LEFT + (RIGHT - LEFT) * window.end_seconds / taken[-1].end_seconds, 1),
+                round((BOTTOM + TOP) / 2 - (value - middle) / reach * (BOTTOM - TOP) / 2, 1),
+                changed=window.throttled,
+            )
+            for window, value in known
+        ]
+        caption = f"{name}, over {duration(taken[-1].end_seconds)}"
+        yield Trace(caption, [(y, write(max(value, min(low, 0)))) for y, value in ticks], marks)
+
+
 def ratio_axis(comparison: Comparison) -> Axis:
     """Centred on 1. One very wide interval is cut off, so that it does not squash the others."""
     reaches = [abs(math.log(pair.ratio)) for pair in comparison.pairs]
@@ -97,11 +155,15 @@ def ratio_axis(comparison: Comparison) -> Axis:
 
 
 def _time_axis(seconds: Iterable[float]) -> Axis:
-    values = [max(value, _TINY) for value in seconds]
+    return _padded(seconds, BOTTOM, TOP, _LEAST_TIME_SPAN)
+
+
+def _padded(figures: Iterable[float], start: float, end: float, least_span: float) -> Axis:
+    values = [max(value, _TINY) for value in figures]
     low, high = min(values), max(values)
     # Without a least span, a steady series would be magnified until it looked wild.
-    margin = max(math.sqrt(_LEAST_TIME_SPAN * low / high), (high / low) ** 0.08)
-    return Axis(low / margin, high * margin, BOTTOM, TOP)
+    margin = max(math.sqrt(least_span * low / high), (high / low) ** 0.08)
+    return Axis(low / margin, high * margin, start, end)
 
 
 def _places(count: int) -> list[float]:

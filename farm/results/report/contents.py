@@ -83,5 +83,6 @@ def conditions_table(run: Run) -> Table:
                 f"{name[len('target.') :]}={known[name]}" for name in known if name.startswith("target.")
             )
             known["target"] = " ".join(parts)
+            known["tvm_build"] = result.tvm_build or f"{result.engine} {result.engine_version}"
             rows.append((result.device, *(known.get(name) or ABSENT for name in shown)))
-    return Table(("device", *shown[:-1], "TVM build"), list(dict.fromkeys(rows)))
+    return Table(("device", *shown[:-1], "TVM build or engine"), list(dict.fromkeys(rows)))

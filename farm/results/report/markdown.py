@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from farm.core.errors import Status
@@ -13,6 +13,7 @@ from farm.results import layout
 from farm.results.comparison import Comparison, Verdict
 from farm.results.conditions import marks
 from farm.results.layout import Table
+from farm.results.ranking import rankings
 from farm.results.report import contents
 from farm.results.store import Store
 from farm.results.wording import ABSENT, duration, marked, moment, printable, short_commit
@@ -39,6 +40,8 @@ def markdown_report(store: Store, run: Run, comparison: Comparison | None = None
         [(device, *map(_median, results)) for device, results in grid.rows.items()],
     )
     blocks = [f"# {_text(layout.run_headline(run))}", f"Started {moment(run.started_at)}."]
+    for ranking in rankings(run):
+        blocks += _section(layout.ranking_headline(ranking), _table(layout.ranking_table(ranking)))
     return "\n\n".join(blocks + _section("Medians", _table(medians)) + _details(run, comparisons)) + "\n"
 
 
@@ -71,8 +74,15 @@ def _details(run: Run, comparisons: list[Comparison], tables: bool = True) -> li
     failed = [result for result in run.results if result.status is not Status.OK]
     blocks += _section("Failures", _list(f"{layout.job_title(r)}: {layout.failure(r)}" for r in failed))
     blocks += _section("Warnings", _list(layout.mark_notes(run) + layout.warning_notes(run)))
+    blocks += _section("Over the duration", _notes(run, layout.sustained_note))
+    blocks += _section("Footprint", _notes(run, layout.footprint_note))
     blocks += _section("Sampling", _list(layout.sampling_notes(run)))
     return blocks + _section("Conditions", _table(contents.conditions_table(run)))
+
+
+def _notes(run: Run, note_of: Callable[[Result], str | None]) -> str:
+    timed = (result for result in run.results if result.status is Status.OK)
+    return _list(f"{layout.job_name(result)}: {note}" for result in timed if (note := note_of(result)))
 
 
 def _median(result: Result | None) -> str:

@@ -10,6 +10,7 @@ from farm.results import layout, wording
 from farm.results.comparison import Comparison
 from farm.results.conditions import marks
 from farm.results.figures import percentiles, timing
+from farm.results.ranking import rankings
 from farm.results.report import charts, contents
 from farm.results.store import Store
 
@@ -32,6 +33,7 @@ def html_report(store: Store, run: Run, comparison: Comparison | None = None, ho
             contents=contents,
             marks=marks,
             percentiles=percentiles,
+            rankings=rankings(run),
             timing=timing,
         )
     )
@@ -59,6 +61,7 @@ def templates(*packages: str) -> Environment:
         wording.moment,
         wording.number,
         wording.percent,
+        wording.size,
     )
     environment.filters.update({function.__name__: function for function in filters})
     return environment

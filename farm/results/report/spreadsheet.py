@@ -5,7 +5,7 @@ from __future__ import annotations
 import csv
 import io
 
-from farm.core.result import Run
+from farm.core.result import FOOTPRINT, Run
 from farm.results.comparison import Comparison
 from farm.results.json_forms import result_json
 from farm.results.layout import work
@@ -18,7 +18,10 @@ _COLUMNS = (
     *("stopped", "verified", "max_abs_error", "marks", "model", "threads", "tvm_build", "conditions"),
     *("warnings", "error"),
 )
-_LATER_COLUMNS = ("parameters", "commit", "artifact")
+_LATER_COLUMNS = (
+    *("parameters", "commit", "artifact", "engine", "engine_version", *FOOTPRINT),
+    *("items_per_second", "missed_deadlines"),
+)
 """Last, so that every earlier column keeps its place."""
 _COMPARISON_COLUMNS = ("ratio", "ratio_low", "ratio_high", "verdict")
 

@@ -20,7 +20,7 @@ from onnx.backend.test.case import node
 from farm.compiler.frontend.onnx_graph.operators import SIZE_OPERANDS
 from farm.core.errors import JobError, WrongResult
 from farm.core.workload import OnnxModel
-from farm.engines.tvm import build
+from farm.engines.build import build
 from farm.measure.verify import verify
 from farm.workloads.tensors import DTYPES, has_nan
 from tests.compiler.running import expected, request, run

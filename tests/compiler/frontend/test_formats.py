@@ -7,8 +7,8 @@ from pydantic import TypeAdapter
 import farm
 from farm.core.errors import InputError
 from farm.core.workload import Definition, TfliteModel, TorchProgram
-from farm.engines.tvm import build
-from farm.workloads import extras, torch_file
+from farm.engines.build import build
+from farm.workloads.formats import extras, torch_file
 from tests.compiler.running import expected, request, verified
 from tests.support import tflite_models
 

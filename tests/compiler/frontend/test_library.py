@@ -6,7 +6,7 @@ import pytest
 from farm.core.artifact import EXPECTED, LIBRARY
 from farm.core.errors import Unsupported
 from farm.core.workload import Library, PythonKernel, Tensor, UserFunction
-from farm.engines.tvm import build
+from farm.engines.build import build
 from tests.compiler.running import request, verified
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from farm.core.errors import Unsupported
 from farm.core.workload import OnnxModel
-from farm.engines.tvm import build
+from farm.engines.build import build
 from tests.compiler import onnx_models
 from tests.compiler.running import expected, request, run, verified
 

@@ -8,7 +8,7 @@ from farm.compiler.frontend import unscheduled
 from farm.core.artifact import Reuse
 from farm.core.errors import BuildFailed
 from farm.core.workload import PythonKernel, UserFunction
-from farm.engines.tvm import build
+from farm.engines.build import build
 from tests.compiler.running import request, verified
 
 FILE = Path(__file__).with_name("user_kernels.py")

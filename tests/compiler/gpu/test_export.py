@@ -14,7 +14,7 @@ from farm.core.artifact import LIBRARY, BuildRequest
 from farm.core.errors import BuildFailed, Unsupported
 from farm.core.variant import Variant
 from farm.core.workload import Matmul, Network, Schedule, Workload
-from farm.engines.tvm import build
+from farm.engines.build import build
 from farm.workloads.library import architecture
 from tests.compiler.gpu.platforms import cuda
 from tests.gpu import drivers, kernels

@@ -5,6 +5,7 @@
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 #define KERNEL(name) int __tvm_ffi_##name(void* self, void* arguments, int count, void* result)
@@ -18,6 +19,20 @@ KERNEL(nap) {
 
 KERNEL(second) {
   sleep(1);
+  return 0;
+}
+
+/* The memory is given back before the call ends, so only a peak can show it. */
+KERNEL(uses_64_mib) {
+  char* volatile memory = malloc(64 << 20);
+  memset(memory, 1, 64 << 20);
+  free(memory);
+  return 0;
+}
+
+KERNEL(slow_at_first) {
+  static int called;
+  if (!called++) usleep(100000);
   return 0;
 }
 

@@ -51,8 +51,12 @@ size_t tensor_size(const DLTensor* tensor);
 uint64_t checksum_of(const char* bytes, size_t size);
 DLManagedTensor* view_without_offset(const DLTensor* tensor);
 
+/* footprint.c. The time since then went to the controller, and is no part of the model's. */
+void count_as_waiting(double since);
+
 /* cpu.c */
 void confine_to_cores(const char* cores);
+int keep_cores(int count);
 int pin_threads(void);
 /* To this core, or with -1 to the one that it is on. Returns the core, or -1 if it is not alone. */
 int pin_lone_thread(int core);

@@ -30,6 +30,16 @@ void confine_to_cores(const char* cores) {
   }
 }
 
+/* Gives up all but the first `count` of them. */
+int keep_cores(int count) {
+  if (count >= chosen_count) return 0;
+  chosen_count = count;
+  cpu_set_t set;
+  CPU_ZERO(&set);
+  for (int i = 0; i < count; i++) CPU_SET(chosen[i], &set);
+  return sched_setaffinity(0, sizeof set, &set);
+}
+
 static int is_thread(const struct dirent* entry) { return entry->d_name[0] != '.'; }
 
 /* One core each, for the threads that exist by now. Two spinning workers on one core would

@@ -8,95 +8,16 @@
 #include <string.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
-#include <tvm/ffi/c_api.h>
 #include <unistd.h>
 
 #include "agent.h"
+#include "ffi.h"
 
-enum { RECEIVE_SIZE = 1 << 16, RAISED = -1, PRIVATE = 0700 };
+enum { RECEIVE_SIZE = 1 << 16, PRIVATE = 0700 };
 
-/* Looked up at run time, so that one agent serves any folder of TVM libraries. */
-#define FFI_FUNCTIONS(X)          \
-  X(TVMFFIBytesFromByteArray)     \
-  X(TVMFFIErrorMoveFromRaised)    \
-  X(TVMFFIErrorSetRaisedFromCStr) \
-  X(TVMFFIFunctionCall)           \
-  X(TVMFFIFunctionCreate)         \
-  X(TVMFFIFunctionGetGlobal)      \
-  X(TVMFFIFunctionSetGlobal)      \
-  X(TVMFFIStringFromByteArray)    \
-  X(TVMFFITensorFromDLPack)
-#define COUNT(array) (sizeof(array) / sizeof *(array))
-#define DECLARE(name) __typeof__(name)* name;
-#define LOOK_UP(name) ffi.name = (__typeof__(name)*)symbol(#name);
-
-static struct {
-  FFI_FUNCTIONS(DECLARE)
-} ffi;
 static const char* scratch_folder;
 static int from_client;
 static int to_client;
-
-static void* symbol(const char* name) {
-  void* address = dlsym(RTLD_DEFAULT, name);
-  if (address == NULL) fail("the TVM libraries lack %s: they must be those of TVM 0.27", name);
-  return address;
-}
-
-static TVMFFIByteArray text_of(const char* text) { return (TVMFFIByteArray){text, strlen(text)}; }
-
-static void check(int status) {
-  if (status == 0) return;
-  TVMFFIObjectHandle error;
-  ffi.TVMFFIErrorMoveFromRaised(&error);
-  const TVMFFIErrorCell* cell = (const TVMFFIErrorCell*)((TVMFFIObject*)error + 1);
-  fail("%.*s", (int)cell->message.size, cell->message.data);
-}
-
-static int raise_error(const char* message) {
-  ffi.TVMFFIErrorSetRaisedFromCStr("RuntimeError", message);
-  return RAISED;
-}
-
-static bool bytes_of(const TVMFFIAny* value, TVMFFIByteArray* bytes) {
-  switch (value->type_index) {
-    case kTVMFFIRawStr:
-      *bytes = text_of(value->v_c_str);
-      return true;
-    case kTVMFFIByteArrayPtr:
-      *bytes = *(const TVMFFIByteArray*)value->v_ptr;
-      return true;
-    case kTVMFFISmallStr:
-    case kTVMFFISmallBytes:
-      *bytes = (TVMFFIByteArray){value->v_bytes, value->small_str_len};
-      return true;
-    case kTVMFFIStr:
-    case kTVMFFIBytes:
-      *bytes = *(const TVMFFIByteArray*)(value->v_obj + 1);
-      return true;
-    default:
-      return false;
-  }
-}
-
-static TVMFFIObjectHandle global(const char* name) {
-  TVMFFIByteArray key = text_of(name);
-  TVMFFIObjectHandle function;
-  check(ffi.TVMFFIFunctionGetGlobal(&key, &function));
-  if (function == NULL) fail("the TVM libraries lack %s: build them with USE_RPC=ON", name);
-  return function;
-}
-
-static TVMFFIAny function_of(TVMFFISafeCallType body) {
-  TVMFFIObjectHandle function;
-  check(ffi.TVMFFIFunctionCreate(NULL, body, NULL, &function));
-  return (TVMFFIAny){.type_index = kTVMFFIFunction, .v_obj = function};
-}
-
-static void publish(const char* name, TVMFFISafeCallType body) {
-  TVMFFIByteArray key = text_of(name);
-  check(ffi.TVMFFIFunctionSetGlobal(&key, function_of(body).v_obj, true));
-}
 
 static bool path_of(const TVMFFIAny* arguments, int32_t count, char path[PATH_MAX]) {
   TVMFFIByteArray name;
@@ -138,6 +59,17 @@ static int start_threads(void* self, const TVMFFIAny* arguments, int32_t count, 
   return launch(idle_task, NULL, 0);
 }
 
+/* Before any thread starts. Each runtime then takes this many, on the first of the device's cores. */
+static int use_threads(void* self, const TVMFFIAny* arguments, int32_t count, TVMFFIAny* result) {
+  if (count != 1 || arguments->type_index != kTVMFFIInt) return raise_error("use_threads takes a number");
+  char text[sizeof "-2147483648"];
+  snprintf(text, sizeof text, "%d", (int)arguments->v_int64);
+  if (setenv("TVM_NUM_THREADS", text, true) != 0 || keep_cores((int)arguments->v_int64) != 0) {
+    return raise_error("cannot set the number of threads");
+  }
+  return 0;
+}
+
 static int pin(void* self, const TVMFFIAny* arguments, int32_t count, TVMFFIAny* result) {
   if (pin_threads() != 0) return raise_error("cannot pin the threads to the device's cores");
   return 0;
@@ -152,11 +84,6 @@ static int pin_lone(void* self, const TVMFFIAny* arguments, int32_t count, TVMFF
 static int cpu_seconds(void* self, const TVMFFIAny* arguments, int32_t count, TVMFFIAny* result) {
   *result = (TVMFFIAny){.type_index = kTVMFFIFloat, .v_float64 = used_cpu_seconds()};
   return 0;
-}
-
-static const DLTensor* tensor_of(const TVMFFIAny* value) {
-  if (value->type_index == kTVMFFIDLTensorPtr) return value->v_ptr;
-  return value->type_index == kTVMFFITensor ? (const DLTensor*)(value->v_obj + 1) : NULL;
 }
 
 static int checksum(void* self, const TVMFFIAny* arguments, int32_t count, TVMFFIAny* result) {
@@ -234,7 +161,9 @@ static int stopwatch_totals(void* self, const TVMFFIAny* arguments, int32_t coun
 static int send_bytes(void* self, const TVMFFIAny* arguments, int32_t count, TVMFFIAny* result) {
   TVMFFIByteArray bytes;
   if (count != 1 || !bytes_of(arguments, &bytes)) return raise_error("send takes bytes");
+  double start = now();
   ssize_t sent = TEMP_FAILURE_RETRY(write(to_client, bytes.data, bytes.size));
+  count_as_waiting(start);
   if (sent < 0) _exit(SERVED);
   *result = (TVMFFIAny){.type_index = kTVMFFIInt, .v_int64 = sent};
   return 0;
@@ -243,7 +172,9 @@ static int send_bytes(void* self, const TVMFFIAny* arguments, int32_t count, TVM
 static int receive_bytes(void* self, const TVMFFIAny* arguments, int32_t count, TVMFFIAny* result) {
   static char buffer[RECEIVE_SIZE];
   size_t wanted = arguments->v_uint64 < sizeof buffer ? arguments->v_uint64 : sizeof buffer;
+  double start = now();
   ssize_t received = TEMP_FAILURE_RETRY(read(from_client, buffer, wanted));
+  count_as_waiting(start);
   if (received <= 0) _exit(SERVED);
   TVMFFIByteArray bytes = {buffer, (size_t)received};
   return ffi.TVMFFIBytesFromByteArray(&bytes, result);
@@ -275,10 +206,13 @@ void run_server(const Options* options, const char* scratch, int control) {
     if (dlopen(options->libraries[i], RTLD_LAZY | RTLD_GLOBAL) == NULL) fail("%s", dlerror());
   }
   on_exit(end_at_once, NULL);
-  FFI_FUNCTIONS(LOOK_UP)
+  look_up_ffi();
+  publish_footprint();
+  publish_host_timer();
   publish("tvm.rpc.server.workpath", work_path);
   publish("tvm.rpc.server.load_module", load_module);
   publish("farm.start_threads", start_threads);
+  publish("farm.use_threads", use_threads);
   publish("farm.pin_threads", pin);
   publish("farm.pin_lone_thread", pin_lone);
   publish("farm.make_stopwatch", make_stopwatch);

@@ -182,6 +182,12 @@ static bool open_runtime(const FarmModel* model) {
   return true;
 }
 
+/* Empty for a value of another type. */
+static TVMFFIByteArray text_in(const TVMFFIAny* value) {
+  if (value->type_index == kTVMFFIStr) return *(const TVMFFIByteArray*)(value->v_obj + 1);
+  return (TVMFFIByteArray){value->v_bytes, value->type_index == kTVMFFISmallStr ? value->small_str_len : 0};
+}
+
 static bool name_gpu(FarmModel* model) {
   if (model->device.device_type == kDLCPU) return true;
   TVMFFIAny name;
@@ -189,17 +195,32 @@ static bool name_gpu(FarmModel* model) {
                    LIST(INTEGER(model->device.device_type), INTEGER(0), INTEGER(NAME_ATTRIBUTE)))) {
     return false;
   }
-  TVMFFIByteArray text = {name.v_bytes, name.type_index == kTVMFFISmallStr ? name.small_str_len : 0};
-  if (name.type_index == kTVMFFIStr) text = *(const TVMFFIByteArray*)(name.v_obj + 1);
+  TVMFFIByteArray text = text_in(&name);
   snprintf(model->gpu_name, sizeof model->gpu_name, "%.*s", (int)text.size, text.data);
   return true;
+}
+
+/* For a model that another runtime than TVM's runs. */
+static bool open_engine(FarmModel* model, TVMFFIAny module) {
+  const char* engine = farm_setting(model, "engine", 0);
+  if (engine == NULL) return true;
+  char files[PATH_MAX], libraries[PATH_MAX];
+  TVMFFIAny function, refusal;
+  if (!locate(model, "model", "", files) || !locate(model, "lib", engine, libraries) ||
+      !find_member(model, module, "open", &function) ||
+      !call(&model->owned, &refusal, function, LIST(TEXT(files), TEXT(libraries)))) {
+    return false;
+  }
+  TVMFFIByteArray text = text_in(&refusal);
+  return text.size == 0 || fail("%s cannot load the model: %.*s", engine, (int)text.size, text.data);
 }
 
 static bool find_entry(FarmModel* model) {
   char path[PATH_MAX];
   TVMFFIAny module, function;
   if (!locate(model, "model", "library.so", path) ||
-      !call_global(&model->owned, &module, "ffi.ModuleLoadFromFile", LIST(TEXT(path)))) {
+      !call_global(&model->owned, &module, "ffi.ModuleLoadFromFile", LIST(TEXT(path))) ||
+      !open_engine(model, module)) {
     return false;
   }
   if (model->is_network) {

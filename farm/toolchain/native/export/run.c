@@ -207,7 +207,9 @@ int main(int count, char** arguments) {
   for (int i = 0; i < farm_input_count(model); i++) original_inputs[i] = copy_of(farm_input(model, i));
 
   double error = verify_call();
-  if (!on_gpu && pin_threads() != 0) fail("cannot pin the threads: %s", strerror(errno));
+  const char* pins_threads = farm_setting(model, "pins_threads", 0);
+  bool to_pin = !on_gpu && !(pins_threads != NULL && atoi(pins_threads));
+  if (to_pin && pin_threads() != 0) fail("cannot pin the threads: %s", strerror(errno));
   require(farm_use_graph(model, &is_graph));
   if (is_graph) printf("launched as: one CUDA graph\n");
   time_calls(count > 1 ? seconds : 1, on_gpu);

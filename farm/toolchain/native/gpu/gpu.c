@@ -34,6 +34,8 @@ static bool explained(bool succeeded) {
   return succeeded;
 }
 
+uint64_t gpu_peak_memory(void) { return memory_peak(); }
+
 static bool wait_for_queue(void) {
   queued_launches = 0;
   return explained(recording_interrupt() && driver_wait());

@@ -21,6 +21,7 @@ void* gpu_allocate(size_t size);
 void gpu_free(void* buffer);
 void* gpu_borrow(size_t size);
 void gpu_give_back(void* buffer);
+uint64_t gpu_peak_memory(void);
 bool gpu_copy(Place to, Place from, size_t size);
 
 bool gpu_launch(Module* module, Kernel* kernel, const TVMFFIAny* values, size_t count);

@@ -15,7 +15,7 @@ typedef struct Block {
 } Block;
 
 static Block* blocks;
-static uint64_t held;
+static uint64_t held, most_held;
 
 static Block** link_to(const void* buffer) {
   Block** link = &blocks;
@@ -84,6 +84,7 @@ void* memory_allocate(const Facts* facts, size_t size) {
   block->next = blocks;
   blocks = block;
   held += block->size;
+  most_held = held > most_held ? held : most_held;
   return block->buffer;
 }
 
@@ -117,3 +118,4 @@ void memory_give_back(void* buffer) {
 }
 
 uint64_t memory_held(void) { return held; }
+uint64_t memory_peak(void) { return most_held; }

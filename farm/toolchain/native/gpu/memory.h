@@ -14,3 +14,4 @@ void* memory_borrow(const Facts* facts, size_t size);
 void memory_give_back(void* buffer);
 
 uint64_t memory_held(void);
+uint64_t memory_peak(void);

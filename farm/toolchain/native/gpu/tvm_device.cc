@@ -93,6 +93,14 @@ int make_device(void*, const TVMFFIAny*, int32_t, TVMFFIAny* result) {
   return CALL_SUCCEEDED;
 }
 
-__attribute__((constructor)) void register_device() { register_for_device("device_api.", make_device); }
+int peak_memory(void*, const TVMFFIAny*, int32_t, TVMFFIAny* result) {
+  *result = integer_value(gpu_peak_memory());
+  return CALL_SUCCEEDED;
+}
+
+__attribute__((constructor)) void register_device() {
+  register_for_device("device_api.", make_device);
+  register_for_device("farm.peak_memory.", peak_memory);
+}
 
 }  // namespace

@@ -15,7 +15,7 @@ import onnx
 from farm.core.errors import BuildFailed, InputError, Unsupported
 from farm.core.stages import sentence
 from farm.core.workload import EXPORT_TORCH
-from farm.workloads import extras
+from farm.workloads.formats import extras
 from farm.workloads.tensors import Array
 
 _CONTAINER = re.compile(rb'type\\*": \\*"([\w.]+)\.\w+\\*"')

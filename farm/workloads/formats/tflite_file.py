@@ -11,7 +11,8 @@ import onnx
 
 from farm.core.errors import BuildFailed, InputError, Unsupported
 from farm.core.workload import TfliteModel
-from farm.workloads import extras, onnx_inputs
+from farm.workloads import onnx_inputs
+from farm.workloads.formats import extras
 from farm.workloads.tensors import Array
 
 

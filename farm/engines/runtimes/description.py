@@ -1,0 +1,25 @@
+"""What the farm must know of a runtime."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from farm.core.bundle import Wheel
+from farm.core.device import Backend
+from farm.core.workload import Engine
+
+Settings = Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class RuntimeDescription:
+    engine: Engine
+    formats: tuple[str, ...]
+    """`ONNX`, `TFLite` or both."""
+    wheel: Callable[[str], Wheel]
+    """For an architecture."""
+    settings: Callable[[Settings, Backend], Settings]
+    """What its shim is told, given a suite's own settings."""
+    backends: tuple[Backend, ...] = (Backend.CPU,)
+    pins_threads: bool = False

@@ -1,0 +1,26 @@
+"""LiteRT, on a CPU. It runs on XNNPACK unless a suite says otherwise."""
+
+from __future__ import annotations
+
+from farm.core.bundle import Wheel
+from farm.core.device import Backend
+from farm.core.workload import Engine
+from farm.engines.runtimes.description import RuntimeDescription, Settings
+
+VERSION = "2.4.1"
+_WHEEL = Wheel(
+    f"ai-edge-litert=={VERSION}",
+    ("ai_edge_litert/libLiteRt.so",),
+    {
+        "aarch64": "27e7758ff1f233a38f45919bd1f628f6ff34ca43b4ff9e513f31a0e7f114f2e6",
+        "x86_64": "45c2ca46719a26dd4ead7910362053567c29ad86ec4152efcb97eb066477a1bc",
+    },
+    (f"ai_edge_litert-{VERSION}.dist-info/licenses/LICENSE",),
+)
+
+
+def _settings(given: Settings, _: Backend) -> Settings:
+    return given
+
+
+RUNTIME = RuntimeDescription(Engine.LITERT, ("TFLite",), lambda _: _WHEEL, _settings)

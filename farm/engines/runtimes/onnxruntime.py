@@ -1,0 +1,31 @@
+"""onnxruntime. Its own defaults are its settings for latency: every optimisation, and threads that spin."""
+
+from __future__ import annotations
+
+from farm.core.bundle import Wheel
+from farm.core.device import Backend
+from farm.core.workload import Engine
+from farm.engines.runtimes.description import RuntimeDescription, Settings
+
+VERSION = "1.32.0"
+_WHEEL = Wheel(
+    f"onnxruntime=={VERSION}",
+    (f"onnxruntime/capi/libonnxruntime.so.{VERSION}", "onnxruntime/capi/libonnxruntime_providers_shared.so"),
+    {
+        "aarch64": "e36c187006e7a7c8b8d6d57f1a209dd63f52430dca6c282b177718ad6b841054",
+        "x86_64": "99e1074c4b2197accd5073052a465361be17b89c093b8ffb6e6bd8f986c52df8",
+    },
+    ("onnxruntime/LICENSE", "onnxruntime/ThirdPartyNotices.txt"),
+)
+
+
+def _settings(given: Settings, backend: Backend) -> Settings:
+    """One suite serves a lab's CPUs and its GPUs, so only the GPUs get what it says about a provider."""
+    if backend is Backend.CUDA:
+        return {"provider": "cuda", **given}
+    return {key: value for key, value in given.items() if key.partition(".")[0] != "provider"}
+
+
+RUNTIME = RuntimeDescription(
+    Engine.ONNXRUNTIME, ("ONNX",), lambda _: _WHEEL, _settings, (Backend.CPU, Backend.CUDA)
+)

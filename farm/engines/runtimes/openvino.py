@@ -1,0 +1,46 @@
+"""OpenVINO, on a CPU."""
+
+from __future__ import annotations
+
+from farm.core.bundle import Wheel
+from farm.core.device import Backend
+from farm.core.workload import Engine
+from farm.engines.runtimes.description import RuntimeDescription, Settings
+
+VERSION = "2026.5.1"
+_SUFFIX = "so.2651"
+_SHA256 = {
+    "aarch64": "1361d53a3a0c9f1f4b320c0c009cd68cca50ef78267f5577d6f86da7d396a8c3",
+    "x86_64": "e5861b1d6cc8ad199fe47700a5fe30b181d33363c8ad01663ee76f414b558d00",
+}
+_FOR_LATENCY = {
+    "PERFORMANCE_HINT": "LATENCY",
+    # Left alone, it computes in bfloat16 or float16 where the CPU has them.
+    "INFERENCE_PRECISION_HINT": "f32",
+    # Left alone, it takes one thread for each physical core, however many it is asked for.
+    "ENABLE_HYPER_THREADING": "YES",
+}
+
+
+def _wheel(arch: str) -> Wheel:
+    libraries = (
+        *(
+            f"libopenvino{part}.{_SUFFIX}"
+            for part in ("", "_c", "_onnx_frontend", "_tensorflow_lite_frontend")
+        ),
+        f"libopenvino_{'arm' if arch == 'aarch64' else 'intel'}_cpu_plugin.so",
+        *("libtbb.so.12", "libtbbbind_2_5.so.3", "libtbbmalloc.so.2", "libhwloc.so.15"),
+    )
+    return Wheel(
+        f"openvino=={VERSION}",
+        tuple(f"openvino/libs/{name}" for name in libraries),
+        _SHA256,
+        (f"openvino-{VERSION}.dist-info/licenses/LICENSE",),
+    )
+
+
+def _settings(given: Settings, _: Backend) -> Settings:
+    return {**_FOR_LATENCY, **given}
+
+
+RUNTIME = RuntimeDescription(Engine.OPENVINO, ("ONNX", "TFLite"), _wheel, _settings, pins_threads=True)

@@ -1,0 +1,83 @@
+"""The list of runs, and one series over time."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from farm.results.figures import reach
+from farm.results.layout.runs import (
+    Table,
+)
+from farm.results.series import Series
+from farm.results.store import RunSummary
+from farm.results.wording import (
+    ABSENT,
+    duration,
+    marked,
+    moment,
+    short_commit,
+    size,
+)
+
+
+def runs_table(runs: Sequence[RunSummary]) -> Table:
+    rows = [
+        (
+            run.id,
+            run.label or ABSENT,
+            moment(run.started_at),
+            ABSENT if run.finished_at is None else f"{run.finished_at - run.started_at:.0f} s",
+            run.state.value,
+            *map(str, (run.jobs, run.ok, run.failed)),
+        )
+        for run in runs
+    ]
+    return Table(("run", "label", "started", "took", "state", "jobs", "ok", "failed"), rows)
+
+
+def history_table(series: Series) -> Table:
+    rows = []
+    before = None
+    for point, changes, step in zip(series.points, series.changes(), series.steps(), strict=True):
+        median, interval = point.median_seconds, point.interval_seconds
+        rows.append(
+            (
+                moment(point.finished_at),
+                point.run,
+                point.label or ABSENT,
+                short_commit(point.commit) + (" <- stepped" if step else ""),
+                marked(duration(median), point.marks) if median else point.status.value,
+                f"±{reach(median, interval):.1%}" if median and interval else ABSENT,
+                f"{median / before - 1:+.1%}" if median and before else ABSENT,
+                size(point.footprint.get("peak_memory_bytes")),
+                duration(point.footprint.get("load_seconds")),
+                "; ".join(map(str, changes)),
+            )
+        )
+        before = median or before
+    headers = (
+        "finished",
+        "run",
+        "label",
+        "commit",
+        "median",
+        "interval",
+        "change",
+        "memory",
+        "load",
+        "conditions changed",
+    )
+    return Table(headers, rows)
+
+
+def step_notes(series: Series) -> list[str]:
+    notes = []
+    for point, step in zip(series.points, series.steps(), strict=True):
+        if step:
+            before, after = short_commit(step.from_commit), short_commit(step.to_commit)
+            where = f"runs {step.from_run} and {point.run}"
+            if step.from_commit and step.to_commit:
+                where = f"{where}, both at {after}" if before == after else f"commits {before} and {after}"
+            cause = "; the artifact is the same, so the device or its conditions changed" * step.same_artifact
+            notes.append(f"It stepped by {step.ratio - 1:+.1%} between {where}{cause}.")
+    return notes

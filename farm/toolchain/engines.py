@@ -1,0 +1,47 @@
+"""The native parts of the engines besides TVM: our shim for each, and its makers' libraries."""
+
+from __future__ import annotations
+
+import threading
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+from farm.core.artifact import LIBRARY, EngineRuntime
+from farm.core.bundle import Bundle
+from farm.core.errors import BuildFailed, FarmError
+from farm.toolchain import plugins, runtime, wheels, zig
+
+SOURCES = zig.NATIVE / "engines"
+
+
+@dataclass(frozen=True)
+class Libraries:
+    bundle: Bundle
+    folder: Path
+    licenses: tuple[Path, ...]
+
+
+_fetching: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
+_fetched: dict[str, Libraries] = {}
+
+
+def shim(engine: str, arch: str) -> Path:
+    flags = (*runtime.PROGRAM_FLAGS, "-shared", "-fPIC", "-fvisibility=hidden")
+    sources = (SOURCES / "entry.c", SOURCES / f"{engine}.c")
+    return zig.build_native(
+        LIBRARY, SOURCES, "cc", arch, [*flags, "-isystem", plugins.ffi_headers(), *sources]
+    )
+
+
+def libraries(needed: EngineRuntime) -> Libraries:
+    """Downloads them the first time. A whole lab asks at once, and one download is enough."""
+    key, count = needed.wheel.sha256[needed.arch], len(needed.wheel.libraries)
+    with _fetching[key]:
+        try:
+            paths = wheels.unpacked(needed.wheel, needed.arch)
+            if key not in _fetched or _fetched[key].folder != paths[0].parent:
+                _fetched[key] = Libraries(Bundle.of(paths[:count]), paths[0].parent, tuple(paths[count:]))
+        except (FarmError, OSError) as error:
+            raise BuildFailed(str(error)) from None
+        return _fetched[key]

@@ -1,0 +1,150 @@
+/* The functions that a device's session or an export calls:
+ *
+ *   open(folder, libraries)   loads the runtime and the model. Returns why it cannot, or an empty string
+ *   version()                 of the runtime that was loaded, or an empty string
+ *   main(inputs…, outputs…)   one call. The runtime reads and writes these tensors' own memory
+ *
+ * The folder's engine.txt has the model's file, the number of its inputs, and then the settings, each a line of
+ * KEY=VALUE. The number of threads is in TVM_NUM_THREADS, as for TVM's own code. */
+#include <dlfcn.h>
+#include <errno.h>
+#include <glob.h>
+#include <limits.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <tvm/ffi/c_api.h>
+
+#include "engine.h"
+
+#define EXPORTED(name)                                                                                  \
+  __attribute__((visibility("default"))) int __tvm_ffi_##name(void* self, const TVMFFIAny* arguments, \
+                                                              int32_t count, TVMFFIAny* result)
+
+enum { ERROR_SIZE = 2048, RAISED = -1 };
+
+static char error[ERROR_SIZE];
+static Model model;
+static void* library;
+static DLTensor* bound;
+static int bound_count;
+
+bool fail(const char* format, ...) {
+  va_list arguments;
+  va_start(arguments, format);
+  vsnprintf(error, sizeof error, format, arguments);
+  va_end(arguments);
+  return false;
+}
+
+bool open_library(const Model* opened, const char* pattern) {
+  char path[PATH_MAX] = "";
+  size_t length = 0;
+  for (const char* letter = opened->libraries; *letter != '\0' && length + 2 < sizeof path; letter++) {
+    if (strchr("*?[\\", *letter) != NULL) path[length++] = '\\';
+    path[length++] = *letter;
+  }
+  snprintf(path + length, sizeof path - length, "/%s", pattern);
+  glob_t found;
+  if (glob(path, GLOB_TILDE, NULL, &found) != 0) return fail("%s holds no %s", opened->libraries, pattern);
+  library = dlopen(found.gl_pathv[0], RTLD_NOW | RTLD_LOCAL);
+  globfree(&found);
+  return library != NULL || fail("%s", dlerror());
+}
+
+void* library_function(const char* name) {
+  void* function = dlsym(library, name);
+  if (function == NULL) fail("%s", dlerror());
+  return function;
+}
+
+size_t size_of(const DLTensor* tensor) {
+  size_t size = tensor->dtype.bits / CHAR_BIT;
+  for (int axis = 0; axis < tensor->ndim; axis++) size *= (size_t)tensor->shape[axis];
+  return size;
+}
+
+static bool read_model(const char* folder) {
+  char path[PATH_MAX], *text = NULL, *file_name;
+  snprintf(path, sizeof path, "%s/engine.txt", folder);
+  FILE* file = fopen(path, "re");
+  if (file == NULL) return fail("cannot read %s: %s", path, strerror(errno));
+  size_t room = 0;
+  ssize_t size = getdelim(&text, &room, '\0', file);
+  fclose(file);
+  const char *name = size > 0 ? strsep(&text, "\n") : NULL, *inputs = name ? strsep(&text, "\n") : NULL;
+  if (inputs == NULL) return fail("%s is cut short", path);
+  if (asprintf(&file_name, "%s/%s", folder, name) < 0) return fail("out of memory");
+  model.path = file_name;
+  model.inputs = atoi(inputs);
+  for (char* line; (line = strsep(&text, "\n")) != NULL && *line != '\0';) {
+    const char* key = strsep(&line, "=");
+    if (line == NULL || model.setting_count == MOST_SETTINGS) return fail("%s cannot set %s", path, key);
+    model.settings[model.setting_count++] = (Setting){key, line};
+  }
+  return true;
+}
+
+static int give_text(const char* text, TVMFFIAny* result) {
+  return TVMFFIStringFromByteArray(&(TVMFFIByteArray){text, strlen(text)}, result);
+}
+
+static int raise_error(const char* message) {
+  TVMFFIErrorSetRaisedFromCStr("RuntimeError", message);
+  return RAISED;
+}
+
+static char* copy_text(const TVMFFIAny* value) {
+  if (value->type_index == kTVMFFIRawStr) return strdup(value->v_c_str);
+  if (value->type_index == kTVMFFISmallStr) return strndup(value->v_bytes, value->small_str_len);
+  if (value->type_index != kTVMFFIStr) return NULL;
+  const TVMFFIByteArray* bytes = (const TVMFFIByteArray*)(value->v_obj + 1);
+  return strndup(bytes->data, bytes->size);
+}
+
+static const DLTensor* tensor_of(const TVMFFIAny* value) {
+  if (value->type_index == kTVMFFIDLTensorPtr) return value->v_ptr;
+  return value->type_index == kTVMFFITensor ? (const DLTensor*)(value->v_obj + 1) : NULL;
+}
+
+static bool is_bound(const TVMFFIAny* arguments, int count) {
+  for (int i = 0; i < count && count == bound_count; i++) {
+    if (tensor_of(&arguments[i]) == NULL || tensor_of(&arguments[i])->data != bound[i].data) return false;
+  }
+  return count == bound_count;
+}
+
+static bool bind(const TVMFFIAny* arguments, int count) {
+  bound_count = 0;
+  if (count <= model.inputs) return fail("the model takes %d inputs, and then its outputs", model.inputs);
+  if ((bound = realloc(bound, (size_t)count * sizeof *bound)) == NULL) return fail("out of memory");
+  for (int i = 0; i < count; i++) {
+    const DLTensor* tensor = tensor_of(&arguments[i]);
+    if (tensor == NULL || tensor->byte_offset != 0) return fail("argument %d is no plain tensor", i);
+    bound[i] = *tensor;
+  }
+  if (!engine_bind(&model, bound, count)) return false;
+  bound_count = count;
+  return true;
+}
+
+EXPORTED(open) {
+  if (model.path != NULL) return raise_error("a process can open this model only once");
+  char* folder = count == 2 ? copy_text(&arguments[0]) : NULL;
+  model.libraries = count == 2 ? copy_text(&arguments[1]) : NULL;
+  model.threads = getenv("TVM_NUM_THREADS");
+  if (folder == NULL || model.libraries == NULL || model.threads == NULL) {
+    return raise_error("open takes two folders, and needs TVM_NUM_THREADS");
+  }
+  bool opened = read_model(folder) && engine_open(&model);
+  free(folder);
+  return give_text(opened ? "" : error, result);
+}
+
+EXPORTED(version) { return give_text(engine_version(), result); }
+
+EXPORTED(main) {
+  if (library == NULL) return raise_error("the model is not open");
+  return (is_bound(arguments, count) || bind(arguments, count)) && engine_run() ? 0 : raise_error(error);
+}

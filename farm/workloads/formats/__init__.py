@@ -1,0 +1,1 @@
+"""Model formats besides ONNX, each of which needs an optional package."""
