@@ -12,7 +12,7 @@ import math
 import sys
 from dataclasses import replace
 
-from benchmarks.kernels import minilm
+from benchmarks.models import minilm
 from farm.compiler.explain import explain
 from farm.compiler.gpu import sums
 from farm.compiler.gpu.launches import NOTABLE_SHARE

@@ -1,9 +1,8 @@
-"""The default CPU schedule against onnxruntime and OpenBLAS, on this machine's cores.
+"""The default CPU schedule of single operators against OpenBLAS, on this machine's cores.
 
-    python benchmarks/kernels.py [--threads N] [--rounds N] [CASE | MODEL.onnx ...]
+    python benchmarks/kernels.py [--threads N] [--rounds N] [CASE ...]
 
 Both sides run in this process, in alternating rounds, with the same threads. Ours is verified first.
-The `minilm` case downloads Xenova/all-MiniLM-L6-v2 with huggingface_hub.
 """
 
 from __future__ import annotations
@@ -12,14 +11,11 @@ import argparse
 import os
 import statistics
 import sys
-import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
-import onnx
 import threadpoolctl
 import tvm
 from tvm import relax
@@ -27,9 +23,9 @@ from tvm import relax
 from farm.compiler.targets import resolve
 from farm.core.artifact import EXPECTED, LIBRARY, BuildRequest
 from farm.core.variant import Variant
-from farm.core.workload import Conv2d, Definition, Matmul, Network, OnnxModel, Workload
+from farm.core.workload import Conv2d, Definition, Matmul, Workload
 from farm.engines.build import build
-from farm.workloads import networks, onnx_file, onnx_inputs, onnx_runtime, operators, tensors
+from farm.workloads import operators, tensors
 
 Call = Callable[[], object]
 
@@ -38,22 +34,10 @@ SETTLE_SECONDS = 0.2
 ROUND_SECONDS = 0.25
 
 
-def minilm() -> OnnxModel:
-    from huggingface_hub import hf_hub_download
-
-    file = Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
-    return OnnxModel(file, {"batch_size": 1, "sequence_length": 128})
-
-
-CASES: dict[str, Callable[[], Definition]] = {
-    "resnet18": lambda: Network("resnet18"),
-    "resnet50": lambda: Network("resnet50"),
-    "mobilenet_v2": lambda: Network("mobilenet_v2"),
-    "minilm": minilm,
-    "vgg16": lambda: Network("vgg16"),
-    "matmul": lambda: Matmul("matmul", 2048, 2048, 2048),
-    "dense": lambda: Matmul("dense", 2048, 2048, 2048),
-    "winograd": lambda: Conv2d(algorithm="winograd"),
+CASES = {
+    "matmul": Matmul("matmul", 2048, 2048, 2048),
+    "dense": Matmul("dense", 2048, 2048, 2048),
+    "winograd": Conv2d(algorithm="winograd"),
 }
 
 
@@ -79,31 +63,12 @@ def ours(definition: Definition) -> Call:
     return lambda alive=machine: main(*args)
 
 
-def peer(definition: Definition, threads: int) -> tuple[str, Call]:
+def peer(definition: Matmul | Conv2d) -> tuple[str, Call]:
     if isinstance(definition, Conv2d):
         return "our direct", ours(replace(definition, algorithm="direct"))
-    if isinstance(definition, Matmul):
-        a, b = tensors.random_arrays(operators.operands(definition))
-        result = np.empty(operators.output(definition).shape, definition.dtype)
-        return "OpenBLAS", lambda: np.matmul(a, b.T if definition.op == "dense" else b, out=result)
-    model, inputs = prepared(definition)
-    with tempfile.TemporaryDirectory() as scratch:
-        session = onnx_runtime.session(onnx_runtime.save(model, Path(scratch)), threads)
-    return "onnxruntime", lambda: session.run(None, inputs)
-
-
-def prepared(definition: Network | OnnxModel) -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
-    """With fixed shapes, and its weights no longer listed as inputs, which lets a peer fold them."""
-    if isinstance(definition, Network):
-        model = networks.model(definition)
-        inputs = {networks.INPUT: tensors.random_arrays([networks.image(definition)])[0]}
-    else:
-        model = onnx_file.read(definition.onnx)
-        shapes = onnx_inputs.resolve(model.graph, definition, {})
-        onnx_inputs.fix_shapes(model.graph, shapes)
-        inputs = onnx_inputs.arrays(model.graph, shapes, {})
-        model = onnx_file.complete(model, definition.onnx)
-    return model, inputs
+    a, b = tensors.random_arrays(operators.operands(definition))
+    result = np.empty(operators.output(definition).shape, definition.dtype)
+    return "OpenBLAS", lambda: np.matmul(a, b.T if definition.op == "dense" else b, out=result)
 
 
 def interleave(calls: list[Call], rounds: int) -> list[list[float]]:
@@ -121,12 +86,12 @@ def interleave(calls: list[Call], rounds: int) -> list[list[float]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("cases", nargs="*", default=list(CASES), help=f"{', '.join(CASES)}, or ONNX files")
+    parser.add_argument("cases", nargs="*", default=list(CASES), help=", ".join(CASES))
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--rounds", type=int, default=10)
     options = parser.parse_args()
-    if unknown := [name for name in options.cases if name not in CASES and not Path(name).is_file()]:
-        parser.error(f"no such case or file: {', '.join(unknown)}")
+    if unknown := [name for name in options.cases if name not in CASES]:
+        parser.error(f"no such case: {', '.join(unknown)}")
     if forced := [name for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE") if name in os.environ]:
         sys.exit(
             f"{' and '.join(forced)} would hold OpenBLAS back; run this under `env -u {' -u '.join(forced)}`"
@@ -138,13 +103,13 @@ def main() -> None:
     print("| Workload | Ours, ms | Peer | Peer, ms | Ratio of medians | Ratio of minima |")
     print("|---|--:|---|--:|--:|--:|")
     for name in options.cases:
-        definition = CASES[name]() if name in CASES else OnnxModel(Path(name).absolute())
-        peer_name, peer_call = peer(definition, options.threads)
+        definition = CASES[name]
+        peer_name, peer_call = peer(definition)
         mine, theirs = interleave([ours(definition), peer_call], options.rounds)
         medians = statistics.median(mine), statistics.median(theirs)
         ratio = medians[0] / medians[1]
         print(
-            f"| {Path(name).stem} | {medians[0] * 1e3:.2f} | {peer_name} | {medians[1] * 1e3:.2f} "
+            f"| {name} | {medians[0] * 1e3:.2f} | {peer_name} | {medians[1] * 1e3:.2f} "
             f"| {ratio:.2f} | {min(mine) / min(theirs):.2f} |",
             flush=True,
         )
