@@ -209,7 +209,9 @@ def test_a_device_that_stays_away_is_unreachable_and_resume_completes_the_run(se
     assert after[0] == before[0] and after[1]["status"] == "ok"
 
 
-@pytest.mark.parametrize("harm", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+@pytest.mark.parametrize(
+    "harm", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.slow)], ids=["killed", "frozen"]
+)
 def test_every_actor_is_restarted_and_the_run_completes_with_each_result_once(served, tmp_path, harm):
     names = ["Runner", "Host", "Tracker", "Coordinator", "Builder"]
     naps = {f"nap{n}": kernel("nap") for n in range(3)}
@@ -225,6 +227,7 @@ def test_every_actor_is_restarted_and_the_run_completes_with_each_result_once(se
     assert json.loads(served.get("/api/devices"))["trackers"][""]["port"] == served.tracker[1]
 
 
+@pytest.mark.slow
 def test_suites_run_on_an_interval_and_sigterm_stops_everything(tmp_path):
     inventory = write(tmp_path / "lab.yaml", devices={"here": {"local": True, "workdir": str(tmp_path)}})
     suite = write(tmp_path / "suite.yaml", workloads={"nap": kernel("nap")})

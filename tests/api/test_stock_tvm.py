@@ -89,6 +89,7 @@ def test_metaschedules_tar_is_linked_on_the_device_or_points_to_the_exporter(ser
     assert "LocalBuilder(f_export=farm.exporter(target))" in trial(served, "bare", path).error_msg
 
 
+@pytest.mark.slow
 def test_metaschedules_builder_with_our_exporter_needs_no_compiler_on_the_device(served):
     target = tvm.target.Target(TARGET)
     builder = ms.builder.LocalBuilder(max_workers=1, timeout_sec=300, f_export=farm.exporter(target))
@@ -107,6 +108,7 @@ def test_a_stock_server_registers_and_is_handed_out(served, tmp_path):
     until(lambda: "devkit" not in tracker.summary()["queue_info"])
 
 
+@pytest.mark.slow
 def test_other_peoples_servers_and_trackers_take_part_in_runs(open_fleet, tmp_path):
     with stock.tracker() as (tracker, _), stock.server("pi", tracker), stock.server("kit") as (port, _):
         until(lambda: rpc.connect_tracker("127.0.0.1", tracker).summary()["server_info"])

@@ -98,7 +98,9 @@ def test_explain_needs_no_hardware_and_marks_what_is_unscheduled():
     assert general["passes"] and general["kernels"][0]["rule"] != mali["kernels"][0]["rule"]
 
 
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "killed"])
+@pytest.mark.parametrize(
+    "ending", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)], ids=["ctrl-c", "killed"]
+)
 def test_a_run_that_is_cut_off_keeps_its_results_leaves_nothing_and_resumes(tmp_path, ending):
     pids = tmp_path / "pids"
     write(

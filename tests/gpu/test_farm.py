@@ -139,6 +139,7 @@ def test_a_missing_library_and_a_platform_without_a_gpu_say_what_to_do(run):
     assert "Install the GPU's driver (libmali" in results["no_library"].error
 
 
+@pytest.mark.slow
 def test_tensors_beyond_the_gpus_memory_end_one_job_with_both_sizes(run):
     inside, argument, fitting = run(
         "small", inside=python("huge_workspace"), argument=python("huge_output"), fitting=SMALL_MATMUL
