@@ -82,18 +82,20 @@ def compare(fleet, name, engine, rounds):
             pairs.append((result.median_seconds, own.result()))
     ours, theirs = (statistics.median(side) * 1e3 for side in zip(*pairs, strict=True))
     ratio = statistics.median(through / own for through, own in pairs)
-    print(f"| {Path(name).stem} | {engine} | {ours:.3g} | {theirs:.3g} | {ratio:.2f} |", flush=True)
+    fastest = min(through for through, _ in pairs) / min(own for _, own in pairs)
+    cells = f"{ours:.3g} | {theirs:.3g} | {ratio:.2f} | {fastest:.2f}"
+    print(f"| {Path(name).stem} | {engine} | {cells} |", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("models", nargs="+")
-    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--rounds", type=int, default=21)
     options = parser.parse_args()
     if util.find_spec("openvino_telemetry") or not util.find_spec("openvino"):
         sys.exit("run `pip install --no-deps openvino`, and uninstall openvino-telemetry")
-    print("| Model | Engine | Through the farm, ms | Its Python API, ms | Median ratio |")
-    print("|---|---|--:|--:|--:|")
+    print("| Model | Engine | Through the farm, ms | Its Python API, ms | Median ratio | Of the fastest rounds |")
+    print("|---|---|--:|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["FARM_HOME"] = scratch
         with farm.connect() as fleet:

@@ -103,7 +103,8 @@ def ranking_chart(ranking: Ranking) -> Scatter:
     """Time against memory, so that the best choices lie to the lower left."""
     medians = [choice.timing.median_seconds for choice in ranking.choices]
     sizes = [memory_bytes(choice.result) for choice in ranking.choices]
-    time = _padded(medians, LEFT, SCATTER_RIGHT, 1.5)
+    intervals = [end for choice in ranking.choices for end in choice.timing.interval_seconds or ()]
+    time = _padded(medians + intervals, LEFT, SCATTER_RIGHT, 1.5)
     memory = _padded([each for each in sizes if each] or [1e6], SCATTER_BOTTOM, TOP, 1.5)
     marks = []
     for choice, median, held in zip(ranking.choices, medians, sizes, strict=True):
