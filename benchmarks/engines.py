@@ -94,7 +94,7 @@ def main():
     options = parser.parse_args()
     if util.find_spec("openvino_telemetry") or not util.find_spec("openvino"):
         sys.exit("run `pip install --no-deps openvino`, and uninstall openvino-telemetry")
-    print("| Model | Engine | Through the farm, ms | Its Python API, ms | Median ratio | Of the fastest rounds |")
+    print("| Model | Engine | Through the farm, ms | Its Python API, ms | Median ratio | Of the fastest |")
     print("|---|---|--:|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["FARM_HOME"] = scratch
