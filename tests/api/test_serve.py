@@ -138,6 +138,7 @@ def test_cancel_ends_a_hung_kernel_and_its_run(served, tmp_path):
     until(lambda: all(gone(int(pid)) for pid in pids.read_text().split()), 30)
 
 
+@pytest.mark.slow
 def test_an_edit_takes_effect_beside_a_run_and_a_bad_edit_is_reported(served, tmp_path):
     original = served.inventory.read_text()
     devices = yaml.safe_load(original)["devices"]

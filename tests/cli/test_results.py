@@ -37,6 +37,11 @@ def test_show():
     )
     sampled = "±0.4% from 7 processes, 21 single calls; stopped because the interval was tight"
     assert farm("show", "latest").splitlines() == [
+        "mm, fastest first",
+        "#  device  variant               time  95% interval        memory  load  accuracy    beaten by",
+        "1  pi      default            12.3 ms  12.3 ms to 12.3 ms  -       -     verified",
+        "2  qemu    default  2.00 s (emulated)  1.99 s to 2.01 s    -       -     unverified",
+        "",
         "device  workload  schedule             median  spread  GFLOP/s  verified",
         "pi      mm        default             12.3 ms    0.3%     81.3  yes",
         "qemu    mm        default   2.00 s (emulated)    0.3%        -  unverified",
@@ -122,7 +127,7 @@ def test_history():
         stored(made.result(seconds, tvm_build=build), made.result(job=1, device="orin"))
     lines = farm("history", "mm", "-d", "p*").splitlines()
     assert lines[0] == "pi / mm / default"
-    assert lines[-1].endswith("1.50 s     ±0.4%  +50.0%  tvm_build: old -> new")
+    assert lines[-1].endswith("1.50 s     ±0.4%  +50.0%  -       -     tvm_build: old -> new")
     _, pi = json.loads(farm("history", "mm", "--json"))["series"]
     assert pi["points"][1]["changes"] == [{"condition": "tvm_build", "first": "old", "second": "new"}]
 

@@ -26,7 +26,7 @@ def store():
     with Store() as opened:
         made.stored(
             opened,
-            made.result(0.25, build_seconds={"lower": 1.0}),
+            made.result(0.25, build_seconds={"lower": 1.0}, **made.FOOTPRINT),
             made.result(9.0, 1, "qemu", emulated=True, verified=False),
             made.failure(Status.CRASHED, 2, workload="broken"),
         )

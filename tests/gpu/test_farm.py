@@ -93,7 +93,11 @@ def assert_verified(results):
 
 
 @pytest.mark.parametrize(
-    ("device", "matmul", "conv"), [("pocl", "gpu-matmul", "gpu-matmul"), ("mali", "mali-matmul", "mali-conv")]
+    ("device", "matmul", "conv"),
+    [
+        pytest.param("pocl", "gpu-matmul", "gpu-matmul", marks=pytest.mark.slow),
+        ("mali", "mali-matmul", "mali-conv"),
+    ],
 )
 def test_operators_and_a_network_are_verified_and_name_their_rules(run, device, matmul, conv):
     results = run(

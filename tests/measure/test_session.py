@@ -1,6 +1,7 @@
 """What a loaded artifact does with its RPC session."""
 
 import gc
+import struct
 import weakref
 from pathlib import Path
 from unittest import mock
@@ -24,6 +25,8 @@ class Remote:
         return mock.MagicMock()
 
     def get_function(self, name):
+        if name == "farm.footprint":
+            return lambda new_peak: struct.pack("2d", 0, 0)
         self.asked.append(name)
         return lambda *arguments: 0
 

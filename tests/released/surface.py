@@ -147,7 +147,9 @@ def _schema_keys(schema):
 def _describe(value):
     if inspect.ismodule(value):
         own = (
-            name for name, item in vars(value).items() if getattr(item, "__module__", "") == value.__name__
+            name
+            for name, item in vars(value).items()
+            if getattr(item, "__module__", "").startswith(value.__name__)
         )
         return {"members": {name: _parameters(vars(value)[name]) for name in own if name[0] != "_"}}
     if not inspect.isclass(value):

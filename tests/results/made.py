@@ -14,6 +14,13 @@ from farm.core.workload import Matmul, Schedule, Workload
 from farm.results import new_run_id
 
 STEADY = (1.0, 1.002, 0.998, 1.004, 0.996, 1.001, 0.999)
+FOOTPRINT = {
+    "load_seconds": 0.1,
+    "first_call_seconds": 0.3,
+    "peak_memory_bytes": 10**8,
+    "peak_gpu_memory_bytes": 10**7,
+    "artifact_bytes": 10**6,
+}
 # Means something to HTML, Markdown, rich, a terminal, a spreadsheet and Prometheus.
 AWKWARD = '=<b id="x">[red]|*a*\\"\x1b[31m\n:smile:</b>'
 

@@ -103,13 +103,14 @@ def test_a_removed_device_disappears_and_one_that_is_down_has_no_readings(store)
 def test_promtool_accepts_all_of_it_names_stay_text_and_each_metric_is_documented(store):
     check_metrics(metrics_text(store, None))
     odd = {"device": made.AWKWARD, "workload": "é\\n"}
-    made.stored(store, made.result(0.25, **odd, emulated=True, build_seconds={"lower": 1.0}))
+    made.stored(
+        store, made.result(0.25, **odd, emulated=True, build_seconds={"lower": 1.0}, **made.FOOTPRINT)
+    )
     made.stored(store, made.failure(Status.CRASHED, **odd))
     status = made.status(made.device(made.AWKWARD), made.device("new\udcff", facts=None, telemetry=None))
     text = metrics_text(store, status)
     check_metrics(text)
     assert scrape(store, status)("farm_benchmark_latency_seconds", **odd, schedule="default") == 0.25
     manual = (Path(__file__).parents[2] / "docs/metrics.md").read_text()
-    assert set(re.findall(r"^\| `(farm_\w+)`", manual, re.M)) == set(
-        re.findall(r"# TYPE (\w+)", text.decode())
-    )
+    listed = " ".join(re.findall(r"^\| ([^|]+)", manual, re.M))
+    assert set(re.findall(r"`(farm_\w+)`", listed)) == set(re.findall(r"# TYPE (\w+)", text.decode()))

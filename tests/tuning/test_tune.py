@@ -182,6 +182,7 @@ def test_a_missing_extra_is_named(fleet, monkeypatch):
         farm.tune(fleet, "matmul", "here")
 
 
+@pytest.mark.slow
 def test_opencl(fleet, suite, verdicts):
     verdicts += [0.5, 0.5]
     product = suite("product")
