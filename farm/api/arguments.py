@@ -28,6 +28,7 @@ def load_suite(
     shapes: Names = (),
     *,
     engines: Names | Mapping[str, Mapping[str, str]] = (),
+    computes: Names = (),
     threads: int | Names | Sequence[int] = (),
     rate: float | str | None = None,
     duration: float | str | None = None,
@@ -37,7 +38,9 @@ def load_suite(
 
     Each of the rest replaces the suite key of its name.
     """
-    keys = run_keys.given_keys(engines=engines, threads=threads, rate=rate, duration=duration, copies=copies)
+    keys = run_keys.given_keys(
+        engines=engines, computes=computes, threads=threads, rate=rate, duration=duration, copies=copies
+    )
     if isinstance(workloads, Suite):
         if schedules:
             raise InputError("a Suite brings its own schedules")

@@ -10,7 +10,7 @@ from farm.api.requests import build_request
 from farm.core.artifact import Explanation
 from farm.core.device import Device, Target
 from farm.core.job import RunOptions
-from farm.core.workload import Schedule, Workload
+from farm.core.workload import Compute, Schedule, Workload
 from farm.engines.work import explaining
 
 EXPLAINED_CUDA_ARCH = "sm_80"
@@ -22,11 +22,13 @@ def explain(
     where: Device | Target | str,
     schedule: Schedule | str = Schedule.DEFAULT,
     source: bool = False,
+    *,
+    compute: str = Compute.FLOAT32,
 ) -> Explanation:
     """Compile afresh for a device, or for a bare target, which needs no hardware."""
     if not isinstance(where, Device):
         where = config.parse_target(where) if isinstance(where, str) else where
         if where in ("cuda", {"kind": "cuda"}):
             where = {"kind": "cuda", "arch": EXPLAINED_CUDA_ARCH}
-    request, _ = build_request(workload, where, schedule)
+    request, _ = build_request(workload, where, schedule, compute)
     return in_compiler(explaining(request, source, RunOptions.build_timeout_seconds))

@@ -16,7 +16,7 @@ from farm.core.errors import BuildFailed, InputError, Unsupported, suggestion
 from farm.core.job import RunOptions
 from farm.core.result import Result, Run
 from farm.core.variant import Variant
-from farm.core.workload import MODEL_SUFFIXES, Engine, Schedule, Workload
+from farm.core.workload import MODEL_SUFFIXES, Compute, Engine, Schedule, Workload
 from farm.devices import gpu
 from farm.engines import cache, kept
 from farm.engines.work import building
@@ -45,13 +45,19 @@ def export(
     *,
     engine: str = Engine.TVM,
     settings: Mapping[str, str] | None = None,
+    compute: str = Compute.FLOAT32,
 ) -> Export:
     """Write what a run would time on a device, or on a bare target, with all that it needs to run there."""
     destination.check(Path(folder))
-    request, facts = build_request(workload, where, schedule)
+    request, facts = build_request(workload, where, schedule, compute)
     ((known, checked),) = run_keys.given_keys(engines={engine: settings}).engines.items()
     if known is not Engine.TVM:
-        request = replace(request, variant=Variant(engine=known), settings=checked, records=None)
+        request = replace(
+            request,
+            variant=Variant(engine=known, compute=request.variant.compute),
+            settings=checked,
+            records=None,
+        )
     artifact = in_compiler(building(replace(request, reuse=Reuse.HASHED), RunOptions.build_timeout_seconds))
     if artifact.reference_failure:
         raise BuildFailed(f"it could not be verified: {artifact.reference_failure}")

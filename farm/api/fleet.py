@@ -105,6 +105,7 @@ class Fleet:
         fail_on_regression: float | None = None,
         commit: str | None = None,
         engines: Names = (),
+        computes: Names = (),
         threads: Sequence[int] = (),
         rate: float | None = None,
         duration: float | str | None = None,
@@ -122,6 +123,7 @@ class Fleet:
             workloads,
             schedules,
             engines=engines,
+            computes=computes,
             threads=threads,
             rate=rate,
             duration=duration,
@@ -184,10 +186,16 @@ class Fleet:
         return self._loop.wait(checkup.check(self._workers, self._use(devices, drained_too=True)))
 
     def profile(
-        self, workload: Workloads, devices: Names = (), *, schedules: Names = (), timeout: float | None = None
+        self,
+        workload: Workloads,
+        devices: Names = (),
+        *,
+        schedules: Names = (),
+        computes: Names = (),
+        timeout: float | None = None,
     ) -> list[Profile]:
         """Time per operator, measured on each device."""
-        suite, chosen = load_suite(workload, schedules), self._use(devices)
+        suite, chosen = load_suite(workload, schedules, computes=computes), self._use(devices)
         options = RunOptions() if timeout is None else RunOptions(timeout_seconds=timeout)
         suite = self._loop.wait(read_inputs(self._workers, suite, chosen, options))
         return self._loop.wait(profiling.profile(self._workers, suite, chosen, options))

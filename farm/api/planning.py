@@ -15,7 +15,7 @@ from farm.core.errors import InputError, Status
 from farm.core.job import Job, RunOptions, Sampling
 from farm.core.result import Run, RunState
 from farm.core.variant import Variant
-from farm.core.workload import Engine, Schedule, Suite, Usage
+from farm.core.workload import Compute, Engine, Schedule, Suite, Usage
 from farm.engines import kept
 from farm.results import Store
 
@@ -72,7 +72,8 @@ def _variants(suite: Suite, device: Device) -> Iterator[Variant]:
     counts: Sequence[int | None] = suite.threads if device.backend is Backend.CPU else ()
     for engine in map(Engine, suite.engines):
         for schedule in suite.schedules if engine is Engine.TVM else (Schedule.DEFAULT,):
-            yield from (Variant(schedule, engine, threads=threads) for threads in counts or (None,))
+            for compute, threads in itertools.product(suite.computes, counts or (None,)):
+                yield Variant(schedule, engine, Compute(compute), threads=threads)
 
 
 def options_for(usage: Usage, options: RunOptions) -> RunOptions:

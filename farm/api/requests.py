@@ -8,6 +8,7 @@ from pathlib import Path
 from farm import config
 from farm.api.own_compiler import in_compiler, resolve_target
 from farm.api.probing import probe
+from farm.config import run_keys
 from farm.core import folders
 from farm.core.artifact import BuildRequest
 from farm.core.device import Backend, Device, Target
@@ -21,7 +22,7 @@ from farm.workloads import snapshots
 
 
 def build_request(
-    workload: Workload | str | Path, where: Device | Target | str, schedule: Schedule | str
+    workload: Workload | str | Path, where: Device | Target | str, schedule: Schedule | str, compute: str
 ) -> tuple[BuildRequest, Facts]:
     suite = config.load_workloads([] if isinstance(workload, Workload) else [workload], [schedule])
     if not isinstance(workload, Workload):
@@ -33,7 +34,7 @@ def build_request(
     workload = replace(workload, snapshot=snapshots.take(workload))
     if evaluate := evaluating(workload, RunOptions.build_timeout_seconds):
         workload = replace(workload, snapshot=in_compiler(evaluate))
-    variant = Variant(suite.schedules[0])
+    variant = Variant(suite.schedules[0], compute=run_keys.given_keys(computes=[compute]).computes[0])
     records = folders.records() if variant.schedule is Schedule.TUNED else None
     return BuildRequest(workload, variant, facts.platform, records=records), facts
 

@@ -1,6 +1,7 @@
 """The commands that say why: where the device's time goes, and what the compiler did."""
 
 import dataclasses
+import itertools
 import json
 from collections.abc import Sequence
 from typing import Annotated, Any
@@ -16,6 +17,7 @@ from farm.core.artifact import Explanation
 from farm.core.device import Device
 from farm.core.errors import InputError
 from farm.core.job import RunOptions
+from farm.core.variant import Variant
 from farm.core.workload import shapes_text
 from farm.results import wording
 
@@ -29,6 +31,7 @@ def profile(
     inventory: options.InventoryFile = None,
     devices: options.Devices = None,
     schedules: options.Schedules = None,
+    computes: options.Computes = None,
     shapes: options.Shapes = None,
     top: Top = 40,
     timeout: options.Timeout = RunOptions.timeout_seconds,
@@ -36,7 +39,7 @@ def profile(
     as_json: options.AsJson = False,
 ) -> None:
     """Time each operator on the device."""
-    suite = farm.load_suite([workload], schedules or (), shapes or ())
+    suite = farm.load_suite([workload], schedules or (), shapes or (), computes=computes or ())
     loaded = farm.current_inventory(inventory)
     config.select(loaded, devices or ())
     with Display().live("Profiling"), farm.connect(loaded, address=address) as fleet:
@@ -60,6 +63,7 @@ def explain(
         ),
     ] = None,
     schedules: options.Schedules = None,
+    computes: options.Computes = None,
     shapes: options.Shapes = None,
     source: Annotated[bool, typer.Option("--source", help="Also print the generated code.")] = False,
     top: Top = 12,
@@ -68,18 +72,19 @@ def explain(
     """Show which rule schedules each operator, and how long each compiler pass takes."""
     if targets and devices:
         raise InputError("give --target or --device, not both")
-    suite = farm.load_suite([workload], schedules or (), shapes or ())
+    suite = farm.load_suite([workload], schedules or (), shapes or (), computes=computes or ())
     places: Sequence[Device | str] = targets or config.select(
         farm.current_inventory(inventory), devices or ()
     )
     documents = []
     for chosen in suite.workloads:
         for place in places:
-            for schedule in suite.schedules:
+            for schedule, compute in itertools.product(suite.schedules, suite.computes):
                 where = place.name if isinstance(place, Device) else place
-                title = wording.with_parameters(f"{chosen.name} ({schedule}) for {where}", chosen.parameters)
+                variant = Variant(schedule, compute=compute).name
+                title = wording.with_parameters(f"{chosen.name} ({variant}) for {where}", chosen.parameters)
                 with Display().live(f"Compiling {title}"):
-                    found = farm.explain(chosen, place, schedule, source)
+                    found = farm.explain(chosen, place, schedule, source, compute=compute)
                 if not as_json:
                     _print_explanation(title, found, top)
                 fields = dataclasses.asdict(found)
@@ -87,6 +92,7 @@ def explain(
                     "workload": chosen.name,
                     "parameters": chosen.parameters,
                     "schedule": schedule,
+                    "compute": compute,
                     "for": where,
                 }
                 documents.append(named | {"target": fields.pop("platform")["target"]} | fields)
@@ -108,9 +114,8 @@ def _profile_json(found: "farm.Profile") -> dict[str, Any]:
 
 
 def _print_profile(found: "farm.Profile", top: int) -> None:
-    title = wording.with_parameters(
-        f"{found.workload} ({found.schedule}) on {found.device}", found.parameters
-    )
+    variant = Variant(found.schedule, compute=found.compute).name
+    title = wording.with_parameters(f"{found.workload} ({variant}) on {found.device}", found.parameters)
     print_line(wording.marked(title, found.marks), "bold")
     if found.whole_seconds is None:
         print_line(f"  {found.error}", "red")
@@ -160,6 +165,10 @@ def _print_explanation(title: str, found: Explanation, top: int) -> None:
     for warning in found.warnings:
         print_line(warning, "yellow")
     print_line()
+    if found.losses:
+        losses = [(loss.node, loss.operator, f"{loss.sqnr_db:.1f} dB") for loss in found.losses[:top]]
+        print_table(("layers that lose most", "operator", "SQNR"), losses)
+        print_line()
     if found.launches:
         _print_launches(found)
     print_table(("stage", "time"), [(name, wording.duration(s)) for name, s in found.build_seconds.items()])

@@ -11,9 +11,10 @@ from farm import config
 from farm.cli import options
 from farm.cli.progress import Display, note
 from farm.cli.tables import print_json, print_line
+from farm.config import run_keys
 from farm.core.device import Device
 from farm.core.errors import InputError
-from farm.core.workload import Engine, Schedule
+from farm.core.workload import Compute, Engine, Schedule
 
 
 def export(
@@ -32,6 +33,9 @@ def export(
     engine: Annotated[
         str | None, typer.Option("--engine", "-e", help="tvm, onnxruntime, openvino or litert.")
     ] = None,
+    compute: Annotated[
+        str | None, typer.Option("--compute", "-c", help="float32, float16, bfloat16 or int8.")
+    ] = None,
     shapes: options.Shapes = None,
     as_json: options.AsJson = False,
 ) -> None:
@@ -41,10 +45,13 @@ def export(
     if run and (target or shapes):
         raise InputError("--run takes what was timed, so it takes neither --target nor --shape")
     if run:
-        written = farm.export_stored(run, workload, output, device, schedule or _variant(engine))
+        written = farm.export_stored(run, workload, output, device, _variant(schedule, engine, compute))
     else:
-        suite = farm.load_suite([workload], schedule or (), shapes or (), engines=engine or ())
+        suite = farm.load_suite(
+            [workload], schedule or (), shapes or (), engines=engine or (), computes=compute or ()
+        )
         _only("engine", [str(each) for each in suite.engines], "choose one with --engine")
+        _only("precision", [str(each) for each in suite.computes], "choose one with --compute")
         _only("workload", [each.name for each in suite.workloads], "give a suite or a --shape with one")
         if Engine.TVM in suite.engines:
             _only("schedule", [str(each) for each in suite.schedules], "choose one with --schedule")
@@ -53,7 +60,13 @@ def export(
             chosen, settings = suite.engines[0], suite.engine_settings.get(suite.engines[0])
             schedule = suite.schedules[0] if chosen is Engine.TVM else Schedule.DEFAULT
             written = farm.export(
-                suite.workloads[0], where, output, schedule, engine=chosen, settings=settings
+                suite.workloads[0],
+                where,
+                output,
+                schedule,
+                engine=chosen,
+                settings=settings,
+                compute=suite.computes[0],
             )
     for warning in written.warnings:
         note(f"warning: {warning}")
@@ -64,8 +77,12 @@ def export(
         print_line("Copy the folder to such a device, and start its `run` to verify and time it.")
 
 
-def _variant(engine: str | None) -> str | None:
-    return Schedule.DEFAULT if engine == Engine.TVM else engine
+def _variant(schedule: str | None, engine: str | None, compute: str | None) -> str | None:
+    name = schedule or (Schedule.DEFAULT if engine == Engine.TVM else engine)
+    if compute is None:
+        return name
+    (known,) = run_keys.given_keys(computes=[compute]).computes
+    return (name or Schedule.DEFAULT) + ("" if known is Compute.FLOAT32 else f"+{known}")
 
 
 def _device(inventory: Path | None, selector: str | None) -> Device:

@@ -33,6 +33,10 @@ Devices = Annotated[
     list[str] | None,
     typer.Option("--device", "-d", help="A name, glob, pool or label=value. Repeat it for more."),
 ]
+Computes = Annotated[
+    list[str] | None,
+    typer.Option("--compute", "-c", help="float32, float16, bfloat16 or int8. Repeat it for more."),
+]
 Schedules = Annotated[
     list[str] | None,
     typer.Option("--schedule", "-s", help="naive, default or tuned. Repeat it for more."),

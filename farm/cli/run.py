@@ -34,6 +34,7 @@ def run(
         list[str] | None,
         typer.Option("--engine", "-e", help="tvm, onnxruntime, openvino or litert. Repeat it for more."),
     ] = None,
+    computes: options.Computes = None,
     shapes: options.Shapes = None,
     threads: Annotated[
         list[str] | None, typer.Option(metavar="N,N…", help="Time each CPU with these numbers of threads.")
@@ -88,6 +89,7 @@ def run(
         schedules or (),
         shapes or (),
         engines=engines or (),
+        computes=computes or (),
         threads=threads or (),
         rate=rate,
         duration=duration,

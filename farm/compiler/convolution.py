@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,13 @@ from tvm import ir, relax, te, tirx
 from farm.compiler import rewrite
 from farm.compiler.inspection import operator_name, tensor_of
 from farm.workloads.tensors import Array
+
+Cast = Callable[[Any, str], Any]
+"""From a value as it is stored to the type of the sums."""
+
+
+def _cast(value: Any, dtype: str) -> Any:
+    return value.astype(dtype)
 
 
 @dataclass(frozen=True)
@@ -27,12 +35,14 @@ class Convolution:
     dtype: str
     """Of the sums and the result."""
 
-    def padded(self, image: te.Tensor, item: Any, row: Any, column: Any, channel: Any) -> Any:
+    def padded(
+        self, image: te.Tensor, item: Any, row: Any, column: Any, channel: Any, cast: Cast = _cast
+    ) -> Any:
         """An element of the image as if it had its padding, and zeros beyond that."""
         row, column = row - self.padding[0], column - self.padding[1]
         inside = tirx.all(row >= 0, row < self.image[1], column >= 0, column < self.image[2])
         value = image(item, row, column, channel)
-        return tirx.if_then_else(inside, value, tirx.const(0, image.dtype)).astype(self.dtype)
+        return cast(tirx.if_then_else(inside, value, tirx.const(0, image.dtype)), self.dtype)
 
 
 def convolution_of(builder: relax.BlockBuilder, call: ir.Call, layout: str) -> Convolution | None:
@@ -58,7 +68,9 @@ def convolution_of(builder: relax.BlockBuilder, call: ir.Call, layout: str) -> C
     )
 
 
-def depthwise(builder: relax.BlockBuilder, image: relax.Expr, conv: Convolution) -> relax.Expr:
+def depthwise(
+    builder: relax.BlockBuilder, image: relax.Expr, conv: Convolution, cast: Cast = _cast
+) -> relax.Expr:
     """With channels last."""
 
     def compute(pixels: te.Tensor, w: te.Tensor) -> te.Tensor:
@@ -69,7 +81,9 @@ def depthwise(builder: relax.BlockBuilder, image: relax.Expr, conv: Convolution)
                 corner * conv.stride[axis] + at[axis] * conv.dilation[axis]
                 for axis, corner in enumerate((row, column))
             ]
-            return te.sum(conv.padded(pixels, item, y, x, channel) * w(*at, channel).astype(conv.dtype), at)
+            return te.sum(
+                conv.padded(pixels, item, y, x, channel, cast) * w(*at, channel).astype(conv.dtype), at
+            )
 
         return te.compute(conv.result, element, "result")
 

@@ -19,7 +19,8 @@ from farm.core.artifact import LIBRARY, BuildRequest, Explanation, PassTime
 from farm.core.device import Backend
 from farm.core.errors import Unsupported
 from farm.core.stages import Stages
-from farm.core.workload import Library
+from farm.core.workload import Compute, Library
+from farm.workloads import models
 
 
 class _PassClock:
@@ -73,7 +74,7 @@ def explain(request: BuildRequest, source: bool = False) -> Explanation:
     stages, clock = Stages(), _PassClock()
     functions: dict[str, tvm.tirx.PrimFunc] = {}
     with tvm.transform.PassContext(instruments=[launches.DeviceFunctions(functions), _Instrument(clock)]):
-        program = load(request.workload, stages, with_reference=False)
+        program = load(request.workload, stages, with_reference=False, compute=request.variant.compute)
         compiled = compile_program(program, request, stages)
     if request.platform.backend is Backend.CPU:  # LLVM writes its machine code only now.
         with stages("link"), tempfile.TemporaryDirectory(prefix="farm-explain-") as scratch:
@@ -82,6 +83,8 @@ def explain(request: BuildRequest, source: bool = False) -> Explanation:
     text = codegen.source(compiled.module, platform) if source else None
     warnings = program.case.warnings + records.warnings(request)
     found = Explanation(platform, compiled.kernels, clock.times(), stages.seconds, text, warnings=warnings)
+    if request.variant.compute != Compute.FLOAT32:
+        found = replace(found, losses=models.layer_losses(request.workload, request.variant.compute))
     if platform.backend is Backend.CPU:
         return found
     code = codegen.source(compiled.module, platform)

@@ -10,14 +10,15 @@ import numpy as np
 import tvm
 from tvm import IRModule, ir, relax, tirx
 
-from farm.compiler import inspection, interpolation, recurrence, rewrite, winograd
+from farm.compiler import inspection, interpolation, precision, recurrence, rewrite, winograd
 from farm.compiler.cpu import lowering
 from farm.compiler.gpu import lowering as gpu_lowering
 from farm.compiler.program import MAIN, Program
+from farm.compiler.quantized import lowering as quantized
 from farm.core.device import Backend
 from farm.core.platform import Platform
 from farm.core.stages import Stages
-from farm.core.workload import Schedule
+from farm.core.workload import Compute, Schedule
 from farm.workloads.tensors import Array
 
 
@@ -42,9 +43,12 @@ def fuse(program: Program, platform: Platform, schedule: Schedule, stages: Stage
         mod = rewrite.apply(passes.ConvertToDataflow(1)(program.mod), rewrite.fold_batch_norm)
         mod = passes.DecomposeOpsForInference()(mod)
         mod = rewrite.apply(rewrite.apply(mod, rewrite.fold_layouts), rewrite.widen_sums)
+        mod = quantized.lower(mod, platform)
+        if program.compute == Compute.FLOAT16 and platform.backend is not Backend.CPU:
+            mod = rewrite.apply(mod, precision.in_float16)
     with stages("lower"), target:
         if platform.backend is Backend.CPU and schedule is not Schedule.NAIVE:
-            mod = lowering.lower(mod, platform, program.algorithm)
+            mod = lowering.lower(mod, platform, program.algorithm, program.compute)
         elif program.algorithm == "winograd":
             mod = rewrite.apply(mod, winograd.channels_first)
         elif schedule is not Schedule.NAIVE and "mali" not in target.keys:

@@ -22,7 +22,7 @@ _ELEMENTWISE = {
     for name in (
         *("add", "subtract", "multiply", "divide", "power", "maximum", "minimum", "where", "clip", "astype"),
         *("abs", "negative", "exp", "log", "sqrt", "rsqrt", "square", "erf", "tanh", "sigmoid"),
-        *("floor", "ceil", "round", "equal", "greater", "greater_equal", "less", "less_equal"),
+        *("floor", "ceil", "round", "equal", "greater", "greater_equal", "less", "less_equal", "bitwise_xor"),
         *("nn.relu", "nn.leakyrelu", "nn.gelu", "nn.gelu_tanh", "nn.silu", "nn.softplus"),
     )
 }

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import tvm
 
-from farm.compiler import codegen, fusion, records, scheduling
+from farm.compiler import codegen, fusion, precision, records, scheduling
 from farm.compiler.frontend.load import load
 from farm.compiler.program import Program
 from farm.core.artifact import BuildRequest, Kernel
@@ -38,6 +38,7 @@ def fused_kernels(workload: Workload, platform: Platform) -> dict[str, tuple[tvm
 
 def refuse_impossible(request: BuildRequest) -> None:
     snapshots.raise_failure(request.workload)
+    precision.refuse_impossible(request)
     definition = request.workload.definition
     if isinstance(definition, Library):
         built_for = library.architecture(snapshots.copy_of(request.workload, definition.library))

@@ -7,6 +7,7 @@ from typing import Literal
 
 from tvm import IRModule
 
+from farm.core.workload import Compute
 from farm.workloads.case import Case
 
 MAIN = "main"
@@ -25,3 +26,5 @@ class Program:
     entry: str = MAIN
     algorithm: Algorithm | None = None
     """For convolutions; None leaves the choice to the compiler."""
+    compute: Compute = Compute.FLOAT32
+    """A 16-bit type asks the compiler to narrow the operands of its float32 products."""

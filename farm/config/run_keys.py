@@ -14,10 +14,11 @@ from farm.config import limits
 from farm.config.validation import Model, describe, one_of, sentence
 from farm.core.errors import InputError
 from farm.core.parsing import seconds_of
-from farm.core.workload import Engine, Schedule, Suite, Usage
+from farm.core.workload import Compute, Engine, Schedule, Suite, Usage
 
 SLOWEST_RATE_HZ, FASTEST_RATE_HZ = 0.01, 10_000
 _ENGINE_ALIASES = {"ort": "onnxruntime", "tflite": "litert"}
+_COMPUTE_ALIASES = {"fp32": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
 _MOST_SETTINGS = 200
 
 
@@ -78,6 +79,10 @@ class RunKeys(Model):
         AfterValidator(_settings),
         BeforeValidator(_by_engine, json_schema_input_type=Engine | list[Engine | _Settings] | _Settings),
     ] = Field(default_factory=dict, description="Names, or each name with its settings.")
+    computes: Annotated[
+        list[Annotated[Compute, one_of("precision", list(Compute), _COMPUTE_ALIASES)]],
+        BeforeValidator(_words, json_schema_input_type=Compute | list[Compute]),
+    ] = Field(default_factory=list, description="The precisions to run each float model in.")
     threads: Annotated[
         list[Annotated[int, Field(ge=1, le=limits.CORES)]],
         BeforeValidator(_words, json_schema_input_type=int | str | list[int]),
@@ -117,7 +122,7 @@ def merged(suite: Suite, files: Sequence[RunKeys], given: RunKeys) -> Suite:
         suite = replace(suite, usage=_usage(suite.usage, each))
     asked = {
         key: tuple(dict.fromkeys(item for each in files for item in getattr(each, key)))
-        for key in ("schedules", "engines", "threads")
+        for key in ("schedules", "engines", "computes", "threads")
     }
     chosen: dict[str, Any] = {key: items for key, items in asked.items() if items}
     return overridden(replace(suite, engine_settings=settings, **chosen), given)
@@ -128,6 +133,7 @@ def overridden(suite: Suite, given: RunKeys) -> Suite:
         suite,
         schedules=tuple(dict.fromkeys(given.schedules)) or suite.schedules,
         engines=tuple(given.engines) or suite.engines,
+        computes=tuple(dict.fromkeys(given.computes)) or suite.computes,
         threads=tuple(dict.fromkeys(given.threads)) or suite.threads,
         engine_settings={**suite.engine_settings, **{str(e): own for e, own in given.engines.items() if own}},
         usage=_usage(suite.usage, given),

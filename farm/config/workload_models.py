@@ -116,7 +116,8 @@ class WorkloadModel(Model):
     def workload(self, name: str, origin: str) -> core.Workload:
         keys = dict(self)
         tolerance, in_place = keys.pop("tolerance"), keys.pop("in_place", ())
-        return core.Workload(name, self._definition(keys), origin, tolerance, tuple(sorted(set(in_place))))
+        samples, in_place = keys.pop("samples", None), tuple(sorted(set(in_place)))
+        return core.Workload(name, self._definition(keys), origin, tolerance, in_place, samples=samples)
 
     def _definition(self, keys: dict[str, Any]) -> core.Definition:
         return self.defines(**keys)
@@ -165,7 +166,14 @@ class Conv2dModel(WorkloadModel):
         return self
 
 
-class NetworkModel(WorkloadModel):
+class WholeModel(WorkloadModel):
+    samples: File | None = Field(
+        None,
+        description="An .npz file of inputs by name, stacked on a new first axis, for int8 and accuracy.",
+    )
+
+
+class NetworkModel(WholeModel):
     defines = core.Network
     model: Annotated[
         str, one_of("model", core.NETWORKS), Field(json_schema_extra={"enum": list(core.NETWORKS)})
@@ -175,7 +183,7 @@ class NetworkModel(WorkloadModel):
     dtype: Dtype = core.Network.dtype
 
 
-class FileModel(WorkloadModel):
+class FileModel(WholeModel):
     shapes: dict[
         str, Annotated[Any, PlainValidator(_size_or_shape, json_schema_input_type=int | str | list[int])]
     ] = Field(default_factory=dict, description="Sizes by symbolic dimension, or whole shapes by input.")

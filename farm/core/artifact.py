@@ -7,7 +7,8 @@ Its folder holds:
 - TENSOR_INDEX and the shards that it names, in TVM's tensor-cache format, raw-encoded. `in_N` is
   argument N (those in `outputs` are left out) and `p_N` is a model's weight N. Absent with no tensors;
 - for another engine than TVM, its model and `engine.txt`. LIBRARY is then the shim that runs them;
-- EXPECTED, where there is a reference: `out_0`, `out_1`… in the order of the outputs.
+- EXPECTED, where there is a reference: `out_0`, `out_1`… in the order of the outputs. Where accuracy is
+  measured on samples, `sample_in_N` and `sample_out_N` hold them and the float model's outputs, stacked.
 """
 
 from __future__ import annotations
@@ -85,6 +86,14 @@ class Reference:
     """What to call each output, where they are a model's inner tensors."""
     more: bool = False
     """Whether further inner tensors follow these."""
+    noise: tuple[tuple[float, ...], ...] = ()
+    """For a model that rounds coarsely: for each output, the most that each of its `deviations` may be."""
+    samples: int = 0
+    """How many EXPECTED holds."""
+    from_float: bool = False
+    """Whether the farm lowered the precision of a float model, which accuracy is then measured against."""
+    least_accuracy: float | None = None
+    """The cosine to that model that is required."""
 
 
 @dataclass(frozen=True)
@@ -161,6 +170,8 @@ class Artifact:
         """With a workload's own tolerance, which needs no new build."""
         if self.reference is None or tolerance is None:
             return self
+        if isinstance(tolerance, Cosine) and self.reference.from_float:
+            return replace(self, reference=replace(self.reference, least_accuracy=tolerance.cosine))
         if isinstance(tolerance, Cosine):
             return replace(self, reference=replace(self.reference, least_cosine=tolerance.cosine))
         return replace(self, reference=replace(self.reference, tolerance=tolerance, least_cosine=None))
@@ -194,6 +205,15 @@ class Launch:
 
 
 @dataclass(frozen=True)
+class LayerLoss:
+    """What a layer loses when it alone computes in the lower precision."""
+
+    node: str
+    operator: str
+    sqnr_db: float
+
+
+@dataclass(frozen=True)
 class Explanation:
     """How a workload is compiled for a platform."""
 
@@ -205,3 +225,5 @@ class Explanation:
     launches: tuple[Launch, ...] = ()
     multiprocessors: int | None = None
     warnings: tuple[str, ...] = ()
+    losses: tuple[LayerLoss, ...] = ()
+    """The worst first."""

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
-from typing import Literal
 
-from farm.core.workload import Engine, Schedule
+from farm.core.workload import Compute, Engine, Schedule
 
-_NAME = re.compile(r"([^+@]*)(?:\+([1-9][0-9]*)threads?)?(?:@(.+))?")
+_NAME = re.compile(r"([^+@]*)(?:\+(b?float16|int8))?(?:\+([1-9][0-9]*)threads?)?(?:@(.+))?")
 
 
 @dataclass(frozen=True)
@@ -17,8 +16,7 @@ class Variant:
     """Only TVM has others than the default."""
     engine: Engine = Engine.TVM
     """What compiles and runs it."""
-    compute: Literal["float32"] = "float32"
-    """`float32` stands for the workload in the types that it has."""
+    compute: Compute = Compute.FLOAT32
     kept: str | None = None
     """The run whose kept artifact is timed, in place of a new build."""
     threads: int | None = None
@@ -27,6 +25,8 @@ class Variant:
     @property
     def name(self) -> str:
         name = str(self.schedule if self.engine == Engine.TVM else self.engine)
+        if self.compute != Compute.FLOAT32:
+            name += f"+{self.compute}"
         if self.threads:
             name += f"+{self.threads}thread{'s' * (self.threads > 1)}"
         return f"{name}@{self.kept}" if self.kept else name
@@ -35,7 +35,8 @@ class Variant:
     def named(cls, name: str) -> Variant:
         if not (parts := _NAME.fullmatch(name)):
             raise ValueError(f"{name!r} names no variant")
-        first, threads, kept = parts[1], int(parts[2]) if parts[2] else None, parts[3]
+        first, compute, threads, kept = parts.groups()
+        rest = (Compute(compute or Compute.FLOAT32), kept, int(threads) if threads else None)
         if first in list(Schedule):
-            return cls(Schedule(first), kept=kept, threads=threads)
-        return cls(engine=Engine(first), kept=kept, threads=threads)
+            return cls(Schedule(first), Engine.TVM, *rest)
+        return cls(Schedule.DEFAULT, Engine(first), *rest)

@@ -45,6 +45,16 @@ class Engine(StrEnum):
     LITERT = "litert"
 
 
+class Compute(StrEnum):
+    """The precision that a float model is run in."""
+
+    FLOAT32 = "float32"
+    """Stands for the workload in the types that it has."""
+    FLOAT16 = "float16"
+    BFLOAT16 = "bfloat16"
+    INT8 = "int8"
+
+
 @dataclass(frozen=True)
 class Matmul:
     """A[m, k] times B[k, n]; with `op="dense"`, times the transpose of W[n, k]."""
@@ -205,6 +215,8 @@ class Workload:
     in_place: tuple[int, ...] = ()
     """The arguments that it is meant to read and write."""
     snapshot: Snapshot | None = field(default=None, compare=False)
+    samples: Path | None = None
+    """An .npz file of several inputs by name, stacked on a new first axis."""
 
     @property
     def parameters(self) -> dict[str, str]:
@@ -222,6 +234,7 @@ class Workload:
             case _:
                 values = ((each, getattr(definition, each.name)) for each in fields(definition))
                 found = {each.name: value for each, value in values if value not in (each.default, self.name)}
+        found |= {"samples": self.samples.name} if self.samples else {}
         return {name: size_text(value) for name, value in found.items()}
 
     @property
@@ -271,3 +284,4 @@ class Suite:
     """By engine."""
     threads: tuple[int, ...] = ()
     usage: Usage = Usage()
+    computes: tuple[Compute, ...] = (Compute.FLOAT32,)

@@ -23,7 +23,9 @@ def make(request: BuildRequest, key: str, folder: Path) -> Artifact:
     stages = Stages()
     definition = request.workload.definition
     # The cache clears the folder if this process is killed.
-    program = load(request.workload, stages, room=folder, inner_from=request.inner_from)
+    program = load(
+        request.workload, stages, room=folder, inner_from=request.inner_from, compute=request.variant.compute
+    )
     program.case.refuse_nan()
     kernels: tuple[Kernel, ...]
     weights: tuple[Array, ...]

@@ -12,12 +12,12 @@ from pathlib import Path
 import jinja2
 import numpy as np
 
-from farm.core.artifact import EXPECTED, TENSOR_INDEX, Artifact
+from farm.core.artifact import TENSOR_INDEX, Artifact
 from farm.core.bundle import file_sha256
 from farm.core.device import Backend
 from farm.core.errors import FarmError
 from farm.core.platform import Platform
-from farm.measure.verify import Array, small_scale
+from farm.measure.verify import Array, saved_arrays, small_scale
 from farm.toolchain import engines, plugins, runtime, wheels, zig
 
 SOURCES = zig.NATIVE / "export"
@@ -104,12 +104,12 @@ def _add_expected(artifact: Artifact, folder: Path) -> list[str]:
         return []
     folder.mkdir()
     lines = []
-    with np.load(artifact.folder / EXPECTED) as saved:
-        for index in range(len(saved)):
-            array = saved[f"out_{index}"]
-            array.tofile(folder / f"{index}.bin")
-            rule = expectation(array, artifact.reference.tolerance, artifact.reference.least_cosine)
-            lines.append(f"expected {rule}")
+    for index, array in enumerate(saved_arrays(artifact)):
+        array.tofile(folder / f"{index}.bin")
+        lines.append(
+            f"expected {expectation(array, artifact.reference.tolerance, artifact.reference.least_cosine)}"
+        )
+    lines += [f"noise {' '.join(map(str, limits))}" for limits in artifact.reference.noise]
     return lines
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from farm.core.artifact import BuildRequest, Reuse
 from farm.core.errors import JobError, WrongResult
-from farm.core.workload import Engine, Network, OnnxModel, TorchProgram
+from farm.core.workload import Compute, Engine, Network, OnnxModel, TorchProgram
 from farm.jobs.session import DeviceSession
 from farm.measure.tasks import TimingTask
 
@@ -24,7 +24,7 @@ async def explained(session: DeviceSession, request: BuildRequest | None, error:
 
 def _has_nodes(request: BuildRequest) -> bool:
     definition = request.workload.definition
-    if request.variant.engine != Engine.TVM:
+    if request.variant.engine != Engine.TVM or request.variant.compute != Compute.FLOAT32:
         return False
     # A built-in network's graph is in float32, whatever its own type.
     return isinstance(definition, OnnxModel | TorchProgram) or (

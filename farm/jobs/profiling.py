@@ -13,7 +13,7 @@ from farm.core.errors import JobError
 from farm.core.job import RunOptions
 from farm.core.platform import Facts
 from farm.core.variant import Variant
-from farm.core.workload import Schedule, Suite, Workload
+from farm.core.workload import Compute, Schedule, Suite, Workload
 from farm.jobs.rotation import Side, rotate
 from farm.jobs.session import DeviceSession
 from farm.jobs.workers import Workers
@@ -32,6 +32,7 @@ class Profile:
     verified: bool = False
     marks: tuple[str, ...] = ()
     parameters: Mapping[str, str] = field(default_factory=dict)
+    compute: Compute = Compute.FLOAT32
 
     @property
     def sum_seconds(self) -> float:
@@ -41,39 +42,36 @@ class Profile:
 async def profile(
     workers: Workers, suite: Suite, devices: Sequence[Device], options: RunOptions
 ) -> list[Profile]:
+    variants = [Variant(each, compute=compute) for each in suite.schedules for compute in suite.computes]
+
     async def on(device: Device) -> list[Profile]:
         with DeviceSession(workers, device.name, options) as session:
-            return [
-                found for each in suite.workloads for found in await _profile(session, each, suite.schedules)
-            ]
+            return [found for each in suite.workloads for found in await _profile(session, each, variants)]
 
     return [found for some in await asyncio.gather(*map(on, devices)) for found in some]
 
 
-async def _profile(
-    session: DeviceSession, workload: Workload, schedules: Sequence[Schedule]
-) -> list[Profile]:
-    """The schedules go back to back."""
-    sides: dict[Side, Schedule] = {}
-    found: dict[Schedule, Measured | JobError] = {}
+async def _profile(session: DeviceSession, workload: Workload, variants: Sequence[Variant]) -> list[Profile]:
+    """The variants go back to back."""
+    sides: dict[Side, Variant] = {}
+    found: dict[Variant, Measured | JobError] = {}
     try:
         platform = (await session.ready()).platform
-        for schedule in schedules:
-            request = BuildRequest(
-                workload, Variant(schedule), platform, per_kernel=True, records=folders.records()
-            )
+        for variant in variants:
+            request = BuildRequest(workload, variant, platform, per_kernel=True, records=folders.records())
             try:
-                sides[Side(workload.name, await session.build(request), ProfilingTask)] = schedule
+                sides[Side(workload.name, await session.build(request), ProfilingTask)] = variant
             except JobError as error:
-                found[schedule] = error
+                found[variant] = error
         async for side in rotate(session, list(sides)):
             side.done = True
             found[sides[side]] = side.error or side.outcomes.popitem()[1].measured
     except JobError as error:
-        found = {schedule: found.get(schedule, error) for schedule in schedules}
+        found = {variant: found.get(variant, error) for variant in variants}
+    named = Profile(session.name, workload.name, Schedule.DEFAULT, parameters=workload.parameters)
     return [
-        _described(session, Profile(session.name, workload.name, s, parameters=workload.parameters), found[s])
-        for s in schedules
+        _described(session, replace(named, schedule=v.schedule, compute=v.compute), found[v])
+        for v in variants
     ]
 
 

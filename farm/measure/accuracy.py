@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from farm.core.errors import WrongResult
 from farm.core.result import Accuracy
 
 Array = NDArray[Any]
@@ -21,6 +22,23 @@ def accuracy(outputs: Sequence[Array], expected: Sequence[Array], is_network: bo
         _least(_sqnr_db(*pair) for pair in floats),
         _top1_agreement(*floats[0]) if is_network and len(floats) == 1 else None,
     )
+
+
+def over_samples(outputs: Sequence[Array], expected: Sequence[Array], is_network: bool) -> Accuracy:
+    """Each output is stacked on a new first axis. The samples count as one larger batch."""
+    got, want = (
+        [np.concatenate(stack) if stack.ndim > 1 else stack for stack in each] for each in (outputs, expected)
+    )
+    return accuracy(got, want, is_network)
+
+
+def require(found: Accuracy, least_cosine: float | None) -> None:
+    if least_cosine is not None and not (found.cosine or 0.0) >= least_cosine:
+        raise WrongResult(
+            f"it computes what this precision should, but its cosine to the float model is "
+            f"{found.cosine or 0.0:.6g}, where the tolerance is {least_cosine:g}; "
+            "`farm explain` with the same --compute names the layers that lose most"
+        )
 
 
 def cosine(got: Array, want: Array) -> float | None:

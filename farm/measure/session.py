@@ -15,18 +15,18 @@ import tvm
 from tvm import rpc
 from tvm.runtime.vm import VirtualMachine
 
-from farm.core.artifact import EXPECTED, KERNELS, LIBRARY, TENSOR_INDEX, Artifact
+from farm.core.artifact import KERNELS, LIBRARY, TENSOR_INDEX, Artifact
 from farm.core.bundle import file_sha256
 from farm.core.device import Backend
 from farm.core.errors import ArtifactLost, Unsupported, WrongResult
 from farm.core.parsing import despite_other_threads
 from farm.core.result import Accuracy
 from farm.core.workload import Tensor
-from farm.measure.accuracy import accuracy
+from farm.measure.accuracy import accuracy, over_samples, require
 from farm.measure.arguments import Arguments
 from farm.measure.footprint import FootprintMeter
 from farm.measure.tasks import Place
-from farm.measure.verify import Array, verify
+from farm.measure.verify import Array, saved_arrays, verify
 
 _REPLAY = "farm.replay.cuda"
 _ROOM_FOR_A_CALL = 1.5
@@ -117,13 +117,16 @@ class Loaded:
         return verify(self._outputs, self._expected, self.artifact.reference)
 
     def accuracy(self) -> Accuracy | None:
-        """Of the outputs that were verified last."""
+        """Over the samples, or else of the outputs that were verified last."""
         reference = self.artifact.reference
-        return (
-            accuracy(self._outputs, self._expected, reference.is_network)
-            if reference and self._outputs
-            else None
-        )
+        if reference is None or not self._outputs:
+            return None
+        if not reference.samples:
+            return accuracy(self._outputs, self._expected, reference.is_network)
+        outputs, expected = self._on_samples(), self._saved("sample_out")
+        found = over_samples(outputs, expected, reference.is_network)
+        require(found, reference.least_accuracy)
+        return found
 
     def retire_outputs(self) -> None:
         """A model allocates its outputs. While these are held, no later call finds them ready in its own."""
@@ -280,8 +283,26 @@ class Loaded:
 
     @functools.cached_property
     def _expected(self) -> list[Array]:
-        with np.load(self.artifact.folder / EXPECTED) as file:
-            return despite_other_threads(lambda: [file[f"out_{index}"] for index in range(len(file))])
+        return self._saved("out")
+
+    def _saved(self, prefix: str) -> list[Array]:
+        return despite_other_threads(lambda: saved_arrays(self.artifact, prefix))
+
+    def _on_samples(self) -> list[Array]:
+        """Each output, stacked. The last call is on the workload's own inputs again."""
+        stacks = self._saved("sample_in")
+        inputs = self._arguments.tensors[: len(stacks)]
+        own, found = [tensor.numpy() for tensor in inputs], []
+        if len(stacks[0]) == 1 and all(map(np.array_equal, own, (stack[0] for stack in stacks))):
+            return [output[np.newaxis] for output in self._outputs]
+        for arrays in (*zip(*stacks, strict=True), own):
+            for tensor, array in zip(inputs, arrays, strict=True):
+                tensor.copyfrom(np.asarray(array))
+            self._set_inputs()
+            self._call()
+            found.append([tensor.numpy() for tensor in self._output_tensors()])
+        self.retire_outputs()
+        return [np.stack(each) for each in zip(*found[:-1], strict=True)]
 
     def _output_tensors(self) -> list[Any]:
         if self.artifact.kind == "model":

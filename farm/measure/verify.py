@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from farm.core.artifact import Reference
+from farm.core.artifact import EXPECTED, Artifact, Reference
+from farm.core.deviations import deviations, title
 from farm.core.errors import WrongResult
 from farm.measure.accuracy import cosine
 
@@ -25,14 +26,40 @@ _NOISE_SPREAD = 16
 _LEAST_LIKELY = 1e-6
 
 
+def saved_arrays(artifact: Artifact, prefix: str = "out") -> list[Array]:
+    """Of the artifact's EXPECTED."""
+    with np.load(artifact.folder / EXPECTED) as file:
+        return [file[f"{prefix}_{n}"] for n in range(sum(name.startswith(prefix) for name in file.files))]
+
+
 def verify(outputs: Sequence[Array], expected: Sequence[Array], reference: Reference) -> float:
     """The largest absolute error, if all outputs pass."""
     if len(outputs) != len(expected):
         raise WrongResult(f"there are {len(outputs)} outputs, but {reference.source} has {len(expected)}")
     names = reference.labels or [f"output {number}" for number in range(len(outputs))]
-    return max(
-        (_verify(*each, reference) for each in zip(names, outputs, expected, strict=True)), default=0.0
-    )
+    noise = reference.noise or [()] * len(outputs)
+    judged = zip(names, outputs, expected, noise, strict=True)
+    return max((_verify_rounded(*each, reference) for each in judged), default=0.0)
+
+
+def _verify_rounded(
+    name: str, got: Array, want: Array, limits: Sequence[float], reference: Reference
+) -> float:
+    """What fails value by value can still be within the noise of a model that rounds coarsely."""
+    try:
+        return _verify(name, got, want, reference)
+    except WrongResult:
+        by_cosine = reference.least_cosine is not None and want.dtype.kind == "f"
+        if not limits or by_cosine or got.shape != want.shape or not np.isfinite(got[got != want]).all():
+            raise
+    found = deviations(got, want)
+    for place, (figure, limit) in enumerate(zip(found, limits, strict=True)):
+        if not figure <= limit:
+            raise WrongResult(
+                f"{name} differs from {reference.source} by more than rounding explains: its {title(place)} "
+                f"is {figure:.3g}, where the tolerance is {limit:.3g}"
+            )
+    return found[0]
 
 
 def _verify(name: str, got: Array, want: Array, reference: Reference) -> float:

@@ -30,6 +30,9 @@ class Case:
     """An ONNX or TFLite file with the inputs' shapes fixed, for a workload that is a model."""
     unsigned: bool = False
     """Whether the inputs are the absolute values of the seeded ones."""
+    samples: Sequence[Sequence[Array]] = ()
+    """Each is all the inputs of one call that accuracy is measured on."""
+    sample_outputs: Sequence[Sequence[Array]] = ()
 
     @classmethod
     def on(cls, inputs: Sequence[Array], model: Path | None = None) -> Case:

@@ -25,6 +25,8 @@ def write(folder: Path, case: Case, weights: Sequence[Array] = ()) -> Bundle:
     bundle = Bundle.of(folder.iterdir())
     if case.expected is not None:
         outputs = {f"out_{index}": array for index, array in enumerate(case.expected)}
+        for prefix, samples in (("sample_in", case.samples), ("sample_out", case.sample_outputs)):
+            outputs |= {f"{prefix}_{n}": np.stack(each) for n, each in enumerate(zip(*samples, strict=True))}
         np.savez(folder / EXPECTED, allow_pickle=False, **outputs)
     return bundle
 

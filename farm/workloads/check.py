@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
 
 from farm.core.errors import InputError, suggestion
 from farm.core.workload import (
@@ -13,6 +15,7 @@ from farm.core.workload import (
     Network,
     OnnxModel,
     PythonKernel,
+    Tensor,
     TfliteModel,
     TorchProgram,
     Workload,
@@ -27,11 +30,13 @@ from farm.workloads import (
     user_code,
 )
 from farm.workloads.formats import tflite_file, torch_file
+from farm.workloads.precision import samples
 
 
 def check_workload(workload: Workload) -> None:
     try:
-        _check(workload.definition)
+        file = workload.samples
+        _check(workload.definition, file, samples.read(file, file)[0] if file else {})
         if isinstance(workload.definition, Library):
             check_in_place(workload.in_place, len(workload.definition.args))
     except InputError as error:
@@ -44,20 +49,24 @@ def check_in_place(in_place: Sequence[int], count: int) -> None:
         raise InputError(f"in_place names argument {beyond[0]}, but there are {count}, counted from 0")
 
 
-def _check(definition: Definition) -> None:
+def _check(definition: Definition, file: Path | None, sample: samples.Sample) -> None:
+    """`sample` is the first in the workload's `file` of them."""
+    inputs: Mapping[str, Tensor | tensors.Array] = {}
     match definition:
         case Matmul() | Conv2d():
             operators.check(definition)
         case Network():
             networks.check(definition)
+            inputs = {networks.INPUT: networks.image(definition)}
         case OnnxModel():
             graph = onnx_file.read(definition.onnx).graph
-            onnx_inputs.resolve(graph, definition, onnx_inputs.given_arrays(definition.inputs))
+            given = onnx_inputs.given_arrays(definition.inputs) or sample
+            inputs = onnx_inputs.resolve(graph, replace(definition, inputs=definition.inputs or file), given)
         case TorchProgram():
             torch_file.check(definition.torch)
             onnx_inputs.given_arrays(definition.inputs)
         case TfliteModel():
-            tflite_file.inputs(definition)
+            inputs = tflite_file.inputs(definition)
         case PythonKernel():
             user_code.check(definition.python)
         case Library():
@@ -65,5 +74,7 @@ def _check(definition: Definition) -> None:
             for arg in definition.args:
                 if arg.dtype not in tensors.DTYPES:
                     raise InputError(f'unknown dtype "{arg.dtype}"; {suggestion(arg.dtype, tensors.DTYPES)}')
+    if file and inputs:
+        samples.check(sample, {name: tensor.shape for name, tensor in inputs.items()}, file)
     if isinstance(definition, PythonKernel | Library) and definition.reference is not None:
         user_code.check(definition.reference)

@@ -28,6 +28,8 @@ def digest(workload: Workload, copies: Mapping[str, str] | None = None) -> str:
         return workload.snapshot.digest
     try:
         described = _describe(workload.definition, copies or {})
+        if workload.samples:
+            described = [described, _describe(workload.samples, copies or {})]
     except OSError as error:
         where = f"{workload.origin}: " if workload.origin else ""
         raise InputError(f"{where}cannot read {error.filename}: {error.strerror}") from None

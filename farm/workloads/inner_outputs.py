@@ -10,6 +10,7 @@ import onnx
 from farm.core.artifact import Reference
 from farm.workloads import onnx_runtime, tensors, tolerance
 from farm.workloads.case import Case
+from farm.workloads.precision import noise
 
 MOST_BYTES = 256 << 20
 """Of the tensors that one artifact shows: the device must hold them all at once."""
@@ -39,6 +40,11 @@ def exposed(case: Case, skipped: int) -> Case:
     allowed = tolerance.for_user_code(found[name].dtype.name for name in names)
     shown = tuple(labels[name] for name in names)
     reference = Reference("onnxruntime", allowed, labels=shown, more=skipped + len(names) < len(found))
+    if case.reference and case.reference.noise:
+        limits = noise.limits(
+            noise.quantized_onnx(case.model), [*inputs.values()], [found[name] for name in names]
+        )
+        reference = replace(reference, noise=limits)
     return replace(case, expected=[found[name] for name in names], reference=reference)
 
 

@@ -8,27 +8,70 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
+from farm.core.artifact import LayerLoss
 from farm.core.stages import Stages
-from farm.core.workload import ModelFile, Network, OnnxModel, TfliteModel, TorchProgram, Workload
-from farm.workloads import references, snapshots
+from farm.core.workload import Compute, ModelFile, Network, OnnxModel, TfliteModel, TorchProgram, Workload
+from farm.workloads import networks, references, snapshots
 from farm.workloads.case import Case
+from farm.workloads.precision import cases, losses, samples
 
 
 @contextlib.contextmanager
-def model_case(workload: Workload, stages: Stages, with_reference: bool, room: Path | None) -> Iterator[Case]:
+def model_case(
+    workload: Workload,
+    stages: Stages,
+    with_reference: bool,
+    room: Path | None,
+    compute: Compute = Compute.FLOAT32,
+) -> Iterator[Case]:
     """Its file lies under `room` for as long as the context is open."""
+    with _as_given(workload, stages, with_reference, room) as (case, given):
+        yield cases.computed_in(case, compute, given, stages)
+
+
+def layer_losses(workload: Workload, compute: Compute) -> tuple[LayerLoss, ...]:
+    with _as_given(workload, Stages(), False, None) as (case, given):
+        assert case.model is not None
+        return losses.by_layer(case.model, compute, given or [[*case.inputs.values()]])
+
+
+@contextlib.contextmanager
+def _as_given(
+    workload: Workload, stages: Stages, with_reference: bool, room: Path | None
+) -> Iterator[tuple[Case, cases.Samples]]:
+    file = workload.samples
+    given = samples.read(snapshots.copy_of(workload, file), file) if file else []
+    with (
+        tempfile.TemporaryDirectory(prefix="farm-model-", dir=room) as scratch,
+        _case(workload, stages, with_reference, Path(scratch), given[0] if given else {}) as case,
+    ):
+        if file is None:
+            yield case, ()
+        else:
+            inputs = dict(zip(cases.input_names(case), case.inputs.values(), strict=True))
+            yield case, samples.completed(given, inputs, file)
+
+
+@contextlib.contextmanager
+def _case(
+    workload: Workload, stages: Stages, with_reference: bool, scratch: Path, sample: samples.Sample
+) -> Iterator[Case]:
+    """A workload without inputs of its own is verified and timed on the `sample`."""
     definition = workload.definition
-    with tempfile.TemporaryDirectory(prefix="farm-model-", dir=room) as name:
-        scratch = Path(name)
-        if isinstance(definition, Network):
-            yield references.network_case(definition, stages, with_reference, scratch)
-            return
-        assert isinstance(definition, ModelFile)
-        with snapshots.model_as_it_was(workload, definition, scratch) as model:
-            match model:
-                case TfliteModel():
-                    yield replace(references.tflite_case(model, stages, with_reference), model=model.tflite)
-                case OnnxModel():
-                    yield references.onnx_case(model, stages, with_reference, scratch)
-                case TorchProgram():
-                    yield references.torch_case(model, stages, with_reference, scratch)
+    if isinstance(definition, Network):
+        yield references.network_case(definition, stages, with_reference, scratch, sample.get(networks.INPUT))
+        return
+    assert isinstance(definition, ModelFile)
+    with snapshots.model_as_it_was(workload, definition, scratch) as model:
+        if sample and model.inputs is None:
+            model = replace(model, inputs=scratch / "first-sample.npz")
+            np.savez(scratch / "first-sample.npz", allow_pickle=False, **sample)
+        match model:
+            case TfliteModel():
+                yield replace(references.tflite_case(model, stages, with_reference), model=model.tflite)
+            case OnnxModel():
+                yield references.onnx_case(model, stages, with_reference, scratch)
+            case TorchProgram():
+                yield references.torch_case(model, stages, with_reference, scratch)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import re
 from collections.abc import Mapping
@@ -18,6 +19,8 @@ _ONLY_FATAL = 4
 _SOURCE = re.compile(r"\S+\.(?:cc|h):\d+ .*?\) (?=[A-Z])")
 # These rewrite the graph for onnxruntime's own kernels, or into operators that only it has.
 _UNWANTED = ["MatMulAddFusion", "LayerNormFusionL1", "GeluFusionL1", "TransposeOptimizer"]
+# These round where a quantised model does not, or the other way round.
+_REQUANTIZING = ["WeightBiasQuantization", "DoubleQDQPairsRemover", "QDQPropagationTransformer"]
 
 
 class CannotLoad(BuildFailed):
@@ -31,11 +34,14 @@ def save(model: onnx.ModelProto, folder: Path) -> Path:
     return path
 
 
-def session(model: Path | onnx.ModelProto, threads: int = 1, folded: Path | None = None) -> Any:
+def imported(module: str = "onnxruntime") -> Any:
     # onnxruntime uploads telemetry unless this is set before it loads.
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    import onnxruntime
+    return importlib.import_module(module)
 
+
+def session(model: Path | onnx.ModelProto, threads: int = 1, folded: Path | None = None) -> Any:
+    onnxruntime = imported()
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _ONLY_FATAL
     options.intra_op_num_threads = threads
@@ -46,8 +52,11 @@ def session(model: Path | onnx.ModelProto, threads: int = 1, folded: Path | None
             "session.optimized_model_external_initializers_file_name", f"{folded.stem}.data"
         )
         options.add_session_config_entry("session.disable_prepacking", "1")
+    else:
+        # Without VNNI its integer kernels saturate, so QDQ models are computed as they are written.
         options.add_session_config_entry("session.disable_quant_qdq", "1")
-    unwanted = _UNWANTED if folded else []
+        options.add_session_config_entry("session.x64quantprecision", "1")
+    unwanted = _REQUANTIZING + (_UNWANTED if folded else [])
     source = model if isinstance(model, Path) else model.SerializeToString()
     return onnxruntime.InferenceSession(
         source, options, ["CPUExecutionProvider"], disabled_optimizers=unwanted

@@ -56,11 +56,18 @@ def operator_case(operator: Matmul | Conv2d, stages: Stages, with_reference: boo
         )
 
 
-def network_case(network: Network, stages: Stages, with_reference: bool, scratch: Path) -> Case:
+def network_case(
+    network: Network, stages: Stages, with_reference: bool, scratch: Path, image: Array | None = None
+) -> Case:
     """Its model is in float32, whatever the network's own type."""
     with stages("load"):
         path = onnx_runtime.save(networks.model(network), scratch)
-        case = replace(Case.seeded([networks.image(network)]), model=path)
+        case = (
+            Case.seeded([networks.image(network)])
+            if image is None
+            else Case.on([image.astype(network.dtype)])
+        )
+        case = replace(case, model=path)
     if not with_reference:
         return case
     with stages("reference"):

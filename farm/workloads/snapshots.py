@@ -19,7 +19,7 @@ def take(workload: Workload) -> Snapshot:
     """Without what its functions return, which only a fork can find out."""
     folder, files = folders.sources(), {}
     try:
-        for file in identity.data_files(workload.definition):
+        for file in filter(None, [*identity.data_files(workload.definition), workload.samples]):
             known = folder / identity.content(file)
             try:
                 os.utime(known)  # Marks it as used, for eviction.

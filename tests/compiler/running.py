@@ -5,15 +5,16 @@ import tvm
 from tvm import relax
 
 from farm.compiler.targets import resolve
-from farm.core.artifact import EXPECTED, LIBRARY, TENSOR_INDEX, BuildRequest
+from farm.core.artifact import LIBRARY, TENSOR_INDEX, BuildRequest
 from farm.core.variant import Variant
-from farm.core.workload import Schedule, Workload
+from farm.core.workload import Compute, Schedule, Workload
 from farm.engines.build import build
-from farm.measure.verify import verify
+from farm.measure.verify import saved_arrays, verify
 
 
-def request(definition, schedule="default", target="llvm"):
-    return BuildRequest(Workload("test", definition), Variant(Schedule(schedule)), resolve(target, None))
+def request(definition, schedule="default", target="llvm", compute="float32"):
+    variant = Variant(Schedule(schedule), compute=Compute(compute))
+    return BuildRequest(Workload("test", definition), variant, resolve(target, None))
 
 
 def run(artifact, inputs=None):
@@ -40,8 +41,7 @@ def run(artifact, inputs=None):
 
 
 def expected(artifact):
-    with np.load(artifact.folder / EXPECTED) as saved:
-        return [saved[f"out_{index}"] for index in range(len(saved.files))]
+    return saved_arrays(artifact)
 
 
 def error(got, wanted):

@@ -8,12 +8,14 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 from tvm import ir, relax, te
 
 from farm.compiler import rewrite, winograd
 from farm.compiler.convolution import Convolution, convolution_of, depthwise
-from farm.compiler.cpu import products
-from farm.compiler.cpu.machine import Machine, product_tile
+from farm.compiler.cpu import narrow, products
+from farm.compiler.cpu.dots import Dot
+from farm.compiler.cpu.machine import Machine, Tile, dot_tile, product_tile
 from farm.compiler.cpu.products import Index
 from farm.compiler.program import Algorithm
 from farm.compiler.statements import ravel
@@ -29,14 +31,15 @@ _MOST_TAPS = 9
 
 
 def choose_winograd(
-    machine: Machine, algorithm: Algorithm | None, builder: relax.BlockBuilder, call: ir.Call
+    operands: narrow.Operands, algorithm: Algorithm | None, builder: relax.BlockBuilder, call: ir.Call
 ) -> relax.Expr | None:
     conv = convolution_of(builder, call, "NHWC")
     if conv is None or algorithm == "direct" or not winograd.applies(conv):
         return None
-    costs = {size: _winograd_cycles(machine, conv, size) for size in winograd.TILE_SIZES}
+    costs = {size: _winograd_cycles(operands.machine, conv, size) for size in winograd.TILE_SIZES}
     size = min(costs, key=costs.__getitem__)
-    if algorithm is None and (conv.weights.dtype != "float32" or costs[size] > _direct_cycles(machine, conv)):
+    direct = _direct_cycles(operands.machine, conv, _dot(operands, call.args[0], conv))
+    if algorithm is None and (conv.weights.dtype != "float32" or costs[size] > direct):
         return None
     return winograd.convolve(builder, call.args[0], conv, size, fuse_stages=True)
 
@@ -45,6 +48,8 @@ def by_taps(builder: relax.BlockBuilder, call: ir.Call) -> relax.Expr | None:
     """A widely dilated window lies mostly in the padding. Each tap is then a product over its own pixels."""
     conv = convolution_of(builder, call, "NHWC")
     if conv is None or max(conv.dilation) == 1 or conv.weights.shape[1] < _FEWEST_CHANNELS_BY_TAPS:
+        return None
+    if not any(conv.padding):
         return None
     taps = list(itertools.product(_live_taps(conv, 0), _live_taps(conv, 1)))
     useful = sum(len(down[1]) * len(across[1]) for down, across in taps)
@@ -74,36 +79,49 @@ def _live_taps(conv: Convolution, axis: int) -> Iterator[tuple[int, range, int]]
             yield tap, outputs, outputs.start * stride + shift
 
 
-def conv2d(machine: Machine, builder: relax.BlockBuilder, call: ir.Call) -> relax.Expr | None:
+def conv2d(operands: narrow.Operands, builder: relax.BlockBuilder, call: ir.Call) -> relax.Expr | None:
     conv = convolution_of(builder, call, "NHWC")
     if conv is None:
         return None
     if conv.groups == conv.image[3] == conv.result[3]:
-        return depthwise(builder, call.args[0], conv)
-    return _direct(machine, builder, call.args[0], conv)
+        dot = operands.dot(call.args[0], conv.weights, conv.dtype) if conv.dtype == "float32" else None
+        if dot is None:
+            return depthwise(builder, call.args[0], conv)
+        return depthwise(builder, operands.left(builder, call.args[0], dot), conv, narrow.widened)
+    return _direct(operands, builder, call.args[0], conv)
+
+
+def _dot(operands: narrow.Operands, image: relax.Expr, conv: Convolution) -> Dot | None:
+    """Few channels fill little of a step, and float32 is then faster than 16 bits."""
+    dot = operands.dot(image, conv.weights, conv.dtype)
+    if dot is None or (conv.groups > 1 and conv.weights.shape[1] % dot.group):
+        return None
+    cycles = [_direct_cycles(operands.machine, conv, each) for each in (dot, None)]
+    return dot if conv.dtype == "int32" or cycles[0] < cycles[1] else None
 
 
 def _direct(
-    machine: Machine, builder: relax.BlockBuilder, image: relax.Expr, conv: Convolution
+    operands: narrow.Operands, builder: relax.BlockBuilder, image: relax.Expr, conv: Convolution
 ) -> relax.Expr:
     _, depth, *window = conv.weights.shape
     pixels, width = conv.result[:3], conv.result[3] // conv.groups
-    tile, _ = product_tile(machine, math.prod(pixels), width, depth * math.prod(window), conv.dtype)
+    dot = _dot(operands, image, conv)
+    tile, _ = _tile(operands.machine, conv, dot)
     matrices = conv.weights.transpose(0, 2, 3, 1).reshape(conv.groups, width, -1).swapaxes(1, 2)
     panels = products.pack(matrices, tile.columns)
-    panels = panels.reshape(*panels.shape[:2], *window, depth, tile.columns)
-    if any(conv.padding):
-        top, left, bottom, right = conv.padding
-        image = builder.emit(relax.op.nn.pad(image, [0, 0, top, bottom, left, right, 0, 0]))
+    panels = products.for_dot(panels.reshape(*panels.shape[:2], *window, depth, tile.columns), dot)
+    top, left, bottom, right = conv.padding
+    image, spare = (operands.left(builder, image, dot), -depth % dot.group) if dot else (image, 0)
+    image = products.padded(builder, image, [0, 0, top, bottom, left, right, 0, spare])
 
     def compute(x: te.Tensor, w: te.Tensor) -> te.Tensor:
-        def term(group: Sequence[Index], row: Index, column: Sequence[Index], at: Sequence[Index]) -> Any:
+        def term(group: Sequence[Index], row: Index, at: Sequence[Index], packed: Sequence[Index]) -> Any:
             item, *corner = products.unravel(row, pixels)
             place = [corner[axis] * conv.stride[axis] + at[axis] * conv.dilation[axis] for axis in (0, 1)]
-            return x(item, *place, group[0] * depth + at[2]), w(*group, column[0], *at, column[1])
+            return x(item, *place, group[0] * depth + at[2]), w(*group, *packed)
 
         sums = products.product(
-            term, [conv.groups], math.prod(pixels), width, [*window, depth], tile, conv.dtype
+            term, [conv.groups], math.prod(pixels), width, [*window, depth], tile, conv.dtype, dot
         )
         return te.compute(
             conv.result,
@@ -114,9 +132,18 @@ def _direct(
     return rewrite.kernel(builder, "conv2d", compute, image, rewrite.as_constant(panels))
 
 
-def _direct_cycles(machine: Machine, conv: Convolution) -> float:
-    shape = (math.prod(conv.result[:3]), conv.result[3], conv.weights[0].size)
-    return product_tile(machine, *shape, conv.dtype)[1] + conv.weights.nbytes / _WEIGHT_BYTES_PER_CYCLE
+def _tile(machine: Machine, conv: Convolution, dot: Dot | None) -> tuple[Tile, float]:
+    """And the cycles of one group."""
+    _, depth, *window = conv.weights.shape
+    sizes = (machine, math.prod(conv.result[:3]), conv.result[3] // conv.groups)
+    if dot is None:
+        return product_tile(*sizes, depth * math.prod(window), conv.dtype)
+    return dot_tile(*sizes, (depth + -depth % dot.group) * math.prod(window), dot)
+
+
+def _direct_cycles(machine: Machine, conv: Convolution, dot: Dot | None) -> float:
+    weight_bytes = conv.weights.size * np.dtype(dot.right if dot else conv.weights.dtype).itemsize
+    return conv.groups * _tile(machine, conv, dot)[1] + weight_bytes / _WEIGHT_BYTES_PER_CYCLE
 
 
 def _winograd_cycles(machine: Machine, conv: Convolution, size: int) -> float:

@@ -7,15 +7,17 @@ from functools import partial
 from tvm import IRModule, relax
 
 from farm.compiler import as_conv2d, inspection, layout, recurrence, rewrite
-from farm.compiler.cpu import convolution, products
+from farm.compiler.cpu import convolution, narrow, products
 from farm.compiler.cpu.machine import machine_of
 from farm.compiler.cpu.written import attention, channels_first, recurrent
 from farm.compiler.program import Algorithm
 from farm.core.platform import Platform
+from farm.core.workload import Compute
 
 
-def lower(mod: IRModule, platform: Platform, algorithm: Algorithm | None) -> IRModule:
+def lower(mod: IRModule, platform: Platform, algorithm: Algorithm | None, compute: Compute) -> IRModule:
     machine = machine_of(platform)
+    operands = narrow.Operands(machine, compute)
     along_rows = partial(channels_first.convolve, machine, _convolutions(mod) == 1)
     steps: list[rewrite.Rewrite] = [
         rewrite.first_of(
@@ -27,8 +29,12 @@ def lower(mod: IRModule, platform: Platform, algorithm: Algorithm | None) -> IRM
         # The `conv2d` workload names its algorithm.
         layout.channels_last if algorithm else rewrite.first_of(along_rows, layout.channels_last),
         rewrite.fold_layouts,
-        rewrite.first_of(partial(convolution.choose_winograd, machine, algorithm), convolution.by_taps),
-        rewrite.first_of(partial(products.matmul, machine, {}), partial(convolution.conv2d, machine)),
+        rewrite.first_of(partial(convolution.choose_winograd, operands, algorithm), convolution.by_taps),
+        rewrite.first_of(
+            partial(products.matmul, operands, {}),
+            partial(convolution.conv2d, operands),
+            operands.add_narrowed,
+        ),
     ]
     for step in steps:
         mod = rewrite.apply(mod, step)

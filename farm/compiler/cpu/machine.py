@@ -10,7 +10,10 @@ import numpy as np
 import tvm
 from tvm.target import codegen
 
+from farm.compiler.cpu import dots
+from farm.compiler.cpu.dots import Dot
 from farm.core.platform import Platform
+from farm.core.workload import Compute
 
 CACHE_BYTES = 512 << 10
 """How much a core is assumed to keep in its own second-level cache."""
@@ -27,6 +30,11 @@ _MOST_ROWS = 10
 class Machine:
     vector_bytes: int
     registers: int
+    dots: tuple[Dot, ...] = ()
+    """The best first."""
+
+    def dot(self, compute: Compute) -> Dot | None:
+        return next((dot for dot in self.dots if dot.compute == compute), None)
 
     def lanes(self, dtype: str) -> int:
         """Narrower types are widened to 32 bits for arithmetic."""
@@ -42,17 +50,18 @@ class Tile:
 
 
 def machine_of(platform: Platform) -> Machine:
-    if platform.arch == "x86_64":
-        return _x86(json.dumps(dict(platform.target)))
-    return Machine(16, 32 if platform.arch == "aarch64" else 16)
+    return _machine(platform.arch, json.dumps(dict(platform.target)))
 
 
 @functools.cache
-def _x86(description: str) -> Machine:
-    target = tvm.target.Target(json.loads(description))
-    if codegen.llvm_cpu_has_features("avx512f", target):
-        return Machine(64, 32)
-    return Machine(32 if codegen.llvm_cpu_has_features("avx", target) else 16, 16)
+def _machine(arch: str, description: str) -> Machine:
+    def has(feature: str) -> bool:
+        return bool(codegen.llvm_cpu_has_features(feature, tvm.target.Target(json.loads(description))))
+
+    if arch != "x86_64":
+        return Machine(16, 32, tuple(dots.of_arm(has))) if arch == "aarch64" else Machine(16, 16)
+    sizes = (64, 32) if has("avx512f") else (32 if has("avx") else 16, 16)
+    return Machine(*sizes, tuple(dots.of_x86(has)))
 
 
 def product_tile(machine: Machine, m: int, n: int, k: int, dtype: str) -> tuple[Tile, float]:
@@ -69,6 +78,21 @@ def product_tile(machine: Machine, m: int, n: int, k: int, dtype: str) -> tuple[
             step *= _UNEVEN if n % columns else 1
             store = 2 * rows * vectors
             costs[Tile(rows, columns)] = -(-m // rows) * -(-n // columns) * (k * step + store)
+    return min(costs.items(), key=lambda item: item[1])
+
+
+def dot_tile(machine: Machine, m: int, n: int, k: int, dot: Dot) -> tuple[Tile, float]:
+    """As `product_tile`, for narrow operands."""
+    costs = {}
+    for vectors in range(1, _MOST_VECTORS + 1):
+        free = machine.registers - dot.spare_registers - vectors * dot.right_registers
+        most = min(m + dot.rows - 1, _MOST_ROWS, free // (vectors * dot.sum_registers))
+        for rows in range(dot.rows, most + 1, dot.rows):
+            columns, loads = vectors * dot.lanes, rows + vectors * dot.right_registers
+            step = max(rows // dot.rows * vectors * dot.instructions / 2, loads / 2, _FMA_LATENCY) + loads / 8
+            step *= _UNEVEN if n % columns else 1
+            tiles = -(-m // rows) * -(-n // columns)
+            costs[Tile(rows, columns)] = tiles * (-(-k // dot.group) * step + 2 * rows * vectors)
     return min(costs.items(), key=lambda item: item[1])
 
 

@@ -14,13 +14,17 @@ import numpy as np
 from tvm import ir, relax, te, tirx
 
 from farm.compiler import rewrite
-from farm.compiler.cpu.machine import Machine, Tile, product_tile
+from farm.compiler.cpu import narrow
+from farm.compiler.cpu.dots import Dot
+from farm.compiler.cpu.machine import Tile, dot_tile, product_tile
 from farm.compiler.inspection import operator_name, tensor_of
 from farm.compiler.statements import ravel
 from farm.workloads.tensors import Array
 
 TILE = "farm.tile"
 """The annotation that tells the schedule which tile the panels were packed for."""
+DOT = "farm.dot"
+"""And for which `Dot`, by name. The sum's last axis is then its group."""
 
 # With this few rows, packing at run time costs more than it saves.
 FEW_ROWS = 4
@@ -29,7 +33,7 @@ Index = Any
 
 
 def matmul(
-    machine: Machine, packings: dict[object, relax.Expr], builder: relax.BlockBuilder, call: ir.Call
+    operands: narrow.Operands, packings: dict[object, relax.Expr], builder: relax.BlockBuilder, call: ir.Call
 ) -> relax.Expr | None:
     """`packings` keeps one copy of weights that are used again, as in each step of a recurrence."""
     if operator_name(call) != "relax.matmul":
@@ -44,32 +48,38 @@ def matmul(
     known = rewrite.constant(builder, call.args[1])
     if n == 1 or (known is None and math.prod(row_axes) <= FEW_ROWS):
         return None
-    tile, _ = product_tile(machine, math.prod(row_axes), n, k, result.dtype)
+    sizes, rows = (operands.machine, math.prod(row_axes), n, k), call.args[0]
+    dot = operands.dot(rows, known, result.dtype) if shared else None
+    tile, _ = dot_tile(*sizes, dot) if dot else product_tile(*sizes, result.dtype)
+    if dot:
+        rows = padded(
+            builder, operands.left(builder, rows, dot), [0] * (2 * len(left.shape) - 1) + [-k % dot.group]
+        )
     if known is None:
         panels = builder.emit_te(packed, call.args[1], tile.columns, result.dtype, primfunc_name_hint="pack")
     else:
         key = (rewrite.source(builder, call.args[1]), tile.columns)
         if key not in packings:
-            packings[key] = rewrite.as_constant(pack(known, tile.columns))
+            packings[key] = rewrite.as_constant(for_dot(pack(known, tile.columns), dot))
         panels = packings[key]
 
     def compute(a: te.Tensor, b: te.Tensor) -> te.Tensor:
-        def term(outer: Sequence[Index], row: Index, column: Sequence[Index], depth: Sequence[Index]) -> Any:
+        def term(outer: Sequence[Index], row: Index, depth: Sequence[Index], place: Sequence[Index]) -> Any:
             leading = [*outer, *unravel(row, row_axes)]
             matrix = outer or [0] * (len(right.shape) - 2)
             return (
                 a(*broadcast(leading, left.shape[:-1]), *depth),
-                b(*broadcast(matrix, right.shape[:-2]), column[0], *depth, column[1]),
+                b(*broadcast(matrix, right.shape[:-2]), *place),
             )
 
-        sums = product(term, batch, math.prod(row_axes), n, [k], tile, result.dtype)
+        sums = product(term, batch, math.prod(row_axes), n, [k], tile, result.dtype, dot)
         return te.compute(
             result.shape,
             lambda *i: sums(*i[: len(batch)], ravel(i[len(batch) : -1], row_axes), i[-1]),
             "result",
         )
 
-    return rewrite.kernel(builder, "matmul", compute, call.args[0], panels)
+    return rewrite.kernel(builder, "matmul", compute, rows, panels)
 
 
 def product(
@@ -80,18 +90,36 @@ def product(
     depth: Sequence[int],
     tile: Tile,
     dtype: str,
+    dot: Dot | None = None,
 ) -> te.Tensor:
-    """`term` gives the two factors for a batch index, a row, a (panel, column) and a place in the sum."""
+    """`term` gives the two factors for a batch index, a row, a place in the sum and one in the panels."""
+    depth = [*depth[:-1], -(-depth[-1] // dot.group), dot.group] if dot else depth
     axes = [te.reduce_axis((0, extent), f"k{place}") for place, extent in enumerate(depth)]
 
     def element(*index: Index) -> Any:
         *outer, row, column = index
         row = tirx.min(row, m - 1) if m % tile.rows else row
-        left, right = term(outer, row, (column // tile.columns, column % tile.columns), axes)
-        return te.sum(left.astype(dtype) * right.astype(dtype), axes)
+        panel, column = column // tile.columns, column % tile.columns
+        if dot is None:
+            left, right = term(outer, row, axes, [panel, *axes, column])
+            return te.sum(left.astype(dtype) * right.astype(dtype), axes)
+        *window, step, member = axes
+        place = [panel, *window, *narrow.place(column, step, member, dot)]
+        left, right = term(outer, row, [*window, step * dot.group + member], place)
+        return te.sum(narrow.widened(left, dtype) * narrow.widened(right, dtype), axes)
 
     shape = (*batch, _round_up(m, tile.rows), _round_up(n, tile.columns))
-    return te.compute(shape, element, "product", attrs={TILE: [tile.rows, tile.columns]})
+    return te.compute(
+        shape, element, "product", attrs={TILE: [tile.rows, tile.columns], **({DOT: dot.name} if dot else {})}
+    )
+
+
+def for_dot(panels: Array, dot: Dot | None) -> Array:
+    return narrow.grouped(narrow.weights(panels, dot), dot) if dot else panels
+
+
+def padded(builder: relax.BlockBuilder, value: relax.Expr, widths: Sequence[int]) -> relax.Expr:
+    return builder.emit(relax.op.nn.pad(value, widths)) if any(widths) else value
 
 
 def pack(matrix: Array, columns: int) -> Array:

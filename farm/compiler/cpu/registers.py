@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from tvm import tirx
+from tvm import ir, tirx
 
 from farm.compiler import statements as s
+from farm.compiler.cpu.dots import ADD, ROW, Dot
 from farm.compiler.cpu.machine import Tile
 from farm.compiler.statements import Expr
 
@@ -30,7 +31,6 @@ def summed(
     """
     totals = s.buffer("totals", [tile.rows, tile.columns], str(result.dtype), "local")
     lanes = min(lanes, tile.columns)
-    rolled = rolled_loops(depth)
 
     def everywhere(body: Callable[[Expr, Expr], tirx.Stmt]) -> tirx.Stmt:
         def row(r: Expr) -> tirx.Stmt:
@@ -40,21 +40,84 @@ def summed(
 
         return s.unrolled(tile.rows, row)
 
-    def terms(at: Sequence[Expr]) -> tirx.Stmt:
-        if len(at) == len(depth):
-            inner = everywhere(lambda r, c: s.store(totals, [r, c], update(r, c, totals[r, c], at)))
-        else:
-            inner = (s.loop if len(at) < len(rolled) else s.unrolled)(
-                depth[len(at)], lambda k: terms([*at, k])
-            )
-        return s.together(*each_step(s.ravel(at, rolled)), inner) if len(at) == len(rolled) else inner
+    def step(at: Sequence[Expr]) -> tirx.Stmt:
+        return everywhere(lambda r, c: s.store(totals, [r, c], update(r, c, totals[r, c], at)))
 
     return s.together(
         totals,
         everywhere(lambda r, c: s.store(totals, [r, c], start(r, c))),
-        terms([]),
+        _steps(depth, step, each_step),
         everywhere(lambda r, c: s.store(result, [corner[0] + r, corner[1] + c], totals[r, c])),
     )
+
+
+def summed_by_dot(
+    result: tirx.Buffer,
+    tile: Tile,
+    dot: Dot,
+    depth: Sequence[int],
+    factors: Callable[[Expr, Expr, Sequence[Expr]], Sequence[ir.TensorLoad]],
+    each_step: Callable[[Expr], Sequence[tirx.Stmt]],
+) -> tirx.Stmt:
+    """As `summed`. `factors` gives the first value that a step reads of each operand, by row and column."""
+    width, vectors = dot.rows * dot.lanes, tile.columns // dot.lanes
+    totals = s.buffer("totals", [tile.rows // dot.rows, vectors * width], dot.total, "local")
+
+    def everywhere(body: Callable[[Expr, Expr, Expr], tirx.Stmt]) -> tirx.Stmt:
+        def row(r: Expr) -> tirx.Stmt:
+            return s.unrolled(
+                vectors, lambda v: body(r * dot.rows, v * dot.lanes, (r, _run(v * width, width)))
+            )
+
+        return s.unrolled(tile.rows // dot.rows, row)
+
+    def step(at: Sequence[Expr]) -> tirx.Stmt:
+        def add(r: Expr, c: Expr, own: Expr) -> tirx.Stmt:
+            lefts = [_from(factors(r + n, c, at)[0], dot.group) for n in range(dot.rows)]
+            right = _from(factors(r, c, at)[1], dot.group * dot.lanes)
+            call = tirx.call_pure_extern(
+                f"{dot.total}x{width}", f"{ADD}_{dot.name}", totals[own], *lefts, right
+            )
+            return s.store(totals, own, call)
+
+        return everywhere(add)
+
+    def finish(r: Expr, c: Expr, own: Expr) -> tirx.Stmt:
+        def row(n: int) -> Expr:
+            return tirx.call_pure_extern(f"{dot.total}x{dot.lanes}", f"{ROW}_{dot.name}", totals[own], n)
+
+        rows = [totals[own]] if dot.rows == 1 else map(row, range(dot.rows))
+        return s.together(
+            *(s.store(result, [r + n, _run(c, dot.lanes)], each) for n, each in enumerate(rows))
+        )
+
+    zeros = tirx.Broadcast(tirx.const(0, dot.total), width)
+    start = everywhere(lambda r, c, own: s.store(totals, own, zeros))
+    return s.together(totals, start, _steps(depth, step, each_step), everywhere(finish))
+
+
+def _run(first: Expr, count: int) -> Expr:
+    return tirx.Ramp(s.index(first).astype("int64"), s.index(1), count)
+
+
+def _from(first: ir.TensorLoad, count: int) -> Expr:
+    *outer, last = first.indices
+    return first.source[(*outer, _run(last, count))]
+
+
+def _steps(
+    depth: Sequence[int],
+    step: Callable[[Sequence[Expr]], tirx.Stmt],
+    each_step: Callable[[Expr], Sequence[tirx.Stmt]],
+    at: Sequence[Expr] = (),
+) -> tirx.Stmt:
+    rolled = rolled_loops(depth)
+    if len(at) == len(depth):
+        inner = step(at)
+    else:
+        loop = s.loop if len(at) < len(rolled) else s.unrolled
+        inner = loop(depth[len(at)], lambda k: _steps(depth, step, each_step, [*at, k]))
+    return s.together(*each_step(s.ravel(at, rolled)), inner) if len(at) == len(rolled) else inner
 
 
 def rolled_loops(depth: Sequence[int]) -> Sequence[int]:

@@ -19,7 +19,7 @@ from farm.compiler import statements as s
 from farm.compiler.cpu import blocks, prefetch, registers
 from farm.compiler.cpu.blocks import Block
 from farm.compiler.cpu.machine import CACHE_BYTES, Machine, Tile, largest_divisor
-from farm.compiler.cpu.products import TILE
+from farm.compiler.cpu.products import DOT, TILE
 from farm.compiler.statements import Expr
 
 STORES = "farm.stores"
@@ -37,7 +37,8 @@ def schedule(sch: s_tir.Schedule, block: Block, machine: Machine) -> str | None:
         return None
     sch.annotate(block, _CHOSEN, [tile.rows, tile.columns])
     _mark_consumer(sch, block)
-    return f"{'packed product' if packed else 'tiled sum'} {tile.rows}x{tile.columns}"
+    rule = f"{'packed product' if packed else 'tiled sum'} {tile.rows}x{tile.columns}"
+    return f"{rule} {node.annotations[DOT]}" if DOT in node.annotations else rule
 
 
 def write(block: s_tir.SBlock, others: Sequence[s_tir.SBlock], machine: Machine) -> tirx.Stmt | None:
@@ -58,7 +59,11 @@ def _tiles(block: s_tir.SBlock, consumer: s_tir.SBlock | None, machine: Machine)
     stored = spatial if consumer is None else list(consumer.iter_vars)
     *outer, m, n = [1, *(blocks.size([axis]) for axis in stored)]
     depth, panels = [blocks.size([axis]) for axis in summed], -(-n // tile.columns)
-    panel_bytes = np.dtype(blocks.dtype(block)).itemsize * math.prod(depth) * tile.columns
+    dot = next((each for each in machine.dots if each.name == block.annotations.get(DOT)), None)
+    panel_bytes = (
+        np.dtype(dot.right if dot else blocks.dtype(block)).itemsize * math.prod(depth) * tile.columns
+    )
+    depth = depth[:-1] if dot else depth
     # So many panels stay in the cache while all the rows pass by, beside as many that are being fetched.
     group = largest_divisor(panels, CACHE_BYTES // 2 // panel_bytes) if packed else panels
     place = tuple(block.body.indices)
@@ -100,6 +105,16 @@ def _tiles(block: s_tir.SBlock, consumer: s_tir.SBlock | None, machine: Machine)
             return s.when([top + r < m], whole)
 
         done = s.buffer("tile", [tile.rows, tile.columns], str(sums.dtype), "local")
+        if dot:
+            summing = registers.summed_by_dot(
+                done,
+                tile,
+                dot,
+                depth,
+                lambda r, c, k: [at(load, spatial, r, c, None, [*k, 0]) for load in blocks.operands(block)],
+                lambda step: fetch(number, step),
+            )
+            return s.together(done, summing, s.loop(tile.rows, row))
         summing = registers.summed(
             done,
             (0, 0),
@@ -120,7 +135,10 @@ def _tiles(block: s_tir.SBlock, consumer: s_tir.SBlock | None, machine: Machine)
             blocks.operands(block)[-1].source, group * panel_bytes, users, number, steps, step
         )
 
-    return s.loop(math.prod(order), one, blocks.loop_kind(blocks.size(block.iter_vars)))
+    whole = s.loop(math.prod(order), one, blocks.loop_kind(blocks.size(block.iter_vars)))
+    return (
+        tirx.AttrStmt(s.index(0), "pragma_import_llvm", ir.StringImm(dot.source), whole) if dot else whole
+    )
 
 
 def _plain_tile(block: s_tir.SBlock, machine: Machine) -> Tile | None:

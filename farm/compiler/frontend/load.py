@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 
 from farm.compiler.frontend import evaluation, onnx_model, operator, tflite_model, unscheduled
 from farm.compiler.program import Program
 from farm.core.stages import Stages
 from farm.core.workload import (
+    Compute,
     Conv2d,
     Library,
     Matmul,
@@ -25,6 +27,7 @@ def load(
     with_reference: bool = True,
     room: Path | None = None,
     inner_from: int | None = None,
+    compute: Compute = Compute.FLOAT32,
 ) -> Program:
     """`room` is where large temporary files go, and `inner_from` is as in `BuildRequest`."""
     snapshots.raise_failure(workload)
@@ -39,11 +42,12 @@ def load(
                 return program
             with stages("reference"):
                 return unscheduled.with_reference(program)
-    with models.model_case(workload, stages, with_reference, room) as case:
+    with models.model_case(workload, stages, with_reference, room, compute) as case:
         if isinstance(definition, TfliteModel):
             return tflite_model.load(case, stages)
         if inner_from is not None:
             case = inner_outputs.exposed(case, inner_from)
-        return onnx_model.load(
+        program = onnx_model.load(
             case, stages, isinstance(definition, Network) and definition.dtype == "float16"
         )
+        return replace(program, compute=compute)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from farm.core.bundle import Wheel
 from farm.core.device import Backend
-from farm.core.workload import Engine
+from farm.core.workload import Compute, Engine
 
 Settings = Mapping[str, str]
 
@@ -23,3 +23,5 @@ class RuntimeDescription:
     """What its shim is told, given a suite's own settings."""
     backends: tuple[Backend, ...] = (Backend.CPU,)
     pins_threads: bool = False
+    in_16_bits: Mapping[tuple[Compute, str], Settings] = field(default_factory=dict)
+    """By precision and a CPU's architecture, the settings that make it compute a float32 model so."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from farm.core.bundle import Wheel
 from farm.core.device import Backend
-from farm.core.workload import Engine
+from farm.core.workload import Compute, Engine
 from farm.engines.runtimes.description import RuntimeDescription, Settings
 
 VERSION = "1.32.0"
@@ -17,15 +17,23 @@ _WHEEL = Wheel(
     },
     ("onnxruntime/LICENSE", "onnxruntime/ThirdPartyNotices.txt"),
 )
+# Left alone, its integer products saturate on a CPU without VNNI. It changes nothing on the others.
+_EXACT = {"session.x64quantprecision": "1"}
+_IN_16_BITS = {(Compute.BFLOAT16, "aarch64"): {"mlas.enable_gemm_fastmath_arm64_bfloat16": "1"}}
 
 
 def _settings(given: Settings, backend: Backend) -> Settings:
     """One suite serves a lab's CPUs and its GPUs, so only the GPUs get what it says about a provider."""
     if backend is Backend.CUDA:
         return {"provider": "cuda", **given}
-    return {key: value for key, value in given.items() if key.partition(".")[0] != "provider"}
+    return _EXACT | {key: value for key, value in given.items() if key.partition(".")[0] != "provider"}
 
 
 RUNTIME = RuntimeDescription(
-    Engine.ONNXRUNTIME, ("ONNX",), lambda _: _WHEEL, _settings, (Backend.CPU, Backend.CUDA)
+    Engine.ONNXRUNTIME,
+    ("ONNX",),
+    lambda _: _WHEEL,
+    _settings,
+    (Backend.CPU, Backend.CUDA),
+    in_16_bits=_IN_16_BITS,
 )

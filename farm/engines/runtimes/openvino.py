@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from farm.core.bundle import Wheel
 from farm.core.device import Backend
-from farm.core.workload import Engine
+from farm.core.workload import Compute, Engine
 from farm.engines.runtimes.description import RuntimeDescription, Settings
 
 VERSION = "2026.5.1"
@@ -19,6 +19,10 @@ _FOR_LATENCY = {
     "INFERENCE_PRECISION_HINT": "f32",
     # Left alone, it takes one thread for each physical core, however many it is asked for.
     "ENABLE_HYPER_THREADING": "YES",
+}
+_IN_16_BITS = {
+    (Compute.BFLOAT16, "x86_64"): {"INFERENCE_PRECISION_HINT": "bf16"},
+    **{(Compute.FLOAT16, arch): {"INFERENCE_PRECISION_HINT": "f16"} for arch in _SHA256},
 }
 
 
@@ -43,4 +47,6 @@ def _settings(given: Settings, _: Backend) -> Settings:
     return {**_FOR_LATENCY, **given}
 
 
-RUNTIME = RuntimeDescription(Engine.OPENVINO, ("ONNX", "TFLite"), _wheel, _settings, pins_threads=True)
+RUNTIME = RuntimeDescription(
+    Engine.OPENVINO, ("ONNX", "TFLite"), _wheel, _settings, pins_threads=True, in_16_bits=_IN_16_BITS
+)

@@ -10,9 +10,10 @@ from pathlib import Path
 import onnx
 
 from farm.core.artifact import LIBRARY, Artifact, BuildRequest, EngineRuntime
+from farm.core.device import Backend
 from farm.core.errors import Unsupported
 from farm.core.stages import Stages
-from farm.core.workload import Conv2d, Library, Matmul, Network, PythonKernel, Tensor, TfliteModel
+from farm.core.workload import Compute, Conv2d, Library, Matmul, Network, PythonKernel, Tensor, TfliteModel
 from farm.engines.runtimes.description import RuntimeDescription
 from farm.toolchain import engines
 from farm.workloads import case_files, models, networks, onnx_runtime, operators, references, tensors
@@ -29,7 +30,8 @@ def pack(runtime: RuntimeDescription, request: BuildRequest, key: str, folder: P
     with stages("link"):
         shutil.copyfile(engines.shim(runtime.engine, arch), folder / LIBRARY)
     with stages("write"):
-        settings = runtime.settings(request.settings, request.platform.backend)
+        narrow = runtime.in_16_bits.get((request.variant.compute, arch), {})
+        settings = runtime.settings({**request.settings, **narrow}, request.platform.backend)
         lines = (case.model.name, len(case.args), *(f"{name}={value}" for name, value in settings.items()))
         (folder / "engine.txt").write_text("".join(f"{line}\n" for line in lines))
         bundle = case_files.write(folder, case)
@@ -71,6 +73,10 @@ def _refuse_impossible(runtime: RuntimeDescription, request: BuildRequest) -> No
         raise Unsupported(
             f"{name} has no {platform.backend} back end here; list the board as a CPU device too"
         )
+    if (compute := request.variant.compute) in (Compute.FLOAT16, Compute.BFLOAT16) and (
+        platform.backend is not Backend.CPU or (compute, platform.arch) not in runtime.in_16_bits
+    ):
+        raise Unsupported(f"{name} has no setting that computes a float32 model in {compute} on this device")
     if platform.arch not in (known := runtime.wheel(platform.arch).sha256):
         raise Unsupported(f"{name} is published for {' and '.join(known)}, but the device is {platform.arch}")
 
@@ -83,7 +89,7 @@ def _with_model(request: BuildRequest, stages: Stages, folder: Path) -> Case:
         model = operators.as_onnx(definition, case.inputs[1])
         taken = Case.on([*case.inputs.values()][: len(model.graph.input)], onnx_runtime.save(model, folder))
         return replace(taken, expected=case.expected, reference=case.reference)
-    with models.model_case(request.workload, stages, True, folder) as case:
+    with models.model_case(request.workload, stages, True, folder, request.variant.compute) as case:
         assert case.model is not None
         if isinstance(definition, TfliteModel):
             return replace(case, model=shutil.copyfile(case.model, folder / "model.tflite"))

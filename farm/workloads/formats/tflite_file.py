@@ -30,6 +30,16 @@ def inputs(definition: TfliteModel) -> dict[str, Array]:
     return onnx_inputs.arrays(graph, onnx_inputs.resolve(graph, definition, given), given)
 
 
+def input_names(file: Path) -> list[str]:
+    return [each["name"] for each in _interpreter(file).get_input_details()]
+
+
+def is_quantized(file: Path) -> bool:
+    return any(
+        len(each["quantization_parameters"]["scales"]) for each in _interpreter(file).get_tensor_details()
+    )
+
+
 def outputs(file: Path, arrays: Sequence[Array]) -> list[Array]:
     interpreter = _interpreter(file)
     try:

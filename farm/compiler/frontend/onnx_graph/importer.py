@@ -134,6 +134,8 @@ class _Graph:
             return self._by_definition(node, key)
         if all(value.known is not None for value in given):
             arrays = samples.evaluate(node, [value and value.known for value in node.inputs])
+            if operators.quantized.keeps_weights_narrow(node):
+                return [replace(self._computed(node, key)[0], known=arrays[0])]
             return [None if array is None else constant(self, array) for array in arrays]
         for dtype in {value.dtype for value in given} - set(DTYPES):
             raise Refused(f"the farm has no tensors of {dtype}")

@@ -136,7 +136,13 @@ static double verify_output(int index, const char* line) {
   void *expected = read_expected(index, count * want.type.bits / CHAR_BIT), *got = copy_of(output);
   want.data = expected;
   Verdict verdict;
-  if (!verify((Array){got, output->dtype}, want, count, &rule, &verdict)) refuse(index, verdict.problem);
+  const Array found = {got, output->dtype};
+  const bool by_cosine = !isnan(rule.least_cosine) && want.type.code == kDLFloat;
+  const char* noise = by_cosine ? NULL : farm_setting(model, "noise", index);
+  if (!verify(found, want, count, &rule, &verdict) &&
+      !(noise && verify_noise(found, want, output->shape, output->ndim, noise, &verdict))) {
+    refuse(index, verdict.problem);
+  }
   free(expected);
   free(got);
   return verdict.largest_error;

@@ -4,6 +4,7 @@
 #include <math.h>
 #include <stdint.h>
 #include <stdio.h>
+#include <stdlib.h>
 
 enum { APPROXIMATION_ROUNDINGS = 64, NOISE_SPREAD = 16, FLOOR_SHARE = 128 };
 enum { HALF_FRACTION_BITS = 10, HALF_BIAS = 15, HALF_EXPONENTS = 31, HALF_SIGN = 0x8000 };
@@ -125,4 +126,48 @@ bool verify(Array got, Array want, size_t count, const Rule* rule, Verdict* verd
   if (verdict->largest_error == 0) return true;
   return isnan(rule->least_cosine) ? verify_each(&pair, rule, verdict)
                                    : verify_cosine(&pair, rule->least_cosine, verdict);
+}
+
+static double signed_error_at(const Pair* pair, size_t i) {
+  double got = value_at(pair->got, i), want = value_at(pair->want, i);
+  return got == want ? 0 : got - want;
+}
+
+/* The root mean square of the mean errors of `length` slices, each in runs of `run` values. */
+static double typical_shift(const Pair* pair, size_t length, size_t run) {
+  double squares = 0;
+  for (size_t slice = 0; slice < length; slice++) {
+    double sum = 0;
+    for (size_t start = slice * run; start < pair->count; start += length * run) {
+      for (size_t i = start; i < start + run; i++) sum += signed_error_at(pair, i);
+    }
+    squares += pow(sum * length / pair->count, 2);
+  }
+  return sqrt(squares / length);
+}
+
+static bool within(double figure, const char* title, char** limits, Verdict* verdict) {
+  double limit = strtod(*limits, limits);
+  if (figure <= limit) return true;
+  snprintf(verdict->problem, PROBLEM_SIZE, "its %s is %.3g, where rounding explains %.3g", title, figure, limit);
+  return false;
+}
+
+bool verify_noise(Array got, Array want, const int64_t* shape, int rank, const char* limits, Verdict* verdict) {
+  Pair pair = {got, want, 1};
+  for (int axis = 0; axis < rank; axis++) pair.count *= (size_t)shape[axis];
+  verdict->largest_error = 0;
+  for (size_t i = 0; i < pair.count; i++) {
+    if (!isfinite(signed_error_at(&pair, i))) return refuse(&pair, i, verdict);
+    verdict->largest_error = fmax(verdict->largest_error, fabs(signed_error_at(&pair, i)));
+  }
+  char* rest = (char*)limits;
+  if (!within(verdict->largest_error, "largest error", &rest, verdict)) return false;
+  if (!within(typical_shift(&pair, pair.count, 1), "typical error", &rest, verdict)) return false;
+  size_t run = pair.count;
+  for (int axis = 0; axis < rank; axis++) {
+    run /= (size_t)shape[axis];
+    if (!within(typical_shift(&pair, (size_t)shape[axis], run), "typical shift", &rest, verdict)) return false;
+  }
+  return true;
 }

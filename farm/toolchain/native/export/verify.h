@@ -26,4 +26,7 @@ typedef struct {
 
 bool verify(Array got, Array want, size_t count, const Rule* rule, Verdict* verdict);
 
+/* For an output that `verify` refused, of a model that rounds coarsely. `limits` is a line of numbers. */
+bool verify_noise(Array got, Array want, const int64_t* shape, int rank, const char* limits, Verdict* verdict);
+
 #endif

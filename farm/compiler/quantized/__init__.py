@@ -1,0 +1,1 @@
+"""Turns the products of quantised tensors into integer ones, for every back end."""

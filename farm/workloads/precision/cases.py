@@ -1,0 +1,122 @@
+"""Gives a model's case its precision, the noise that its rounding allows, and its samples for accuracy."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import onnx
+
+from farm.core.artifact import Reference
+from farm.core.errors import BuildFailed, Unsupported
+from farm.core.stages import Stages
+from farm.core.workload import Compute
+from farm.workloads import onnx_file, tensors, tolerance
+from farm.workloads.case import Case
+from farm.workloads.formats import tflite_file
+from farm.workloads.precision import noise, quantizing
+from farm.workloads.precision.editing import PRODUCTS, all_nodes
+from farm.workloads.tensors import Array
+
+Samples = Sequence[Sequence[Array]]
+
+_UNCALIBRATED = "it was calibrated and scored on one input, so its accuracy means little; give `samples`"
+
+
+def input_names(case: Case) -> list[str]:
+    assert case.model is not None
+    if _is_tflite(case.model):
+        return tflite_file.input_names(case.model)
+    return [value.name for value in _graph(case.model).input]
+
+
+def computed_in(case: Case, compute: Compute, samples: Samples, stages: Stages) -> Case:
+    assert case.model is not None
+    if compute != Compute.FLOAT32:
+        require_float(case.model)
+        if compute == Compute.INT8 and not samples:
+            case = replace(case, warnings=(*case.warnings, _UNCALIBRATED))
+        samples = samples or [[*case.inputs.values()]]
+    if samples and case.reference:
+        with stages("reference"):
+            case = _with_samples(case, samples, compute != Compute.FLOAT32)
+    if compute == Compute.INT8:
+        with stages("quantize"):
+            case = _quantized(case, samples)
+    with stages("reference"):
+        return _with_noise(case, compute)
+
+
+def require_float(model: Path) -> None:
+    graph = _graph(model)
+    operators = {node.op_type for node in all_nodes(graph)}
+    if "float16" in onnx_file.dtypes(graph):
+        raise Unsupported("it is in float16 already; --compute takes a float32 model")
+    if operators & {"DequantizeLinear", "MatMulNBits"} or any(
+        map(noise.rounds_to_integers, all_nodes(graph))
+    ):
+        raise Unsupported("it is quantised already; --compute takes a float32 model")
+    if not operators & PRODUCTS:
+        raise Unsupported("it has no convolution or matrix product to compute in another precision")
+
+
+def _with_samples(case: Case, samples: Samples, from_float: bool) -> Case:
+    assert case.model is not None and case.reference is not None and case.expected is not None
+    is_own = len(samples) == 1 and all(a is b for a, b in zip(samples[0], case.inputs.values(), strict=True))
+    try:
+        outputs = [case.expected] if is_own else list(map(_run(case.model), samples))
+    except Exception as error:  # onnxruntime's errors share no narrower base.
+        raise BuildFailed(f"the model cannot run on its `samples`: {' '.join(str(error).split())}") from None
+    for number, arrays in enumerate(outputs):
+        if [array.shape for array in arrays] != [array.shape for array in case.expected]:
+            raise BuildFailed(f"sample {number} gives outputs of other sizes than those it is compiled for")
+        if tensors.has_nan(arrays) and not is_own:
+            raise BuildFailed(f"the model gives NaN on sample {number}")
+    reference = replace(case.reference, samples=len(samples), from_float=from_float)
+    return replace(case, samples=samples, sample_outputs=outputs, reference=reference)
+
+
+def _quantized(case: Case, samples: Samples) -> Case:
+    assert case.model is not None
+    model = quantizing.quantized(quantizing.prepared(case.model), samples)
+    if case.reference is None:
+        return replace(case, model=model)
+    reference: Reference = replace(
+        case.reference, source="onnxruntime", tolerance=tolerance.for_user_code(())
+    )
+    return replace(case, model=model).expecting(_run(model)([*case.inputs.values()]), reference)
+
+
+def _with_noise(case: Case, compute: Compute) -> Case:
+    assert case.model is not None
+    if case.reference is None or case.expected is None:
+        return case
+    if _is_tflite(case.model):
+        if not tflite_file.is_quantized(case.model):
+            return case
+        disturbed = noise.through_inputs(_run(case.model))
+    elif compute in (Compute.FLOAT16, Compute.BFLOAT16):
+        disturbed = noise.narrowed_onnx(case.model, compute)
+    elif case.reference.source == "onnxruntime" and any(
+        map(noise.rounds_to_integers, _graph(case.model).node)
+    ):
+        disturbed = noise.quantized_onnx(case.model)
+    else:
+        return case
+    limits = noise.limits(disturbed, [*case.inputs.values()], case.expected)
+    return replace(case, reference=replace(case.reference, noise=limits))
+
+
+def _run(model: Path) -> noise.Run:
+    return functools.partial(tflite_file.outputs, model) if _is_tflite(model) else noise.onnx_run(model)
+
+
+def _is_tflite(model: Path) -> bool:
+    """The farm names its own copy of an ONNX model, but reads a TFLite one under the user's name."""
+    return model.suffix != ".onnx"
+
+
+def _graph(model: Path) -> onnx.GraphProto:
+    return onnx.load(model, load_external_data=False).graph
