@@ -91,6 +91,11 @@ def is_last(builder: relax.BlockBuilder, value: relax.Expr) -> bool:
     return _any_last(builder, [value])
 
 
+def is_turned_last(value: relax.Expr) -> bool:
+    """Whether it is a transpose that puts the channels last."""
+    return operator_name(value) == "relax.permute_dims" and _axes(value) == _TO_LAST
+
+
 def _convolution(builder: relax.BlockBuilder, call: ir.Call) -> relax.Expr:
     (image, weights), attrs = call.args, call.attrs
     changes: dict[str, Any] = {"data_layout": "NHWC", "out_layout": "NHWC"}

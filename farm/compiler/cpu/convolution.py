@@ -9,12 +9,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from tvm import ir, relax, te
+from tvm import ir, relax, te, tirx
 
-from farm.compiler import rewrite, winograd
+from farm.compiler import layout, rewrite, winograd
 from farm.compiler.convolution import Convolution, convolution_of, depthwise
 from farm.compiler.cpu import narrow, products
 from farm.compiler.cpu.dots import Dot
+from farm.compiler.cpu.elementwise import INTERLEAVED
 from farm.compiler.cpu.machine import Machine, Tile, dot_tile, product_tile
 from farm.compiler.cpu.products import Index
 from farm.compiler.program import Algorithm
@@ -28,6 +29,7 @@ _TRANSFORM_CYCLES_PER_VECTOR = 8
 _FEWEST_CHANNELS_BY_TAPS = 32
 _MOST_USEFUL_SHARE = 0.65
 _MOST_TAPS = 9
+_FEW_CHANNELS = 4
 
 
 def choose_winograd(
@@ -112,6 +114,8 @@ def _direct(
     panels = products.for_dot(panels.reshape(*panels.shape[:2], *window, depth, tile.columns), dot)
     top, left, bottom, right = conv.padding
     image, spare = (operands.left(builder, image, dot), -depth % dot.group) if dot else (image, 0)
+    if spare and depth < _FEW_CHANNELS:
+        image, spare = _interleaved(builder, image, depth + spare), 0
     image = products.padded(builder, image, [0, 0, top, bottom, left, right, 0, spare])
 
     def compute(x: te.Tensor, w: te.Tensor) -> te.Tensor:
@@ -130,6 +134,25 @@ def _direct(
         )
 
     return rewrite.kernel(builder, "conv2d", compute, image, rewrite.as_constant(panels))
+
+
+def _interleaved(builder: relax.BlockBuilder, image: relax.Expr, channels: int) -> relax.Expr:
+    """A picture with its colours filled up to a whole step. Whatever makes it is done on its planes."""
+    source = rewrite.source(builder, image)
+    is_planar = layout.is_turned_last(source)
+
+    def compute(x: te.Tensor) -> te.Tensor:
+        def element(item: Index, row: Index, column: Index, channel: Index) -> Any:
+            channel = tirx.min(channel, image.ty.shape[3] - 1)  # The weights of the added ones are zero.
+            return x(item, channel, row, column) if is_planar else x(item, row, column, channel)
+
+        return te.compute(
+            (*list(image.ty.shape)[:3], channels), element, "colours", attrs={INTERLEAVED: True}
+        )
+
+    return builder.emit(
+        rewrite.kernel(builder, "interleave", compute, source.args[0] if is_planar else image)
+    )
 
 
 def _tile(machine: Machine, conv: Convolution, dot: Dot | None) -> tuple[Tile, float]:

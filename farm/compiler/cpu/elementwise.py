@@ -12,6 +12,9 @@ from farm.compiler.cpu.blocks import Block, Loop
 from farm.compiler.cpu.machine import Machine, largest_divisor
 from farm.compiler.inspection import find, operator_name
 
+INTERLEAVED = "farm.interleaved"
+"""The annotation on a block whose last axis is too short for vectors. LLVM makes them of the one before."""
+
 # A longer last axis is shared among the threads too.
 _LONGEST_RUN = 1024
 # A transpose takes this many neighbours from each cache line before it moves on.
@@ -25,6 +28,10 @@ def schedule(sch: s_tir.Schedule, block: Block, machine: Machine) -> str | None:
     if blocks.is_reduction(node):
         return None
     loops = sch.get_loops(block)
+    if INTERLEAVED in node.annotations:
+        sch.unroll(loops[-1])
+        blocks.share_among_threads(sch, loops[:-2], blocks.size(node.iter_vars))
+        return "interleave"
     while loops and blocks.extent(sch, loops[-1]) == 1:
         loops.pop()
     if not loops:

@@ -120,6 +120,7 @@ def _saturating(above: Sequence[float], below: Sequence[float], limit: float, x:
 
 
 _FUNCTIONS: dict[str, Callable[[_Value], _Value]] = {
+    "tirx.nearbyint": tirx.round,  # The same to LLVM, but TVM makes vectors of only this one.
     "tirx.exp": _exp,
     "tirx.sigmoid": _sigmoid,
     "tirx.tanh": functools.partial(_saturating, *_TANH),

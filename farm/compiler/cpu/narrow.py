@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -41,7 +42,7 @@ class Operands:
             return value
         if value not in self._narrowed:
             narrowed = (
-                builder.call_te(_each, value, _to_bfloat16, primfunc_name_hint="to_bfloat16")
+                builder.call_te(_each(_to_bfloat16), value, primfunc_name_hint="to_bfloat16")
                 if dot.left == BFLOAT16
                 else relax.op.astype(value, dot.left)
             )
@@ -54,7 +55,9 @@ class Operands:
             return None
         return relax.op.add(
             *(
-                builder.emit_te(_each, self._narrowed[each], widened, "float32", primfunc_name_hint="widen")
+                builder.emit_te(
+                    _each(lambda x: widened(x, "float32")), self._narrowed[each], primfunc_name_hint="widen"
+                )
                 if each in self._narrowed
                 else each
                 for each in call.args
@@ -100,5 +103,5 @@ def _to_bfloat16(value: Any) -> Any:
     return (bits >> tirx.const(_DROPPED_BITS, "uint32")).astype(BFLOAT16)
 
 
-def _each(tensor: te.Tensor, convert: Any, *rest: Any) -> te.Tensor:
-    return te.compute(tensor.shape, lambda *index: convert(tensor(*index), *rest), "converted")
+def _each(convert: Callable[[Any], Any]) -> Callable[[te.Tensor], te.Tensor]:
+    return lambda tensor: te.compute(tensor.shape, lambda *index: convert(tensor(*index)), "converted")

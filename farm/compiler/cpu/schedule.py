@@ -31,7 +31,7 @@ RULES = (transforms.schedule, tiled.schedule, reduction.schedule, transposes.sch
 """Each returns its name, or None without changing anything."""
 
 _FALLBACK = "threads only"
-_CHEAP_CALLS = {"prim.if_then_else"}
+_CHEAP_CALLS = {"prim.if_then_else", "tirx.nearbyint"}
 # In a chain of steps that each use the last one twice, the copies would double with every step.
 _MOST_COPIES = 24
 

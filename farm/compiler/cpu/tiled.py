@@ -136,9 +136,7 @@ def _tiles(block: s_tir.SBlock, consumer: s_tir.SBlock | None, machine: Machine)
         )
 
     whole = s.loop(math.prod(order), one, blocks.loop_kind(blocks.size(block.iter_vars)))
-    return (
-        tirx.AttrStmt(s.index(0), "pragma_import_llvm", ir.StringImm(dot.source), whole) if dot else whole
-    )
+    return tirx.AttrStmt(s.index(0), "pragma_import_llvm", ir.StringImm(dot.source), whole) if dot else whole
 
 
 def _plain_tile(block: s_tir.SBlock, machine: Machine) -> Tile | None:

@@ -30,6 +30,8 @@ class _Linear:
 
 
 def expand(builder: relax.BlockBuilder, call: ir.Call) -> relax.Expr | None:
+    if operator_name(call) not in ("relax.quantize", "relax.dequantize") or not call.ty.ndim:
+        return None
     if operator_name(call) == "relax.dequantize" and str(call.ty.dtype) == "float32":
         return _dequantize(builder, call)
     found = operands.per_tensor(builder, call, "quantize")
@@ -99,4 +101,5 @@ def _linear(builder: relax.BlockBuilder, value: relax.Expr, depth: int) -> _Line
 
 
 def _floats(values: Array | float) -> relax.Expr:
-    return rewrite.as_constant(np.asarray(values, np.float32))
+    """A scalar would be compiled into its kernel, and layers that differ only in scale would not share one."""
+    return rewrite.as_constant(np.atleast_1d(np.asarray(values, np.float32)))

@@ -25,3 +25,5 @@ class RuntimeDescription:
     pins_threads: bool = False
     in_16_bits: Mapping[tuple[Compute, str], Settings] = field(default_factory=dict)
     """By precision and a CPU's architecture, the settings that make it compute a float32 model so."""
+    when_quantized: Settings = field(default_factory=dict)
+    """What it starts with for a quantised model."""

@@ -19,6 +19,8 @@ _WHEEL = Wheel(
 )
 # Left alone, its integer products saturate on a CPU without VNNI. It changes nothing on the others.
 _EXACT = {"session.x64quantprecision": "1"}
+# This fusion hides a quantised MatMul from its integer kernels, and a transformer takes four times as long.
+_WHEN_QUANTIZED = {"optimization.disable_specified_optimizers": "MatMulAddFusion"}
 _IN_16_BITS = {(Compute.BFLOAT16, "aarch64"): {"mlas.enable_gemm_fastmath_arm64_bfloat16": "1"}}
 
 
@@ -36,4 +38,5 @@ RUNTIME = RuntimeDescription(
     _settings,
     (Backend.CPU, Backend.CUDA),
     in_16_bits=_IN_16_BITS,
+    when_quantized=_WHEN_QUANTIZED,
 )

@@ -31,7 +31,8 @@ def pack(runtime: RuntimeDescription, request: BuildRequest, key: str, folder: P
         shutil.copyfile(engines.shim(runtime.engine, arch), folder / LIBRARY)
     with stages("write"):
         narrow = runtime.in_16_bits.get((request.variant.compute, arch), {})
-        settings = runtime.settings({**request.settings, **narrow}, request.platform.backend)
+        quantized = runtime.when_quantized if case.reference and case.reference.noise and not narrow else {}
+        settings = runtime.settings({**quantized, **request.settings, **narrow}, request.platform.backend)
         lines = (case.model.name, len(case.args), *(f"{name}={value}" for name, value in settings.items()))
         (folder / "engine.txt").write_text("".join(f"{line}\n" for line in lines))
         bundle = case_files.write(folder, case)

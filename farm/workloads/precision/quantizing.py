@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import onnx
@@ -14,6 +14,8 @@ from farm.workloads.tensors import Array
 
 _OPSET_WITH_CHANNELS = 13
 _WITH_WEIGHTS = ("Conv", "MatMul", "Gemm")
+_IN_FLOATS = ("MatMul", "Gemm")
+"""What follows these, such as a softmax or a norm, wants their results unrounded."""
 _BETWEEN_CONVOLUTIONS = ("Add", "Relu", "Clip", "MaxPool", "AveragePool", "GlobalAveragePool", "Concat")
 
 
@@ -67,14 +69,28 @@ def quantized(path: Path, samples: Sequence[Sequence[Array]]) -> Path:
             per_channel=True,
             activation_type=quantization.QuantType.QUInt8,
             use_external_data_format=True,
-            # What follows a product, such as a softmax or a norm, wants its result in floats.
-            extra_options={"OpTypesToExcludeOutputQuantization": ["MatMul", "Gemm"]},
+            extra_options={"OpTypesToExcludeOutputQuantization": _IN_FLOATS},
         )
     except Exception as error:  # It raises all sorts.
         raise Unsupported(f"onnxruntime cannot quantise it: {' '.join(str(error).split())[:600]}") from None
     finally:
         logging.disable(logging.NOTSET)
+    _spare_other_readers(folder / "model.onnx", set(nodes))
     return folder / "model.onnx"
+
+
+def _spare_other_readers(path: Path, chosen: Collection[str]) -> None:
+    """The quantiser rounds a tensor for all who read it. Of one made in floats, only the chosen need that."""
+    model = onnx.load(path, load_external_data=False)
+    makers = {name: node for node in model.graph.node for name in node.output}
+    for node in model.graph.node:
+        for place, name in enumerate(() if node.name in chosen else node.input):
+            if name in makers and makers[name].op_type == "DequantizeLinear":
+                quantize = makers.get(makers[name].input[0])
+                maker = quantize and makers.get(quantize.input[0])
+                if quantize and not (maker and maker.name in chosen and maker.op_type not in _IN_FLOATS):
+                    node.input[place] = quantize.input[0]
+    path.write_bytes(model.SerializeToString())
 
 
 def _chosen(graph: onnx.GraphProto) -> Iterator[str]:

@@ -13,7 +13,7 @@ from farm.compiler.frontend.onnx_graph.values import Node
 BY_DEFINITION = frozenset(
     {
         "Attention",  # TVM has Microsoft's operator under this name.
-        *("AffineGrid", "DynamicQuantizeLinear", "GroupNormalization", "MeanVarianceNormalization"),
+        *("AffineGrid", "GroupNormalization", "MeanVarianceNormalization"),
         *("ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceSumSquare", "Selu", "Shrink"),
     }
 )

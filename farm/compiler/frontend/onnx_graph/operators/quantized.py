@@ -89,6 +89,16 @@ def _dequantize(node: Node) -> Value:
     )
 
 
+def _quantize_by_range(node: Node) -> tuple[Value, Value, Value]:
+    x, top = node.inputs[0], np.iinfo(np.uint8).max
+    low, high = (
+        x.graph.emit(end(x.expr)).op(kind, 0) for end, kind in ((relax.op.min, "Min"), (relax.op.max, "Max"))
+    )
+    scale = ((high - low) / top).where(high > low, 1)
+    zero = _rounded(low / scale * -1, None, "uint8")
+    return _rounded(x / scale, zero, "uint8"), scale, zero
+
+
 def _by_row(parameter: Value | None) -> Value | None:
     return parameter.reshape(-1, 1) if parameter and parameter.rank == 1 and parameter.size > 1 else parameter
 
@@ -218,6 +228,7 @@ def _dynamic_matmul(node: Node) -> Value:
 RULES: dict[str, Rule] = {
     "ConvInteger": lambda node: _convolution(node, *node.operands(4)),
     "DequantizeLinear": _dequantize,
+    "DynamicQuantizeLinear": _quantize_by_range,
     "MatMulInteger": lambda node: _product(*node.operands(4)),
     "QLinearConv": _qlinear_conv,
     "QLinearMatMul": _qlinear_matmul,
