@@ -12,6 +12,7 @@ from tvm.relax.backend.cpu_generic import pipeline
 
 from farm.compiler.cpu import passes
 from farm.compiler.gpu import barriers
+from farm.compiler.quantized import words
 from farm.core.device import Backend
 from farm.core.platform import Platform
 from farm.toolchain import zig
@@ -23,6 +24,7 @@ def generate(mod: IRModule, platform: Platform) -> tvm.runtime.Module:
     if platform.backend is not Backend.CPU:
         # Keeps device code as source, whatever drivers this machine has, for the export to compile.
         os.environ["TVM_COMPILE_FORCE_FALLBACK"] = "1"
+        words.define_in_sources()
     if not any(isinstance(function, relax.Function) for function in mod.functions.values()):
         return tvm.tirx.build(mod, target, lowering)
     # These passes plan memory and lower calls; nothing in them is specific to CPUs.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections import Counter
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import tvm
@@ -15,6 +16,7 @@ from farm.compiler.cpu import lowering
 from farm.compiler.gpu import lowering as gpu_lowering
 from farm.compiler.program import MAIN, Program
 from farm.compiler.quantized import lowering as quantized
+from farm.compiler.quantized import words
 from farm.core.device import Backend
 from farm.core.platform import Platform
 from farm.core.stages import Stages
@@ -53,6 +55,8 @@ def fuse(program: Program, platform: Platform, schedule: Schedule, stages: Stage
             mod = rewrite.apply(mod, winograd.channels_first)
         elif schedule is not Schedule.NAIVE and "mali" not in target.keys:
             mod = gpu_lowering.lower(mod)
+        elif schedule is not Schedule.NAIVE:
+            mod = rewrite.apply(mod, partial(words.lower, {}))
         mod = rewrite.apply(mod, rewrite.first_of(interpolation.lower, recurrence.unroll))
         # It fails, in many ways, on matmul(x, transpose(x)) and on broadcast operands. Those do without.
         with contextlib.suppress(Exception):

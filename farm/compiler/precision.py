@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numpy as np
+import tvm
 from tvm import ir, relax
 
 from farm.compiler import rewrite
@@ -55,5 +56,5 @@ def in_float16(builder: relax.BlockBuilder, call: ir.Call) -> relax.Expr | None:
         with np.errstate(over="ignore"):
             return rewrite.as_constant(known.astype(np.float16))
 
-    attributes = rewrite.changed_attributes(call.attrs, out_dtype=call.ty.dtype)
+    attributes = rewrite.changed_attributes(call.attrs, out_dtype=tvm.DataType("float32"))
     return ir.Call(call.op, list(map(narrowed, call.args)), attributes)

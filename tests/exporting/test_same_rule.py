@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from farm.core.artifact import Reference
+from farm.core.deviations import deviations
 from farm.core.errors import WrongResult
 from farm.exporting.contents import SOURCES, expectation
 from farm.measure.verify import verify
@@ -26,7 +27,7 @@ class Array(ctypes.Structure):
 def verdicts():
     arguments = ["-shared", "-fPIC", "-O2", "-isystem", plugins.ffi_headers(), SOURCES / "verify.c", "-lm"]
     library = ctypes.CDLL(str(zig.build_native("verify.so", SOURCES, "cc", platform.machine(), arguments)))
-    library.verify.restype = ctypes.c_bool
+    library.verify.restype = library.verify_noise.restype = ctypes.c_bool
 
     def both(got, want, tolerance, cosine=None):
         try:
@@ -40,6 +41,20 @@ def verdicts():
         in_c = library.verify(*arrays, ctypes.c_size_t(want.size), rule, ctypes.create_string_buffer(512))
         return in_python, in_c
 
+    def with_noise(got, want, limits):
+        try:
+            in_python = verify([got], [want], Reference("numpy", 0, noise=(limits,))) is not None
+        except WrongResult:
+            in_python = False
+        arrays = [
+            Array(a.ctypes.data, *map(int, expectation(a, 0, None).split()[:2]), 1) for a in (got, want)
+        ]
+        shape, line = (ctypes.c_int64 * want.ndim)(*want.shape), " ".join(map(str, limits)).encode()
+        return in_python, library.verify_noise(
+            *arrays, shape, want.ndim, line, ctypes.create_string_buffer(512)
+        )
+
+    both.with_noise = with_noise
     return both
 
 
@@ -73,3 +88,14 @@ def test_random_outputs_near_the_limit_get_one_verdict(verdicts, dtype, toleranc
 )
 def test_special_values_get_one_verdict(verdicts, got, want, passes):
     assert verdicts(got, want, 1e-4) == (passes, passes)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int8"])
+@pytest.mark.parametrize("shape", [(), (7,), (2, 5, 3)])
+def test_each_figure_of_the_noise_has_one_limit(verdicts, shape, dtype):
+    want = np.asarray(np.random.default_rng(0).integers(-50, 50, shape), dtype)
+    got = np.asarray(want + np.random.default_rng(1).integers(1, 4, shape), dtype)
+    figures = np.array(deviations(got, want))
+    assert verdicts.with_noise(got, want, (figures * 1.001).tolist()) == (True, True)
+    for lowered in np.eye(len(figures)):
+        assert verdicts.with_noise(got, want, (figures * (1.001 - lowered / 500)).tolist()) == (False, False)

@@ -15,12 +15,12 @@ from tvm import relax, rpc
 
 from farm.compiler.gpu.export import export_library
 from farm.compiler.targets import resolve
-from farm.core.artifact import EXPECTED, LIBRARY, TENSOR_INDEX, BuildRequest
+from farm.core.artifact import LIBRARY, TENSOR_INDEX, BuildRequest
 from farm.core.device import Backend
 from farm.core.variant import Variant
 from farm.core.workload import PythonKernel, Schedule, UserFunction, Workload
 from farm.engines.build import build
-from farm.measure.verify import verify
+from farm.measure.verify import saved_arrays, verify
 from farm.toolchain import plugins, wheels
 from tests.support.programs import lacking, need
 
@@ -73,9 +73,7 @@ class Session:
         return [tensor.numpy() for tensor in (outputs if isinstance(outputs, tuple) else [outputs])]
 
     def verify(self, artifact):
-        with np.load(artifact.folder / EXPECTED) as saved:
-            expected = [saved[f"out_{index}"] for index in range(len(saved))]
-        verify(self.run(artifact), expected, artifact.reference)
+        verify(self.run(artifact), saved_arrays(artifact), artifact.reference)
 
 
 @contextlib.contextmanager

@@ -5,16 +5,19 @@ With channels last, the terms of a convolution's sum lie next to each other, and
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 from tvm import IRModule, ir, relax, te
 
 from farm.compiler import as_conv2d, layout, rewrite
 from farm.compiler.convolution import Convolution, convolution_of, depthwise
+from farm.compiler.quantized import words
 
 
 def lower(mod: IRModule) -> IRModule:
-    for step in (as_conv2d.convert, layout.channels_last, rewrite.fold_layouts, _conv2d):
+    products = rewrite.first_of(partial(words.lower, {}), _conv2d)
+    for step in (as_conv2d.convert, layout.channels_last, rewrite.fold_layouts, products):
         mod = rewrite.apply(mod, step)
     return mod
 

@@ -17,6 +17,7 @@ from tvm.s_tir.dlight import normalize_prim_func
 
 from farm.compiler import inspection
 from farm.compiler.gpu import half_sums, threads
+from farm.compiler.quantized import words
 
 # A kernel that needs many registers is allowed smaller work groups than the device's largest.
 WORK_GROUP = 64
@@ -85,7 +86,8 @@ def _describe(sch: s_tir.Schedule, stage: Any) -> _Reduction:
     for axis, variable in zip(stage.iters, block.iter_vars, strict=True):
         axes[axis.kind].append(_Axis(axis.loop_rv, variable.var, axis.dom))
     update = block.body.value if isinstance(block.body, tirx.BufferStore) else None
-    is_product = isinstance(update, tirx.Add) and isinstance(update.b, tirx.Mul) and len(block.reads) == 2
+    term = update.b if isinstance(update, tirx.Add) else None
+    is_product = (isinstance(term, tirx.Mul) or words.factors(term) is not None) and len(block.reads) == 2
     return _Reduction(stage.block_rv, axes["S"], axes["R"], list(block.reads), is_product)
 
 
@@ -286,4 +288,6 @@ def _is_arithmetic(block: s_tir.SBlock) -> bool:
     """TVM's OpenCL for vectors of conditions, integers and calls does not always compile."""
     if inspection.find(block.body, (ir.Call, tirx.Select)):
         return False
-    return all(str(region.source.dtype).startswith("float") for region in [*block.reads, *block.writes])
+    types = {str(region.source.dtype) for region in [*block.reads, *block.writes]}
+    is_copy = isinstance(block.body, tirx.BufferStore) and isinstance(block.body.value, ir.TensorLoad)
+    return all(each.startswith("float") for each in types) or (is_copy and types == {"int32"})

@@ -10,6 +10,7 @@ from tvm import tirx
 from farm.compiler import statements as s
 from farm.compiler.gpu.barriers import barrier
 from farm.compiler.gpu.tiles import FRAGMENT, PADDING_BYTES, WARP, Tiling
+from farm.compiler.quantized import words
 from farm.compiler.statements import Expr
 
 LANES = 4
@@ -40,27 +41,32 @@ class Staged:
 class InRegisters:
     """A thread's runs of rows and columns are spread over the block, so that a warp reads adjacent runs."""
 
-    def __init__(self, tiling: Tiling, left: Staged, right: Staged, thread: Expr) -> None:
-        self._tiling, self._staged = tiling, (left, right)
+    def __init__(self, tiling: Tiling, left: Staged, right: Staged, thread: Expr, in_words: bool) -> None:
+        self._tiling, self._staged, self._in_words = tiling, (left, right), in_words
+        self._dtype = str(left.buffer.dtype)
         self._counts = (tiling.rows // tiling.part[0], tiling.columns // tiling.part[1])
         self._places = s.unravel(thread, self._counts)
-        self._totals = s.buffer("totals", tiling.part, "float32", "local")
+        self._totals = s.buffer("totals", tiling.part, self._dtype, "local")
         self._values = [
-            s.buffer(name, [size], "float32", "local") for name, size in zip("ab", tiling.part, strict=True)
+            s.buffer(name, [size], self._dtype, "local") for name, size in zip("ab", tiling.part, strict=True)
         ]
         self.buffers = (self._totals, *self._values)
 
     def clear(self) -> tirx.Stmt:
-        return self._update(lambda row, column: tirx.const(0, "float32"))
+        return self._update(lambda row, column: tirx.const(0, self._dtype))
 
     def add(self, half: Expr) -> tirx.Stmt:
         a, b = self._values
+
+        def added(row: Expr, column: Expr) -> Expr:
+            total = self._totals[row, column]
+            return words.dot(a[row], b[column], total) if self._in_words else total + a[row] * b[column]
 
         def one(deep: Expr) -> tirx.Stmt:
             return s.together(
                 self._read(0, half, deep),
                 self._read(1, half, deep),
-                self._update(lambda row, column: self._totals[row, column] + a[row] * b[column]),
+                self._update(added),
             )
 
         return s.unrolled(self._tiling.depth, one)

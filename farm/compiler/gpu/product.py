@@ -50,7 +50,7 @@ def schedule(
     whole: Sum, limit: WorkGroup, multiprocessors: int, has_tensor_cores: bool
 ) -> tuple[tirx.Stmt, str] | None:
     """The function's new body, and the rule's name."""
-    if whole.factors is None or whole.dtype != "float32":
+    if whole.factors is None or whole.dtype not in ("float32", "int32"):
         return None
     halves = [_as_float16(factor) for factor in whole.factors]
     tensor_cores = has_tensor_cores and all(half is not None for half in halves)
@@ -68,7 +68,7 @@ def schedule(
         if tiling.splits == 1
         else _split(product, tiling)
     )
-    return body, "gpu-tensor-cores" if tensor_cores else "gpu-matmul"
+    return body, "gpu-tensor-cores" if tensor_cores else "gpu-dot-product" if whole.in_words else "gpu-matmul"
 
 
 def _as_float16(factor: ir.Expr) -> ir.Expr | None:
@@ -115,7 +115,7 @@ def _split(product: _Product, tiling: Tiling) -> tirx.Stmt:
     """A second launch adds up the parts in a fixed order, so the result is the same in every call."""
     shape = product.shape
     runs = [shape.batch, shape.rows, math.ceil(shape.columns / LANES)]
-    parts = s.buffer("parts", [tiling.splits, *runs, LANES], "float32", "global")
+    parts = s.buffer("parts", [tiling.splits, *runs, LANES], product.whole.dtype, "global")
 
     def keep(split: Expr, batch: Expr, row: Expr, run: Expr, total: Callable[[Expr], Expr]) -> tirx.Stmt:
         return s.lanes(LANES, lambda lane: s.store(parts, [split, batch, row, run, lane], total(lane)))
@@ -123,13 +123,13 @@ def _split(product: _Product, tiling: Tiling) -> tirx.Stmt:
     def add_up(block: Expr, thread: Expr) -> tirx.Stmt:
         number = block * threads + thread
         batch, row, run = s.unravel(number, runs)
-        total = s.buffer("total", [LANES], "float32", "local")
+        total = s.buffer("total", [LANES], product.whole.dtype, "local")
 
         def add(split: Expr) -> tirx.Stmt:
             return s.lanes(LANES, lambda i: s.store(total, [i], total[i] + parts[split, batch, row, run, i]))
 
         work = s.together(
-            s.lanes(LANES, lambda i: s.store(total, [i], tirx.const(0, "float32"))),
+            s.lanes(LANES, lambda i: s.store(total, [i], tirx.const(0, product.whole.dtype))),
             s.loop(tiling.splits, add),
             _finish(product, 0, batch, row, run, lambda i: total[i]),
         )
@@ -148,8 +148,12 @@ def _multiply(product: _Product, tiling: Tiling, write: Write) -> tirx.Stmt:
         place = product.batch.at(batch)
         left = _Staging("left", product, product.left, tiling, tiling.rows, place, down, thread)
         right = _Staging("right", product, product.right, tiling, tiling.columns, place, across, thread)
-        kind = multiply.OnTensorCores if tiling.tensor_cores else multiply.InRegisters
-        totals = kind(tiling, left.staged, right.staged, thread)
+        given = (tiling, left.staged, right.staged, thread)
+        totals = (
+            multiply.OnTensorCores(*given)
+            if tiling.tensor_cores
+            else multiply.InRegisters(*given, product.whole.in_words)
+        )
 
         def fetch(step: Expr) -> tirx.Stmt:
             return s.together(left.fetch(split * steps + step), right.fetch(split * steps + step))

@@ -16,6 +16,7 @@ import tvm_ffi
 from tvm import ir, s_tir, sym, tirx
 
 from farm.compiler import inspection
+from farm.compiler.quantized import words
 from farm.compiler.statements import Expr, substitute, unravel
 
 Place = dict[ir.Var, Expr]
@@ -72,8 +73,13 @@ class Sum:
         if not (isinstance(update, tirx.Add) and update.a.same_as(self.total)):
             return None
         from_zero = isinstance(self.start, tirx.FloatImm | tirx.IntImm) and self.start.value == 0
-        is_product = isinstance(update.b, tirx.Mul) and not uses(update.b, self.total)
-        return (update.b.a, update.b.b) if from_zero and is_product else None
+        found = (update.b.a, update.b.b) if isinstance(update.b, tirx.Mul) else words.factors(update.b)
+        return found if from_zero and not uses(update.b, self.total) else None
+
+    @property
+    def in_words(self) -> bool:
+        """Whether each of its `factors` is four 8-bit values."""
+        return isinstance(self.update, tirx.Add) and words.factors(self.update.b) is not None
 
     def finish(self, place: Place, total: Expr) -> tirx.Stmt:
         return substitute(self.result, place | {self.total: total})
@@ -140,7 +146,8 @@ def suits_vectors(node: Any, variable: ir.Var | None) -> bool:
         if uses(load, variable) and (uses(outer, variable) or not (last.same_as(variable) or is_offset)):
             return False
     values = inspection.find(node, (ir.TensorLoad, tirx.Cast))
-    return all(str(value.ty.dtype) in ("float16", "float32") for value in values)
+    types = ("float16", "float32", *(["int32"] if isinstance(node, ir.TensorLoad) else []))
+    return all(str(value.ty.dtype) in types for value in values)
 
 
 def _loads(node: Any) -> list[ir.TensorLoad]:

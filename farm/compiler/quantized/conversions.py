@@ -101,5 +101,5 @@ def _linear(builder: relax.BlockBuilder, value: relax.Expr, depth: int) -> _Line
 
 
 def _floats(values: Array | float) -> relax.Expr:
-    """A scalar would be compiled into its kernel, and layers that differ only in scale would not share one."""
+    """A scalar would be compiled into its kernel, which layers of other scales could then not share."""
     return rewrite.as_constant(np.atleast_1d(np.asarray(values, np.float32)))

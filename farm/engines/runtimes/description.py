@@ -27,3 +27,5 @@ class RuntimeDescription:
     """By precision and a CPU's architecture, the settings that make it compute a float32 model so."""
     when_quantized: Settings = field(default_factory=dict)
     """What it starts with for a quantised model."""
+    without_vnni: Settings = field(default_factory=dict)
+    """And what keeps its integer products from saturating on an x86 CPU that lacks those instructions."""

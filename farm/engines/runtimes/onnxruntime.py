@@ -17,8 +17,6 @@ _WHEEL = Wheel(
     },
     ("onnxruntime/LICENSE", "onnxruntime/ThirdPartyNotices.txt"),
 )
-# Left alone, its integer products saturate on a CPU without VNNI. It changes nothing on the others.
-_EXACT = {"session.x64quantprecision": "1"}
 # This fusion hides a quantised MatMul from its integer kernels, and a transformer takes four times as long.
 _WHEN_QUANTIZED = {"optimization.disable_specified_optimizers": "MatMulAddFusion"}
 _IN_16_BITS = {(Compute.BFLOAT16, "aarch64"): {"mlas.enable_gemm_fastmath_arm64_bfloat16": "1"}}
@@ -28,7 +26,7 @@ def _settings(given: Settings, backend: Backend) -> Settings:
     """One suite serves a lab's CPUs and its GPUs, so only the GPUs get what it says about a provider."""
     if backend is Backend.CUDA:
         return {"provider": "cuda", **given}
-    return _EXACT | {key: value for key, value in given.items() if key.partition(".")[0] != "provider"}
+    return {key: value for key, value in given.items() if key.partition(".")[0] != "provider"}
 
 
 RUNTIME = RuntimeDescription(
@@ -39,4 +37,5 @@ RUNTIME = RuntimeDescription(
     (Backend.CPU, Backend.CUDA),
     in_16_bits=_IN_16_BITS,
     when_quantized=_WHEN_QUANTIZED,
+    without_vnni={"session.x64quantprecision": "1"},
 )

@@ -9,12 +9,13 @@ from pathlib import Path
 
 import onnx
 
+from farm.compiler.cpu.machine import machine_of
 from farm.core.artifact import LIBRARY, Artifact, BuildRequest, EngineRuntime
 from farm.core.device import Backend
 from farm.core.errors import Unsupported
 from farm.core.stages import Stages
 from farm.core.workload import Compute, Conv2d, Library, Matmul, Network, PythonKernel, Tensor, TfliteModel
-from farm.engines.runtimes.description import RuntimeDescription
+from farm.engines.runtimes.description import RuntimeDescription, Settings
 from farm.toolchain import engines
 from farm.workloads import case_files, models, networks, onnx_runtime, operators, references, tensors
 from farm.workloads.case import Case
@@ -30,9 +31,7 @@ def pack(runtime: RuntimeDescription, request: BuildRequest, key: str, folder: P
     with stages("link"):
         shutil.copyfile(engines.shim(runtime.engine, arch), folder / LIBRARY)
     with stages("write"):
-        narrow = runtime.in_16_bits.get((request.variant.compute, arch), {})
-        quantized = runtime.when_quantized if case.reference and case.reference.noise and not narrow else {}
-        settings = runtime.settings({**quantized, **request.settings, **narrow}, request.platform.backend)
+        settings = runtime.settings(_settings(runtime, request, case), request.platform.backend)
         lines = (case.model.name, len(case.args), *(f"{name}={value}" for name, value in settings.items()))
         (folder / "engine.txt").write_text("".join(f"{line}\n" for line in lines))
         bundle = case_files.write(folder, case)
@@ -60,6 +59,17 @@ def pack(runtime: RuntimeDescription, request: BuildRequest, key: str, folder: P
         runtime=EngineRuntime(runtime.engine, arch, wheel, runtime.pins_threads),
         settings=request.settings,
     )
+
+
+def _settings(runtime: RuntimeDescription, request: BuildRequest, case: Case) -> Settings:
+    platform = request.platform
+    if narrow := runtime.in_16_bits.get((request.variant.compute, platform.arch)):
+        return {**request.settings, **narrow}
+    if not (case.reference and case.reference.noise):
+        return request.settings
+    is_x86 = (platform.backend, platform.arch) == (Backend.CPU, "x86_64")
+    saturates = is_x86 and not any(dot.left == "uint8" for dot in machine_of(platform).dots)
+    return {**runtime.when_quantized, **(runtime.without_vnni if saturates else {}), **request.settings}
 
 
 def _refuse_impossible(runtime: RuntimeDescription, request: BuildRequest) -> None:

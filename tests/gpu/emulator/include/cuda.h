@@ -79,6 +79,13 @@ inline double rsqrt(double x) { return 1 / sqrt(x); }
 #define powf __powf
 #endif
 
+#if __CUDA_ARCH__ >= 610
+inline int __dp4a(int a, int b, int sum) {
+  for (int shift = 0; shift < 32; shift += 8) sum += (signed char)(a >> shift) * (signed char)(b >> shift);
+  return sum;
+}
+#endif
+
 inline void __syncthreads() { emulate_barrier(); }
 inline void __syncwarp(unsigned mask = ~0u) { emulate_warp_barrier(mask); }
 inline unsigned __activemask() { return emulate_active_mask(); }

@@ -1,0 +1,93 @@
+"""A float model in several precisions, as a user runs it."""
+
+import subprocess
+
+import numpy as np
+import pytest
+
+import farm
+from farm.core.variant import Variant
+from tests.compiler import onnx_models
+from tests.compiler.quantized import models
+from tests.support import lab
+
+WITH_AN_OUTLIER = """(float[4, 32] x) => (float[4, 32] y) {
+    a = MatMul(x, w) b = Mul(a, spike) [hurt] y = MatMul(b, v) }"""
+
+
+@pytest.fixture(scope="module")
+def fleet(open_fleet):
+    return open_fleet(here={"local": True})
+
+
+@pytest.fixture
+def model(tmp_path):
+    np.savez(tmp_path / "samples.npz", x=np.random.default_rng(0).normal(size=(6, 9, 64)))
+    return {"onnx": str(models.products(tmp_path)), "samples": "samples.npz"}
+
+
+def test_accuracy_is_that_of_the_device_over_the_samples_and_can_be_required(fleet, tmp_path, model):
+    workloads = {
+        "loose": model | {"tolerance": {"cosine": 0.99}},
+        "strict": model | {"tolerance": {"cosine": 0.99999}},
+    }
+    suite = lab.write(tmp_path / "suite.yaml", workloads=workloads, computes=["float32", "int8"])
+    exact, narrow, _, refused = fleet.run(suite, options=lab.QUICK).results
+    assert (exact.variant, narrow.variant, narrow.compute) == ("default", "default+int8", "int8")
+    assert (
+        exact.accuracy.cosine > 0.999999
+        and narrow.verified
+        and not any("samples" in w for w in narrow.warnings)
+    )
+    assert 0.99 < narrow.accuracy.cosine < 0.99999 and 20 < narrow.accuracy.sqnr_db < 50
+    assert round(narrow.accuracy.top1_agreement * 54, 6) % 1 == 0 and narrow.accuracy.top1_agreement > 0.8
+    assert refused.status is farm.Status.WRONG_RESULT
+    assert f"cosine to the float model is {narrow.accuracy.cosine:.6g}" in refused.error
+
+
+@pytest.mark.slow
+def test_every_engine_gets_the_same_quantised_model_and_a_warning_without_samples(fleet, model):
+    engines = ["tvm", "onnxruntime"]
+    ours, theirs = fleet.run(model["onnx"], engines=engines, computes=["int8"], options=lab.QUICK).results
+    assert theirs.variant == "onnxruntime+int8" and ours.accuracy.cosine < 0.99999
+    assert ours.accuracy.cosine == pytest.approx(theirs.accuracy.cosine, abs=1e-4)
+    assert all(any("give `samples`" in warning for warning in each.warnings) for each in (ours, theirs))
+
+
+def test_explain_names_the_layer_that_loses_most(tmp_path):
+    spike = np.float32([1000, *[1] * 31])
+    arrays = {"w": models.weights(32, 32), "spike": spike, "v": models.weights(32, 32) / spike[:, None]}
+    path = onnx_models.write(tmp_path / "outlier.onnx", WITH_AN_OUTLIER, **arrays)
+    worst, other = farm.explain(path, "llvm", compute="int8").losses
+    assert worst.node == "hurt" and worst.sqnr_db < 10 and other.sqnr_db > 35
+
+
+@pytest.mark.slow
+def test_an_export_checks_itself_within_the_noise(tmp_path):
+    path = models.convolutions(tmp_path, size=56)
+    farm.export(path, farm.current_inventory(None).devices[0], tmp_path / "out", compute="int8")
+    wanted = np.fromfile(file := tmp_path / "out/expected/0.bin", np.float32)
+    wanted[wanted.argmax()] -= np.diff(np.unique(wanted)).min()  # One value, rounded the other way.
+    for values, verdict in ((wanted, "verified: yes"), (wanted[::-1], "verified: no")):
+        values.tofile(file)
+        assert verdict in subprocess.run([tmp_path / "out/run"], capture_output=True, text=True).stdout
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        ({"x": np.zeros((3, 64))}, r'input "x" of products.onnx'),
+        ({"z": np.zeros((3, 9, 64))}, 'has no input "z"'),
+        ({"x": np.zeros((0, 9, 64))}, "first axis counts the samples"),
+        ({}, "first axis counts the samples"),
+    ],
+)
+def test_bad_samples_are_refused_before_any_job(fleet, tmp_path, model, arrays, message):
+    np.savez(tmp_path / "samples.npz", **arrays)
+    with pytest.raises(farm.InputError, match=message):
+        fleet.run(lab.write(tmp_path / "suite.yaml", workloads={"model": model}))
+
+
+@pytest.mark.parametrize("name", ["default+int8", "openvino+bfloat16+2threads", "tuned+float16@abc"])
+def test_a_variant_is_found_again_by_its_name(name):
+    assert Variant.named(name).name == name and Variant.named(name).compute in name
