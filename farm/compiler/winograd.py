@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -26,12 +27,22 @@ STAGE = "farm.winograd"
 # and so do the textbook points ±1 and ±2.
 _POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
 TILE_SIZES = tuple(_POINTS)
+# Integers lose nothing. With these points, a transformed patch of bytes still fits in 16 bits.
+_WHOLE_POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 2, -2)}
+_LARGEST_WHOLE_SUM = 2**25
+"""Six bits of an int32 go to the power of two in the transforms' common denominator."""
 
 _Stage = Callable[[te.Tensor], te.Tensor]
 
 
 def applies(conv: Convolution) -> bool:
     return (conv.weights.shape[2:], conv.stride, conv.dilation, conv.groups) == ((3, 3), (1, 1), (1, 1), 1)
+
+
+def is_exact_on_bytes(conv: Convolution) -> bool:
+    """Whether no 8-bit image can give a sum that is too large for the algorithm in integers."""
+    sides = (np.maximum(sign * conv.weights.astype(np.int32), 0).sum((1, 2, 3)) for sign in (1, -1))
+    return conv.weights.dtype == np.int8 and 255 * int(np.max(list(sides))) < _LARGEST_WHOLE_SUM
 
 
 def tile_grid(conv: Convolution, size: int) -> tuple[int, int, int]:
@@ -52,7 +63,15 @@ def convolve(
     builder: relax.BlockBuilder, image: relax.Expr, conv: Convolution, size: int, fuse_stages: bool
 ) -> relax.Expr:
     """From an NHWC image to the NHWC result."""
-    for_image, for_weights, for_result = _matrices(size)
+    in_integers = conv.dtype == "int32"
+    for_image, for_weights, for_result, divisors = _matrices(
+        (_WHOLE_POINTS if in_integers else _POINTS)[size]
+    )
+    common = math.lcm(*map(round, divisors)) if in_integers else 1
+    if in_integers:  # The division waits until the end. Sums may wrap around on the way.
+        for_result, conv = for_result * (common / divisors), replace(conv, dtype="int16")
+    else:
+        for_weights = for_weights / divisors[:, None]
     grid, points = tile_grid(conv, size), size + 2
     outputs, inputs = conv.weights.shape[:2]
 
@@ -63,9 +82,11 @@ def convolve(
         return te.compute((points, points, *grid, inputs), element, "patches", attrs={STAGE: 0})
 
     def scatter(tiles: te.Tensor) -> te.Tensor:
-        return te.compute(
-            conv.result, lambda n, y, x, c: tiles(y % size, x % size, n, y // size, x // size, c), "result"
-        )
+        def element(n: Any, y: Any, x: Any, c: Any) -> Any:
+            value = tiles(y % size, x % size, n, y // size, x // size, c)
+            return _divided(value, common**2) if in_integers else value
+
+        return te.compute(conv.result, element, "result")
 
     def run(name: str, value: relax.Expr, stages: Sequence[_Stage]) -> relax.Expr:
         def compute(tensor: te.Tensor) -> te.Tensor:
@@ -82,7 +103,11 @@ def convolve(
     weights = rewrite.as_constant((both_sides @ taps).reshape(points**2, inputs, outputs))
 
     patches = run("winograd_input", image, [gather, *_transform(for_image, 0)])
-    sums = relax.op.matmul(relax.op.reshape(patches, (points**2, math.prod(grid), inputs)), weights)
+    sums = relax.op.matmul(
+        relax.op.reshape(patches, (points**2, math.prod(grid), inputs)),
+        weights,
+        "int32" if in_integers else None,
+    )
     sums = builder.emit(relax.op.reshape(sums, (points, points, *grid, outputs)))
     return run("winograd_output", sums, [*_transform(for_result, size), scatter])
 
@@ -91,10 +116,12 @@ def _transform(matrix: Array, mark: int) -> list[_Stage]:
     """Two stages that multiply the first two axes by `matrix`, skipping its zeros."""
 
     def along(axis: int, tensor: te.Tensor) -> te.Tensor:
+        dtype = "uint32" if tensor.dtype == "int32" else str(tensor.dtype)  # Only unsigned numbers may wrap.
+
         def element(*index: Any) -> Any:
             rows = [
                 _combine(
-                    row, lambda place: tensor(*index[:axis], place, *index[axis + 1 :]), str(tensor.dtype)
+                    row, lambda place: tensor(*index[:axis], place, *index[axis + 1 :]).astype(dtype), dtype
                 )
                 for row in matrix
             ]
@@ -110,17 +137,29 @@ def _transform(matrix: Array, mark: int) -> list[_Stage]:
 
 
 def _combine(factors: Array, value: Callable[[int], Any], dtype: str) -> Any:
+    def constant(factor: float) -> Any:
+        return tirx.const(
+            round(factor) % 2**32 if dtype == "uint32" else np.dtype(dtype).type(factor).item(), dtype
+        )
+
     terms = [
-        value(place) if factor == 1 else value(place) * tirx.const(float(factor), dtype)
+        value(place) if factor == 1 else value(place) * constant(factor)
         for place, factor in sorted(enumerate(factors), key=lambda term: term[1] != 1)
         if factor
     ]
     return sum(terms[1:], terms[0])
 
 
-def _matrices(size: int) -> tuple[Array, Array, Array]:
-    """The transforms of the image, the filter and the result, by Lagrange interpolation."""
-    points = np.array(_POINTS[size], dtype=np.float64)
+def _divided(value: Any, divisor: int) -> Any:
+    """A multiple of `divisor`, known modulo 2**32. An odd factor has an inverse there."""
+    even = divisor & -divisor
+    inverse = tirx.const(pow(divisor // even, -1, 2**32), "uint32")
+    return (value * inverse).astype("int32") >> even.bit_length() - 1
+
+
+def _matrices(finite_points: Sequence[float]) -> tuple[Array, Array, Array, Array]:
+    """By Lagrange interpolation: the transforms of image, filter and result, and each point's divisor."""
+    points = np.array(finite_points, dtype=np.float64)
 
     def evaluation(terms: int) -> Array:
         return np.vstack([polynomial.polyvander(points, terms - 1), np.eye(terms)[-1]])
@@ -130,6 +169,7 @@ def _matrices(size: int) -> tuple[Array, Array, Array]:
     scale = [*(np.prod(point - roots) for point, roots in zip(points, others, strict=True)), 1]
     return (
         np.vstack([*for_image, polynomial.polyfromroots(points)]),
-        evaluation(3) / np.array(scale)[:, None],
-        evaluation(size).T,
+        evaluation(3),
+        evaluation(len(points) - 1).T,
+        np.array(scale),
     )

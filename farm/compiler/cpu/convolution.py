@@ -41,9 +41,17 @@ def choose_winograd(
     costs = {size: _winograd_cycles(operands.machine, conv, size) for size in winograd.TILE_SIZES}
     size = min(costs, key=costs.__getitem__)
     direct = _direct_cycles(operands.machine, conv, _dot(operands, call.args[0], conv))
-    if algorithm is None and (conv.weights.dtype != "float32" or costs[size] > direct):
+    if algorithm is None and (costs[size] > direct or not _winograd_is_right(operands, call.args[0], conv)):
         return None
     return winograd.convolve(builder, call.args[0], conv, size, fuse_stages=True)
+
+
+def _winograd_is_right(operands: narrow.Operands, image: relax.Expr, conv: Convolution) -> bool:
+    if conv.dtype != "int32":
+        return bool(conv.weights.dtype == "float32")
+    return bool(operands.machine.dot_of_int16 and _dot(operands, image, conv)) and winograd.is_exact_on_bytes(
+        conv
+    )
 
 
 def by_taps(builder: relax.BlockBuilder, call: ir.Call) -> relax.Expr | None:
@@ -173,7 +181,13 @@ def _winograd_cycles(machine: Machine, conv: Convolution, size: int) -> float:
     """Larger tiles multiply less, but their weights are larger and are used fewer times."""
     outputs, inputs = conv.result[3], conv.image[3]
     tiles, lanes = math.prod(winograd.tile_grid(conv, size)), machine.lanes(conv.dtype)
-    multiply = product_tile(machine, tiles, outputs, inputs, conv.dtype)[1]
-    fetch = inputs * outputs * conv.weights.itemsize / _WEIGHT_BYTES_PER_CYCLE
+    dot, sizes = machine.dot_of_int16 if conv.dtype == "int32" else None, (machine, tiles, outputs, inputs)
+    multiply = (dot_tile(*sizes, dot) if dot else product_tile(*sizes, conv.dtype))[1]
+    fetch = (
+        inputs
+        * outputs
+        * np.dtype(dot.right if dot else conv.weights.dtype).itemsize
+        / _WEIGHT_BYTES_PER_CYCLE
+    )
     vectors = sum(channels // math.gcd(channels, lanes) for channels in (inputs, outputs))
     return (size + 2) ** 2 * (multiply + fetch + tiles * vectors * _TRANSFORM_CYCLES_PER_VECTOR)

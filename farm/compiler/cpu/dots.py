@@ -70,9 +70,9 @@ def of_x86(has: Callable[[str], bool]) -> Iterator[Dot]:
         yield _vnni(16)
     if has("avxvnni"):
         yield _vnni(8)
-    if has("avx512bw"):
-        yield _pairs_in_16_bits(16, "avx512.pmaddw.d.512")
-    yield _pairs_in_16_bits(8, "avx2.pmadd.wd") if has("avx2") else _pairs_in_16_bits(4, "sse2.pmadd.wd")
+    pairs = (8, "avx2.pmadd.wd") if has("avx2") else (4, "sse2.pmadd.wd")
+    pairs = (16, "avx512.pmaddw.d.512") if has("avx512bw") else pairs
+    yield from (_pairs_in_16_bits(*pairs, right) for right in ("int8", "int16"))
     if has("avx512bf16"):
         body = f"""{_repeated("<2 x i16>", "i32", 16, "<32 x bfloat>")}
             %w = bitcast <32 x i16> %right to <32 x bfloat>
@@ -97,6 +97,15 @@ def of_arm(has: Callable[[str], bool]) -> Iterator[Dot]:
         %pairs = call <4 x i32> @llvm.aarch64.neon.saddlp.v4i32.v8i16(<8 x i16> %products)
         %out = add <4 x i32> %sum, %pairs"""
     yield Dot("sadalp", Compute.INT8, "int8", "int8", 4, 2, body, instructions=2, spare_registers=3)
+    body = f"""%x = {_picked("%left0", "<2 x i16>", [0] * 4 + [1] * 4)}
+        %wide_x = sext <8 x i16> %x to <8 x i32>
+        %wide_w = sext <8 x i16> %right to <8 x i32>
+        %products = mul <8 x i32> %wide_x, %wide_w
+        %first = {_picked("%products", "<8 x i32>", range(4))}
+        %second = {_picked("%products", "<8 x i32>", range(4, 8))}
+        %half = add <4 x i32> %sum, %first
+        %out = add <4 x i32> %half, %second"""
+    yield Dot("smlal", Compute.INT8, "int16", "int16", 4, 2, body, instructions=2, columns_last=True)
     if has("bf16"):
         yield _two_by_two("bfmmla", Compute.BFLOAT16, BFLOAT16, 4, "bfloat", "bfmmla")
     if has("fullfp16"):
@@ -111,14 +120,16 @@ def _vnni(lanes: int) -> Dot:
     return Dot(f"vpdpbusd{32 * lanes}", Compute.INT8, "uint8", "int8", lanes, 4, body)
 
 
-def _pairs_in_16_bits(lanes: int, intrinsic: str) -> Dot:
+def _pairs_in_16_bits(lanes: int, intrinsic: str, right: str) -> Dot:
     """The 8-bit `vpmaddubsw` would be faster, but its sums saturate."""
     sums, factors = _vector(lanes, "int32"), _vector(2 * lanes, "int16")
     body = f"""{_repeated("<2 x i16>", "i32", lanes, factors)}
-        %w = sext {_vector(2 * lanes, "int8")} %right to {factors}
+        %w = {"sext" if right == "int8" else "bitcast"} {_vector(2 * lanes, right)} %right to {factors}
         %pairs = call {sums} @llvm.x86.{intrinsic}({factors} %x, {factors} %w)
         %out = add {sums} %sum, %pairs"""
-    return Dot(f"pmaddwd{32 * lanes}", Compute.INT8, "int16", "int8", lanes, 2, body, spare_registers=2)
+    return Dot(
+        f"pmaddwd{32 * lanes}_{right}", Compute.INT8, "int16", right, lanes, 2, body, spare_registers=2
+    )
 
 
 def _two_by_two(name: str, compute: Compute, dtype: str, group: int, element: str, intrinsic: str) -> Dot:

@@ -36,6 +36,14 @@ class Machine:
     def dot(self, compute: Compute) -> Dot | None:
         return next((dot for dot in self.dots if dot.compute == compute), None)
 
+    @property
+    def dot_of_int16(self) -> Dot | None:
+        """Only where bytes are multiplied no faster, so that Winograd's algorithm pays for them."""
+        best = self.dot(Compute.INT8)
+        return next(
+            (dot for dot in self.dots if best and dot.right == "int16" and dot.group == best.group), None
+        )
+
     def lanes(self, dtype: str) -> int:
         """Narrower types are widened to 32 bits for arithmetic."""
         return self.vector_bytes // max(4, np.dtype(dtype).itemsize)

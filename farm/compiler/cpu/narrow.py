@@ -33,6 +33,8 @@ class Operands:
         types = (str(left.ty.dtype), weights.dtype.name, total)
         if types == ("float32",) * 3:
             return None if self.compute == Compute.INT8 else self.machine.dot(self.compute)
+        if types == ("int16", "int16", "int32"):
+            return self.machine.dot_of_int16
         dot = self.machine.dot(Compute.INT8)
         fits = dot and types[1:] == ("int8", "int32") and types[0] in ("int8", "uint8")
         return dot if dot and fits and np.can_cast(types[0], dot.left) else None

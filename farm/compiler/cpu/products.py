@@ -49,7 +49,8 @@ def matmul(
     if n == 1 or (known is None and math.prod(row_axes) <= FEW_ROWS):
         return None
     sizes, rows = (operands.machine, math.prod(row_axes), n, k), call.args[0]
-    dot = operands.dot(rows, known, result.dtype) if shared else None
+    # A batch of float matrices is Winograd's, whose transforms would magnify the rounding.
+    dot = operands.dot(rows, known, result.dtype) if shared or result.dtype == "int32" else None
     tile, _ = dot_tile(*sizes, dot) if dot else product_tile(*sizes, result.dtype)
     if dot:
         rows = padded(

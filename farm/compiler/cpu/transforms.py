@@ -23,7 +23,10 @@ def schedule(sch: s_tir.Schedule, block: Block, machine: Machine) -> str | None:
         (row, i), (column, j) = sch.split(rows, [None, size]), sch.split(columns, [None, size])
     else:
         i, j, item, row, column, channels = sch.get_loops(last)
-    width = largest_divisor(blocks.extent(sch, channels), machine.lanes(blocks.dtype(sch.get(block))))
+    dtype = blocks.dtype(sch.get(block))
+    width = largest_divisor(
+        blocks.extent(sch, channels), machine.lanes(dtype) * (2 if dtype == "int16" else 1)
+    )
     vectors, lanes = sch.split(channels, [None, width])
     sch.reorder(item, row, column, vectors, i, j, lanes)
     for stage in reversed(stages):

@@ -51,7 +51,10 @@ def prepared(path: Path) -> Path:
 
 
 def quantized(path: Path, samples: Sequence[Sequence[Array]]) -> Path:
-    """Of a `prepared` model. Weights have a scale for each channel, and other tensors one for their range."""
+    """Of a `prepared` model. Weights have a scale for each channel.
+
+    Any other tensor has one for the mean of its samples' ranges, so that a rare outlier is clipped.
+    """
     quantization = onnx_runtime.imported("onnxruntime.quantization")
     graph = onnx.load(path, load_external_data=False).graph
     if not (nodes := list(_chosen(graph))):
@@ -69,7 +72,7 @@ def quantized(path: Path, samples: Sequence[Sequence[Array]]) -> Path:
             per_channel=True,
             activation_type=quantization.QuantType.QUInt8,
             use_external_data_format=True,
-            extra_options={"OpTypesToExcludeOutputQuantization": _IN_FLOATS},
+            extra_options={"OpTypesToExcludeOutputQuantization": _IN_FLOATS, "CalibMovingAverage": True},
         )
     except Exception as error:  # It raises all sorts.
         raise Unsupported(f"onnxruntime cannot quantise it: {' '.join(str(error).split())[:600]}") from None

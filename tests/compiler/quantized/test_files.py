@@ -11,6 +11,7 @@ from farm.engines.build import build
 from farm.measure.verify import verify
 from farm.workloads import models as cases
 from farm.workloads import onnx_runtime
+from tests.compiler import onnx_models
 from tests.compiler.quantized import models
 from tests.compiler.running import expected, request, run
 from tests.support import tflite_models
@@ -66,8 +67,27 @@ def test_tflite(tmp_path):
     assert len(np.unique(expected(artifact)[0])) > 20
 
 
+@pytest.mark.parametrize(("weight", "by_winograd"), [(114, True), (-114, True), (115, False)])
+def test_winograd_in_integers_is_exact_up_to_the_largest_sum_and_not_used_beyond(
+    tmp_path, weight, by_winograd
+):
+    graph = "(uint8[1, 128, 30, 29] x) => (int32[1, 32, 28, 27] y) { y = ConvInteger(x, w) }"
+    filters = np.random.default_rng(0).integers(-128, 128, (32, 128, 3, 3), np.int8)
+    filters[0] = weight
+    image = np.random.default_rng(1).choice(np.uint8([0, 255]), (1, 128, 30, 29))
+    image[:, :, :9] = 255
+    artifact = build(
+        request(OnnxModel(onnx_models.write(tmp_path / "m.onnx", graph, w=filters)), target=AVX2)
+    )
+    assert any("winograd" in kernel.name for kernel in artifact.kernels) is by_winograd
+    windows = np.lib.stride_tricks.sliding_window_view(image[0].astype(np.int64), (3, 3), (1, 2))
+    assert np.array_equal(
+        run(artifact, [image])[0][0], np.einsum("cyxij,ocij->oyx", windows, filters, optimize=True)
+    )
+
+
 def test_tensors_between_convolutions_are_bytes(tmp_path):
-    artifact = verified(models.static(models.convolutions(tmp_path)))
+    artifact = verified(models.static(models.convolutions(tmp_path, channels=8, size=3)))
     results = [kernel.args[-1].dtype for kernel in artifact.kernels for _ in range(kernel.calls)]
     assert (
         set(results[:-2]) <= {"uint8", "int16"} and results[-2:] == ["float32"] * 2

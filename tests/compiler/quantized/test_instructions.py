@@ -72,6 +72,13 @@ def test_arm_under_qemu(open_fleet, tmp_path, model, cpu, compute, instruction):
     assert (result.error, result.verified) == (None, True) and result.accuracy.cosine > 0.999
 
 
+@pytest.mark.slow
+def test_plain_neon_multiplies_in_16_bits_for_winograd(open_fleet, tmp_path):
+    fleet = open_fleet(arm={"local": True, "workdir": str(tmp_path), **lab.emulated_arm("cortex-a53")})
+    (result,) = fleet.run(models.convolutions(tmp_path, 64, 28), computes=["int8"], options=lab.QUICK).results
+    assert result.verified and "smlal" in str(result.rules)
+
+
 @pytest.mark.parametrize(
     ("arch", "compute", "rule"),
     [
