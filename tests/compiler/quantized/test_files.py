@@ -89,9 +89,8 @@ def test_winograd_in_integers_is_exact_up_to_the_largest_sum_and_not_used_beyond
 def test_tensors_between_convolutions_are_bytes(tmp_path):
     artifact = verified(models.static(models.convolutions(tmp_path, channels=8, size=3)))
     results = [kernel.args[-1].dtype for kernel in artifact.kernels for _ in range(kernel.calls)]
-    assert (
-        set(results[:-2]) <= {"uint8", "int16"} and results[-2:] == ["float32"] * 2
-    )  # The output, transposed.
+    assert set(results[:-2]) <= {"uint8", "int16"}
+    assert results[-2:] == ["float32"] * 2  # The output, and its transpose.
 
 
 @pytest.mark.parametrize(
