@@ -9,8 +9,10 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from farm import config
+from farm.api import modules
 from farm.config import limits, run_keys
 from farm.core.errors import InputError
 from farm.core.workload import ModelFile, Suite, Workload, size_text
@@ -18,7 +20,8 @@ from farm.jobs import control_files
 from farm.results import Store
 
 Names = str | Sequence[str]
-Workloads = str | Path | Sequence[str | Path] | Suite
+Workloads = str | Path | Sequence[Any] | Suite | Any
+"""`Any` is a `Workload`, or TVM's IRModule or PrimFunc."""
 Size = int | tuple[int, ...]
 
 
@@ -33,22 +36,26 @@ def load_suite(
     rate: float | str | None = None,
     duration: float | str | None = None,
     copies: bool = False,
+    keys: Names = (),
 ) -> Suite:
     """`shapes`, each `NAME=SIZE`, go to each model file that has none. A name given twice is swept.
 
-    Each of the rest replaces the suite key of its name.
+    `keys`, each `KEY=VALUE`, go to each workload outside a suite in the same way. Each of the rest
+    replaces the suite key of its name.
     """
-    keys = run_keys.given_keys(
+    given = run_keys.given_keys(
         engines=engines, computes=computes, threads=threads, rate=rate, duration=duration, copies=copies
     )
     if isinstance(workloads, Suite):
         if schedules:
             raise InputError("a Suite brings its own schedules")
-        suite = run_keys.overridden(workloads, keys)
+        suite = run_keys.overridden(workloads, given)
     else:
-        suite = config.load_workloads(
-            [workloads] if isinstance(workloads, str | Path) else workloads, _each(schedules), keys
-        )
+        listed = [
+            modules.as_argument(each)
+            for each in (workloads if isinstance(workloads, list | tuple) else [workloads])
+        ]
+        suite = config.load_workloads(listed, _each(schedules), given, _keys(_each(keys)))
     if not shapes:
         return suite
     sizes: dict[str, dict[Size, None]] = {}
@@ -76,6 +83,16 @@ def cancel(run_id: str) -> bool:
         with contextlib.suppress(InputError), Store() as store:
             run_id = store.resolve(run_id)
     return control_files.cancel(run_id)
+
+
+def _keys(typed: Sequence[str]) -> dict[str, Any]:
+    found: dict[str, list[str]] = {}
+    for text in typed:
+        key, equals, value = text.partition("=")
+        if not (key and equals):
+            raise InputError(f'--set takes KEY=VALUE, as in m=2048, not "{text}"')
+        found.setdefault(key.strip(), []).append(value)
+    return {key: values if values[1:] else values[0] for key, values in found.items()}
 
 
 def _each(names: Names) -> Sequence[str]:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Literal
 
 from farm import config
 from farm.api.own_compiler import in_compiler
 from farm.api.requests import build_request
 from farm.core.artifact import Explanation
 from farm.core.device import Device, Target
+from farm.core.errors import InputError
 from farm.core.job import RunOptions
 from farm.core.workload import Compute, Schedule, Workload
 from farm.engines.work import explaining
@@ -24,11 +26,18 @@ def explain(
     source: bool = False,
     *,
     compute: str = Compute.FLOAT32,
+    kernel: str | None = None,
+    form: Literal["tir", "llvm", "asm"] = "tir",
 ) -> Explanation:
-    """Compile afresh for a device, or for a bare target, which needs no hardware."""
+    """Compile afresh for a device, or for a bare target, which needs no hardware.
+
+    With a `kernel`, a name or a glob, the explanation's `source` is that kernel's code in this `form`.
+    """
+    if form not in ("tir", "llvm", "asm"):
+        raise InputError(f'form is tir, llvm or asm, not "{form}"')
     if not isinstance(where, Device):
         where = config.parse_target(where) if isinstance(where, str) else where
         if where in ("cuda", {"kind": "cuda"}):
             where = {"kind": "cuda", "arch": EXPLAINED_CUDA_ARCH}
     request, _ = build_request(workload, where, schedule, compute)
-    return in_compiler(explaining(request, source, RunOptions.build_timeout_seconds))
+    return in_compiler(explaining(request, source, RunOptions.build_timeout_seconds, kernel, form))

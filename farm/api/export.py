@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import shutil
 import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from farm.api.own_compiler import in_compiler, resolve_target
 from farm.api.requests import build_request
 from farm.config import run_keys
-from farm.core.artifact import Reuse
+from farm.core.artifact import LIBRARY, Reuse
 from farm.core.device import Backend, Device, Target
 from farm.core.errors import BuildFailed, InputError, Unsupported, suggestion
 from farm.core.job import RunOptions
@@ -136,3 +138,17 @@ def _write(subject: contents.Subject, folder: Path | str, *warnings: str) -> Exp
         warnings += subject.artifact.warnings + contents.write(subject, draft)
     size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
     return Export(folder, subject.title, subject.artifact.digest, size, warnings)
+
+
+def build(
+    workload: Workload | str | Path | Any,
+    where: Device | Target | str,
+    file: Path | str,
+    schedule: Schedule | str = Schedule.DEFAULT,
+) -> Path:
+    """Compile one kernel into a library that a lease of that device can upload and load."""
+    request, _ = build_request(workload, where, schedule, Compute.FLOAT32)
+    artifact = in_compiler(building(replace(request, reuse=Reuse.HASHED), RunOptions.build_timeout_seconds))
+    if artifact.weights:
+        raise InputError(f"{request.workload.name} has weights, which a library does not hold; use `export`")
+    return Path(shutil.copyfile(artifact.folder / LIBRARY, file))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import logging
 import secrets
 from collections.abc import Callable, Iterator, Sequence
@@ -12,35 +13,35 @@ from pathlib import Path
 from typing import Any, Self
 
 from farm import config
-from farm.api import discovery, planning
+from farm.api import discovery, leases, planning, upkeep
 from farm.api.arguments import Names, Workloads, check_label, load_suite
 from farm.api.connection import Connection, JoinedFarm, OwnFarm
 from farm.api.following import Follower
+from farm.api.leases import CommandResult
 from farm.cluster import start
 from farm.cluster.host_actor import HostActor
 from farm.cluster.retrying import watched
 from farm.cluster.roster import farm_status
 from farm.cluster.supervisor import Settings
 from farm.cluster.tracker_actor import TrackerActor
+from farm.core.channel import WAIT_SECONDS
 from farm.core.device import Device, Inventory
-from farm.core.errors import FarmError, InputError, JobError, Unreachable, WorkerLost
+from farm.core.errors import InputError
 from farm.core.job import Plan, Progress, RunOptions
 from farm.core.loop import Loop
-from farm.core.network import dialable
 from farm.core.result import Interrupted, Run
 from farm.core.status import FarmStatus
+from farm.devices import commands
+from farm.devices.shell import Transport
 from farm.engines import kept
 from farm.engines.versions import software
 from farm.jobs import checkup, control_files, profiling
 from farm.jobs.checkup import Checkup
 from farm.jobs.inputs import for_resuming, read_inputs
 from farm.jobs.profiling import Profile
-from farm.jobs.session import user_name
 from farm.jobs.workers import Workers
-from farm.leasing import client, wire
-from farm.leasing.queue import Grant
 from farm.results import Store, new_run_id
-from farm.results.store import WORTH_RESUMING
+from farm.workloads.surroundings import current_commit
 
 log = logging.getLogger("farm")
 
@@ -118,7 +119,7 @@ class Fleet:
         """
         check_label(label)
         earlier, room = planning.kept_run(against, fail_on_regression), kept.limit_bytes() if label else 0.0
-        commit = commit or planning.current_commit()
+        commit = commit or current_commit()
         suite = load_suite(
             workloads,
             schedules,
@@ -132,7 +133,8 @@ class Fleet:
         options = options or RunOptions()
         options = options if timeout is None else replace(options, timeout_seconds=timeout)
         options, chosen = planning.options_for(suite.usage, options), self._use(devices)
-        suite = self._loop.wait(read_inputs(self._workers, suite, chosen, options))
+        run_id = new_run_id()
+        suite = self._loop.wait(read_inputs(self._workers, suite, chosen, options, run_id))
         inventory = str(self.inventory.path.resolve()) if self.inventory.path else None
         jobs = planning.jobs_of(suite, chosen, earlier)
         plan = Plan(
@@ -147,14 +149,14 @@ class Fleet:
             suite.usage,
             suite.engine_settings,
         )
-        return self._follow(new_run_id(), plan, False, on_progress)
+        return self._follow(run_id, plan, False, on_progress)
 
     def resume(self, run: str = "latest", *, on_progress: Callable[[Progress], None] | None = None) -> Run:
         """Do the jobs of a run that are missing, cancelled or unreachable."""
         with Store() as store:
             run_id = store.resolve(run)
             plan = store.plan(run_id)
-            done = {r.job for r in store.run(run_id).results if r.status not in WORTH_RESUMING}
+            done = {r.job for r in store.run(run_id).results if not r.is_unfinished}
         plan = self._loop.wait(for_resuming(self._workers, plan, done))
         names = {job.device for job in plan.jobs}
         self._loop.wait(
@@ -163,19 +165,90 @@ class Fleet:
         return self._follow(run_id, plan, True, on_progress)
 
     @contextlib.contextmanager
-    def lease(self, key: str, *, priority: int = 1, timeout: float | None = None) -> Iterator[Any]:
+    def lease(
+        self, key: str, *, priority: int = 1, timeout: float | None = None, max_wait: float = WAIT_SECONDS
+    ) -> Iterator[Any]:
         """A `tvm.rpc.RPCSession` on the device of this name, or on the first free one that `key` selects."""
         from tvm import rpc
 
         from farm.measure.session import close
 
         chosen = self._use(key)
-        grant = self._loop.wait(watched(self._request(key, chosen, priority), self._connection.check))
+        request = leases.request(
+            self._connection, key, chosen, RunOptions(priority=priority, max_wait_seconds=max_wait)
+        )
+        grant = self._loop.wait(watched(request, self._connection.check))
         remote = rpc.connect(grant.host, grant.port, grant.ticket, session_timeout=timeout or 0)
         try:
             yield remote
         finally:
             close(remote)
+
+    def exec(
+        self,
+        command: str,
+        devices: Names = (),
+        *,
+        options: RunOptions | None = None,
+        on_output: Callable[[str, int, bytes], object] | None = None,
+    ) -> list[CommandResult]:
+        """A shell command on each device, under a lease. Drained devices take it too.
+
+        `on_output` is given the device, 1 or 2 for the stream, and the bytes, which the results then lack.
+        """
+
+        async def errand(transport: Transport, device: Device) -> CommandResult:
+            out, err = bytearray(), bytearray()
+            live = on_output and [functools.partial(on_output, device.name, stream) for stream in (1, 2)]
+            status = await commands.run(transport, device, command, *(live or (out.extend, err.extend)))
+            return CommandResult(device.name, status, bytes(out), bytes(err))
+
+        return self._on_each(devices, errand, options)
+
+    def put(
+        self, source: str | Path, destination: str, devices: Names = (), *, options: RunOptions | None = None
+    ) -> list[CommandResult]:
+        """Copy a file or a folder to each device."""
+        if not Path(source).exists():
+            raise InputError(f"{source}: no such file")
+
+        async def errand(transport: Transport, device: Device) -> CommandResult:
+            await commands.put(transport, Path(source), destination)
+            return CommandResult(device.name)
+
+        return self._on_each(devices, errand, options)
+
+    def get(
+        self, source: str, destination: str | Path, devices: Names = (), *, options: RunOptions | None = None
+    ) -> list[CommandResult]:
+        """Copy a file or a folder from each device. Of several, each has its own folder in `destination`."""
+        several = len(config.select(self.inventory, devices)) > 1
+
+        async def errand(transport: Transport, device: Device) -> CommandResult:
+            place = Path(destination, device.name.replace("/", "_")) if several else Path(destination)
+            if several or str(destination).endswith("/"):
+                place.mkdir(parents=True, exist_ok=True)
+            await commands.get(transport, device, source, place)
+            return CommandResult(device.name)
+
+        return self._on_each(devices, errand, options)
+
+    def prune(
+        self,
+        older_than: float,
+        devices: Names = (),
+        *,
+        dry_run: bool = False,
+        options: RunOptions | None = None,
+    ) -> upkeep.Pruned:
+        """As `farm.prune`, and on the devices too."""
+        chosen = config.select(self.inventory, devices)
+        on_devices = upkeep.prune_devices(self, chosen, older_than, dry_run, options or RunOptions())
+        return replace(upkeep.prune(older_than, dry_run), devices=on_devices)
+
+    def release(self, devices: Names) -> dict[str, str]:
+        """End the devices' present leases. Gives the holder of each that had one."""
+        return self._loop.wait(leases.end_leases(self._connection, self._use(devices, drained_too=True)))
 
     def status(self) -> FarmStatus:
         """Of the devices that the farm looks after: in a farm of one's own, those used so far."""
@@ -204,6 +277,12 @@ class Fleet:
         """For `farm.tuning`, which drives builds and leases itself. Not part of the stable API."""
         return self._workers, self._loop, self._use(devices)
 
+    def _on_each(
+        self, devices: Names, errand: leases.Errand, options: RunOptions | None
+    ) -> list[CommandResult]:
+        chosen = self._use(devices, drained_too=True)
+        return self._loop.wait(leases.on_each(self._connection, chosen, errand, options or RunOptions()))
+
     def _use(self, selectors: Names, drained_too: bool = False) -> tuple[Device, ...]:
         chosen = config.select(self.inventory, selectors)
         if not drained_too:
@@ -228,26 +307,6 @@ class Fleet:
                 raise Interrupted(_stored(run_id)) from None
             raise
 
-    async def _request(self, key: str, devices: Sequence[Device], priority: int) -> Grant:
-        if not all(key in device.keys for device in devices):
-            pools = {device.pool for device in devices}
-            if len(devices) > 1 and not (key.startswith("pool=") and len(pools) == 1):
-                raise InputError(f'"{key}" selects several devices; lease one by its name, or a pool')
-            key = devices[0].name if len(devices) == 1 else key.removeprefix("pool=")
-        up = await _first_ready(self._workers, devices)
-        roster = self._connection.roster()
-        try:
-            address = dialable(await roster.trackers[up.site or ""].call(TrackerActor.address))
-            return await client.request(
-                address, f"{roster.token}/{key}" if roster.token else key, user_name(), priority
-            )
-        except client.Refused as refusal:
-            raise FarmError(str(refusal)) from None
-        except (WorkerLost, *wire.BROKEN) as error:
-            raise Unreachable(
-                "connect", f"the tracker of {up.name} cannot be reached from here: {error}"
-            ) from None
-
     async def _status(self) -> FarmStatus:
         await self._connection.include(())
         roster = self._connection.roster()
@@ -269,22 +328,6 @@ def in_service(devices: Sequence[Device], selectors: Names) -> tuple[Device, ...
     if kept and len(kept) < len(devices):
         log.info("leaving out drained devices: %s", ", ".join(d.name for d in devices if d not in kept))
     return kept or tuple(devices)
-
-
-async def _first_ready(workers: Workers, devices: Sequence[Device]) -> Device:
-    async def ready(device: Device) -> Device:
-        await workers.reach(device.name)
-        return device
-
-    attempts = [asyncio.create_task(ready(device)) for device in devices]
-    try:
-        for attempt in asyncio.as_completed(attempts):
-            with contextlib.suppress(JobError):
-                return await attempt
-        raise FarmError(f"{devices[0].name}: {attempts[0].exception()}")
-    finally:
-        for task in attempts:
-            task.cancel()
 
 
 def _stored(run_id: str) -> Run:

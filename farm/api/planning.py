@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -18,8 +17,6 @@ from farm.core.variant import Variant
 from farm.core.workload import Compute, Engine, Schedule, Suite, Usage
 from farm.engines import kept
 from farm.results import Store
-
-GIT_SECONDS = 30.0
 
 
 def kept_run(against: str | None, fail_on_regression: float | None = None) -> Run | None:
@@ -86,19 +83,3 @@ def options_for(usage: Usage, options: RunOptions) -> RunOptions:
         timeout_seconds=options.timeout_seconds + usage.duration_seconds,
         sampling=Sampling(0.0, sys.float_info.max, 1, 1),
     )
-
-
-def current_commit() -> str | None:
-    """Of the working folder, with `-dirty` if a tracked file differs from it."""
-
-    def git(*arguments: str) -> bytes:
-        command = ["git", "--no-optional-locks", *arguments]
-        return subprocess.check_output(
-            command, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL, timeout=GIT_SECONDS
-        )
-
-    try:
-        commit = git("rev-parse", "--verify", "HEAD").decode().strip()
-        return f"{commit}-dirty" if git("status", "--porcelain", "--untracked-files=no") else commit
-    except (OSError, subprocess.SubprocessError):
-        return None

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from farm import config
+from farm.api import modules
 from farm.api.own_compiler import in_compiler, resolve_target
 from farm.api.probing import probe
 from farm.config import run_keys
@@ -24,11 +25,10 @@ from farm.workloads import snapshots
 def build_request(
     workload: Workload | str | Path, where: Device | Target | str, schedule: Schedule | str, compute: str
 ) -> tuple[BuildRequest, Facts]:
-    suite = config.load_workloads([] if isinstance(workload, Workload) else [workload], [schedule])
-    if not isinstance(workload, Workload):
-        if len(suite.workloads) > 1:
-            raise InputError(f"{workload} holds several workloads; give each of load_workloads() in turn")
-        (workload,) = suite.workloads
+    suite = config.load_workloads([modules.as_argument(workload)], [schedule])
+    if len(suite.workloads) > 1:
+        raise InputError(f"{workload} holds several workloads; give each of load_workloads() in turn")
+    (workload,) = suite.workloads
     facts = _facts(where)
     in_compiler(checking(workload))
     workload = replace(workload, snapshot=snapshots.take(workload))

@@ -29,6 +29,7 @@ from farm.leasing.client import Address
 
 SHORTEST_TOKEN = 8
 WATCH_SECONDS = 0.5
+PRUNE_SECONDS = 86400.0
 
 log = logging.getLogger("farm")
 Pages = Callable[[Callable[[], FarmStatus]], contextlib.AbstractContextManager[Address]]
@@ -44,6 +45,8 @@ class Service:
     workloads: Sequence[str] = ()
     """Run on every device, again and again."""
     every_seconds: float = 3600.0
+    keep_seconds: float | None = None
+    """What is older is pruned, at the start and then daily."""
 
     def __post_init__(self) -> None:
         if self.token is not None and not re.fullmatch(
@@ -111,6 +114,8 @@ class Standing:
             )
             if service.workloads:
                 threading.Thread(target=self._repeat, name="farm-repeat", daemon=True).start()
+            if service.keep_seconds:
+                threading.Thread(target=self._prune, args=[service.keep_seconds], daemon=True).start()
             yield http
 
     async def _start(self) -> None:
@@ -152,6 +157,19 @@ class Standing:
         if inventory != self._fleet.inventory or self._inventory_error:
             log.info("the inventory is reloaded: %d devices", len(_enabled(inventory)))
         self._fleet.inventory, self._inventory_error = inventory, None
+
+    def _prune(self, older_than: float) -> None:
+        while not self._stopping.is_set():
+            try:
+                pruned = self._fleet.prune(older_than, options=RunOptions(priority=0, max_wait_seconds=60))
+                freed = sum(
+                    each.freed_bytes for each in (*pruned.controller.values(), *pruned.devices.values())
+                )
+                log.info("pruned %d runs and %.1f MB", len(pruned.runs), freed / 1e6)
+            except Exception as error:
+                if not self._stopping.is_set():
+                    log.error("pruning failed: %s", error)
+            self._stopping.wait(PRUNE_SECONDS)
 
     def _repeat(self) -> None:
         while not self._stopping.is_set():

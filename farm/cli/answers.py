@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import json
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -33,13 +33,16 @@ def profile(
     schedules: options.Schedules = None,
     computes: options.Computes = None,
     shapes: options.Shapes = None,
+    keys: options.Keys = None,
     top: Top = 40,
     timeout: options.Timeout = RunOptions.timeout_seconds,
     address: options.Address = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Time each operator on the device."""
-    suite = farm.load_suite([workload], schedules or (), shapes or (), computes=computes or ())
+    suite = farm.load_suite(
+        [workload], schedules or (), shapes or (), computes=computes or (), keys=keys or ()
+    )
     loaded = farm.current_inventory(inventory)
     config.select(loaded, devices or ())
     with Display().live("Profiling"), farm.connect(loaded, address=address) as fleet:
@@ -65,14 +68,24 @@ def explain(
     schedules: options.Schedules = None,
     computes: options.Computes = None,
     shapes: options.Shapes = None,
+    keys: options.Keys = None,
     source: Annotated[bool, typer.Option("--source", help="Also print the generated code.")] = False,
+    kernel: Annotated[
+        str | None,
+        typer.Option("--kernel", "-k", metavar="NAME", help="Print only this kernel's code. A glob will do."),
+    ] = None,
+    form: Annotated[
+        Literal["tir", "llvm", "asm"], typer.Option(help="Of --kernel: scheduled TIR, LLVM IR, or assembly.")
+    ] = "tir",
     top: Top = 12,
     as_json: options.AsJson = False,
 ) -> None:
     """Show which rule schedules each operator, and how long each compiler pass takes."""
     if targets and devices:
         raise InputError("give --target or --device, not both")
-    suite = farm.load_suite([workload], schedules or (), shapes or (), computes=computes or ())
+    suite = farm.load_suite(
+        [workload], schedules or (), shapes or (), computes=computes or (), keys=keys or ()
+    )
     places: Sequence[Device | str] = targets or config.select(
         farm.current_inventory(inventory), devices or ()
     )
@@ -84,8 +97,12 @@ def explain(
                 variant = Variant(schedule, compute=compute).name
                 title = wording.with_parameters(f"{chosen.name} ({variant}) for {where}", chosen.parameters)
                 with Display().live(f"Compiling {title}"):
-                    found = farm.explain(chosen, place, schedule, source, compute=compute)
-                if not as_json:
+                    found = farm.explain(
+                        chosen, place, schedule, source, compute=compute, kernel=kernel, form=form
+                    )
+                if kernel and not as_json:
+                    print(found.source)
+                elif not as_json:
                     _print_explanation(title, found, top)
                 fields = dataclasses.asdict(found)
                 named = {
@@ -140,6 +157,8 @@ def _print_profile(found: "farm.Profile", top: int) -> None:
     print_line(f"The operators sum to {total}, {share:.0%} of the whole ({whole}).")
     if share < _MOST_OF_THE_WHOLE:
         print_line("The rest is spent between them, or on profiling; `farm run` times the whole alone.")
+    for warning in found.warnings:
+        print_line(warning, "yellow")
     print_line()
 
 

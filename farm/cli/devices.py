@@ -37,15 +37,15 @@ def devices(
             document["devices"] = [entry for entry in document["devices"] if entry["name"] in names]
     else:
         listed = config.select(loaded, chosen) if chosen else loaded.devices
-        drained = farm.drained()
-        document = results.status_json(FarmStatus(tuple(_from_file(d, d.name in drained) for d in listed)))
+        drained = farm.drain_reasons()
+        document = results.status_json(FarmStatus(tuple(_from_file(d, drained.get(d.name)) for d in listed)))
     if as_json:
         return print_json(document)
     rows = [
         (
             *(entry[key] for key in ("name", "backend", "pool", "state", "model")),
             " ".join(f"{key}={value}" for key, value in entry["labels"].items()) or None,
-            entry["holder"] or entry["reason"],
+            "; ".join(filter(None, (entry.get("hold") or entry["holder"], entry["reason"]))) or None,
         )
         for entry in document["devices"]
     ]
@@ -108,7 +108,9 @@ def check(
 
 def add(
     name: Annotated[str, typer.Argument(help="Its name in the inventory.")],
-    login: Annotated[str, typer.Argument(metavar="USER@HOST[:PORT]", help="Or an alias from ~/.ssh/config.")],
+    login: Annotated[
+        str | None, typer.Argument(metavar="[USER@HOST[:PORT]]", help="Or an alias from ~/.ssh/config.")
+    ] = None,
     inventory: options.InventoryFile = None,
     backend: Annotated[Backend, typer.Option(case_sensitive=False)] = Backend.CPU,
     pool: Annotated[str | None, typer.Option(help="A second key, shared by like devices.")] = None,
@@ -118,11 +120,21 @@ def add(
         bool, typer.Option("--allow-cpu-opencl", help="Accept an OpenCL device that is no GPU.")
     ] = False,
     trust: Trust = False,
+    local: Annotated[bool, typer.Option("--local", help="It is this machine.")] = False,
+    labels: Annotated[
+        list[str] | None, typer.Option("--label", metavar="NAME=VALUE", help="Repeat it for more.")
+    ] = None,
+    keys: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="Any device key, as in cores=4-7 or env.A=1."),
+    ] = None,
 ) -> None:
     """Probe a host, and append it to the inventory."""
     path = config.inventory_file(inventory) or Path("inventory.yaml")
-    entry: dict[str, Any] = {"ssh": login}
-    if identity_file or known_hosts:
+    entry: dict[str, Any] = ({"ssh": login} if login else {}) | ({"local": True} if local else {})
+    if (identity_file or known_hosts) and not login:
+        raise InputError("--identity-file and --known-hosts go with a login")
+    if login and (identity_file or known_hosts):
         parsed = config.parse_ssh(login)
         files = {"identity_file": identity_file, "known_hosts": known_hosts}
         ssh = {"host": parsed.host, "port": parsed.port, "user": parsed.user}
@@ -134,22 +146,42 @@ def add(
         entry["allow_cpu_opencl"] = True
     if pool:
         entry["pool"] = pool
+    for text in (*(keys or ()), *(f"labels.{label}" for label in labels or ())):
+        _set(entry, text)
+    if entry.keys().isdisjoint(("ssh", "local", "rpc", "tracker")):
+        raise InputError("give its login as USER@HOST, or --local, or --set rpc=HOST:PORT")
     device = config.preview_device(path, name, entry)
-    assert isinstance(device.address, Ssh)
-    farm.approve_host_keys([device.address], lambda key: _approve(key, trust))
-    (found,) = farm.probe([device])
-    if found.error:
-        advice = found.error.replace("set allow_cpu_opencl: true", "pass --allow-cpu-opencl")
-        raise FarmError(f"{name} is not added. {advice}")
-    _print_probe(found)
+    if device.managed and not device.site:  # Only those can be probed from here.
+        if isinstance(device.address, Ssh):
+            farm.approve_host_keys([device.address], lambda key: _approve(key, trust))
+        (found,) = farm.probe([device])
+        if found.error:
+            advice = found.error.replace("set allow_cpu_opencl: true", "pass --allow-cpu-opencl")
+            raise FarmError(f"{name} is not added. {advice}")
+        _print_probe(found)
     config.append_device(path, name, entry)
     print_line(f"Added {name} to {path}.")
 
 
-def drain(selectors: Selectors, inventory: options.InventoryFile = None) -> None:
+def remove(
+    names: Annotated[list[str], typer.Argument(metavar="NAME...")], inventory: options.InventoryFile = None
+) -> None:
+    """Take devices out of the inventory. Their results stay."""
+    if (path := config.inventory_file(inventory)) is None:
+        raise InputError("there is no inventory here; name one with -i")
+    config.remove_devices(path, names)
+    farm.undrain(names)
+    print_line(f"Removed {', '.join(names)} from {path}.")
+
+
+def drain(
+    selectors: Selectors,
+    inventory: options.InventoryFile = None,
+    reason: Annotated[str | None, typer.Option(help="Shown to whoever wants the device.")] = None,
+) -> None:
     """Let devices finish their present lease, and give them no more until `undrain`."""
     names = [device.name for device in config.select(farm.current_inventory(inventory), selectors)]
-    farm.drain(names)
+    farm.drain(names, reason)
     print_line(f"Drained {', '.join(names)}.")
 
 
@@ -158,6 +190,21 @@ def undrain(selectors: Selectors, inventory: options.InventoryFile = None) -> No
     names = [device.name for device in config.select(farm.current_inventory(inventory), selectors)]
     farm.undrain(names)
     print_line(f"Undrained {', '.join(names)}.")
+
+
+def _set(entry: dict[str, Any], text: str) -> None:
+    key, equals, value = text.partition("=")
+    outer, _, inner = key.partition(".")
+    if not (outer and equals):
+        raise InputError(f'expected KEY=VALUE, not "{text.removeprefix("labels.")}"')
+    if outer == "ssh" and inner and isinstance(login := entry.get("ssh"), str):
+        parsed = config.parse_ssh(login)
+        entry["ssh"] = {key: value for key in ("host", "port", "user") if (value := getattr(parsed, key))}
+        _set(entry, text)
+    elif inner:
+        entry.setdefault(outer, {})[inner] = value
+    else:
+        entry[outer] = {"true": True, "false": False}.get(value, int(value) if value.isdecimal() else value)
 
 
 def _approve(key: "farm.HostKey", trust: bool) -> bool:
@@ -172,9 +219,9 @@ def _approve(key: "farm.HostKey", trust: bool) -> bool:
         raise InputError("nobody is there to approve the key; check it, and pass --yes") from None
 
 
-def _from_file(device: Device, drained: bool) -> DeviceStatus:
+def _from_file(device: Device, drained: str | None) -> DeviceStatus:
     state = DeviceState.DRAINED if drained else DeviceState.UNKNOWN
-    reason = None if device.enabled else "disabled in the inventory"
+    reason = drained if device.enabled else "disabled in the inventory"
     return DeviceStatus(
         device.name, device.backend, device.pool, device.labels, state, reason, site=device.site
     )

@@ -37,18 +37,24 @@ def export(
         str | None, typer.Option("--compute", "-c", help="float32, float16, bfloat16 or int8.")
     ] = None,
     shapes: options.Shapes = None,
+    keys: options.Keys = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Write a folder with the compiled model, its runtime, a C example, and a program that checks it."""
     if target and device:
         raise InputError("give --target or --device, not both")
-    if run and (target or shapes):
-        raise InputError("--run takes what was timed, so it takes neither --target nor --shape")
+    if run and (target or shapes or keys):
+        raise InputError("--run takes what was timed, so it takes no --target, --shape or --set")
     if run:
         written = farm.export_stored(run, workload, output, device, _variant(schedule, engine, compute))
     else:
         suite = farm.load_suite(
-            [workload], schedule or (), shapes or (), engines=engine or (), computes=compute or ()
+            [workload],
+            schedule or (),
+            shapes or (),
+            engines=engine or (),
+            computes=compute or (),
+            keys=keys or (),
         )
         _only("engine", [str(each) for each in suite.engines], "choose one with --engine")
         _only("precision", [str(each) for each in suite.computes], "choose one with --compute")

@@ -11,7 +11,7 @@ from typing import Annotated, Literal
 import typer
 
 from farm import config
-from farm.cli import answers, devices, export, results, run, serve, tune
+from farm.cli import answers, devices, export, results, run, serve, tune, upkeep
 from farm.cli.progress import note
 from farm.cli.tables import print_json
 from farm.core.errors import FarmError, InputError
@@ -36,12 +36,30 @@ def schema(kind: Annotated[Literal["inventory", "suite"], typer.Argument()]) -> 
 
 for command in (
     *(run.run, run.resume, run.cancel),
-    *(devices.add, devices.devices, devices.check, devices.probe, devices.drain, devices.undrain),
-    *(results.runs, results.show, results.compare, results.history, results.report, results.metrics),
+    *(
+        devices.add,
+        devices.remove,
+        devices.devices,
+        devices.check,
+        devices.probe,
+        devices.drain,
+        devices.undrain,
+    ),
+    *(
+        results.runs,
+        results.show,
+        results.logs,
+        results.compare,
+        results.history,
+        results.report,
+        results.metrics,
+    ),
     *(answers.profile, answers.explain, tune.tune, export.export),
+    *(upkeep.copy, upkeep.release, upkeep.prune),
     *(serve.serve, serve.node, schema),
 ):
     app.command()(command)
+app.command("exec")(upkeep.execute)
 
 
 def _show_version(wanted: bool) -> None:
@@ -58,6 +76,9 @@ def _global_options(
         bool,
         typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit."),
     ] = False,
+    on: Annotated[
+        str | None, typer.Option(metavar="USER@HOST", help="Do the command on that controller. Else FARM_ON.")
+    ] = None,
 ) -> None:
     pass
 

@@ -49,11 +49,21 @@ Shapes = Annotated[
         help="A model's dimension, or an input's shape as ids=1x128. Repeat a name to sweep it.",
     ),
 ]
+Keys = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set", metavar="KEY=VALUE", help="A workload's key, as in m=2048. Repeat a key to sweep it."
+    ),
+]
+MaxWait = Annotated[float, duration("The longest wait for a device that someone else is using.")]
 Address = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Use this Ray cluster.")]
 Timeout = Annotated[float, duration("The limit for each process on a device. Waiting does not count.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document and nothing else.")]
 WorkloadName = Annotated[
-    str, typer.Argument(metavar="WORKLOAD", help="A built-in name, a model file or a suite.")
+    str,
+    typer.Argument(
+        metavar="WORKLOAD", help="A built-in name, a model file, FILE.py:FUNCTION, a suite or SUITE:NAME."
+    ),
 ]
 FailOnRegression = Annotated[
     float | None,

@@ -1,21 +1,29 @@
 """The commands that read stored results. They need no running farm."""
 
+import contextlib
+import dataclasses
 import fnmatch
 import math
 import sys
+import time
+from collections.abc import Iterator, Sequence
+from datetime import datetime
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+import farm
 from farm import results
 from farm.cli.options import AsJson, FailOnRegression
 from farm.cli.progress import note
 from farm.cli.tables import print_comparison, print_json, print_line, print_run, print_table
 from farm.core.errors import FarmError, InputError, suggestion
+from farm.core.parsing import seconds_of
 from farm.core.result import Run
 from farm.core.workload import MODEL_SUFFIXES
 from farm.results import Comparison, Series, Store, layout, wording
+from farm.results.logs import JobLog
 
 _RUN_HELP = "An id or its start, a label, or latest; LABEL~1 and latest~1 are the ones before."
 RunReference = Annotated[str, typer.Argument(metavar="RUN", help=_RUN_HELP)]
@@ -30,16 +38,89 @@ Baseline = Annotated[
 ]
 
 
-def runs(limit: Limit = 20, as_json: AsJson = False) -> None:
+def _moment(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        return datetime.fromisoformat(text).timestamp()
+    try:
+        return time.time() - seconds_of(text)
+    except ValueError:
+        raise typer.BadParameter(f'"{text}" is no date such as 2026-03-01, and no age such as 7d') from None
+
+
+DeviceNames = Annotated[list[str] | None, typer.Option("--device", "-d", help="A name or a glob.")]
+WorkloadNames = Annotated[list[str] | None, typer.Option("--workload", "-w", help="A name or a glob.")]
+Moment = Annotated[
+    float | None, typer.Option(parser=_moment, metavar="WHEN", help="A date, or an age such as 7d.")
+]
+
+
+def runs(
+    devices: DeviceNames = None,
+    workloads: WorkloadNames = None,
+    labels: Annotated[list[str] | None, typer.Option("--label", help="A label or a glob.")] = None,
+    since: Moment = None,
+    until: Moment = None,
+    limit: Limit = 20,
+    as_csv: Annotated[
+        bool, typer.Option("--csv", help="Print every result of all such runs as CSV.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
     """List the stored runs, newest first."""
+    if as_csv and as_json:
+        raise InputError("give --csv or --json, not both")
+    only = results.RunFilter(devices or (), workloads or (), labels or (), since or 0.0, until or math.inf)
     with Store() as store:
-        found = store.runs(limit)
+        if as_csv:
+            sys.stdout.write(results.times_csv(store, only))
+            return
+        found = store.runs(limit, only)
     if as_json:
         print_json(results.runs_json(found))
     elif found:
         _print(layout.runs_table(found))
     else:
-        print_line("No runs yet. Start one with `farm run`.")
+        print_line(
+            "No run matches."
+            if devices or workloads or labels or since or until
+            else "No runs yet. Start one with `farm run`."
+        )
+
+
+def logs(
+    run: RunReference = "latest",
+    devices: DeviceNames = None,
+    workloads: WorkloadNames = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show all that each job's compiler, device and own Python code printed."""
+
+    def wanted(name: str, patterns: list[str] | None) -> bool:
+        return any(name == each or fnmatch.fnmatchcase(name, each) for each in patterns or ["*"])
+
+    found = [
+        each for each in farm.logs(run) if wanted(each.device, devices) and wanted(each.workload, workloads)
+    ]
+    if not found:
+        raise InputError(f'run "{run}" has no such job')
+    if as_json:
+        print_json({"format": 1, "logs": list(map(dataclasses.asdict, found))})
+    else:
+        print(
+            "\n".join(log_lines(found))
+            or "Its jobs printed nothing. A build that came from the cache prints nothing again."
+        )
+
+
+def log_lines(found: Sequence[JobLog]) -> Iterator[str]:
+    for log in found:
+        for source, text in (
+            ("your Python", log.python),
+            ("compiler", log.compiler),
+            ("device", log.on_device),
+        ):
+            lines = [f"== {log.device} / {log.workload} / {log.variant}: {source}", *text.splitlines(), ""]
+            yield from (wording.printable(line.expandtabs()) for line in (lines if text else ()))
 
 
 def show(run: RunReference = "latest", as_json: AsJson = False) -> None:
@@ -108,7 +189,7 @@ def compare(
 
 def history(
     workload: Annotated[str, typer.Argument(help="A workload's name, as `farm show` prints it.")],
-    device: Annotated[list[str] | None, typer.Option("--device", "-d", help="A name or a glob.")] = None,
+    device: DeviceNames = None,
     schedule: Annotated[str | None, typer.Option(help="Only this schedule.")] = None,
     label: Annotated[str | None, typer.Option(help="Only runs with this label.")] = None,
     limit: Limit = 20,
@@ -146,8 +227,9 @@ def metrics() -> None:
 
 def _earlier(store: Store, reference: str, later: Run) -> Run:
     """A label may have moved on since `later` was timed against it."""
-    if later.against and (timed_against := store.run(later.against)).label == reference:
-        return timed_against
+    with contextlib.suppress(InputError):  # It has been pruned.
+        if later.against and (timed_against := store.run(later.against)).label == reference:
+            return timed_against
     return store.run(reference)
 
 

@@ -1,6 +1,7 @@
 """The commands that start, stop and continue runs."""
 
 import contextlib
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -12,19 +13,21 @@ import farm
 from farm import config, results
 from farm.cli import options
 from farm.cli.progress import Display, note
-from farm.cli.results import RunReference, enforce_gate
+from farm.cli.results import RunReference, enforce_gate, log_lines
 from farm.cli.tables import print_json, print_line, print_run
 from farm.core.device import THIS_MACHINE, Inventory
 from farm.core.errors import InputError, Status
 from farm.core.job import RunOptions, Sampling
 from farm.core.result import Interrupted, Run, RunState
 
+_WITH_OUTPUT = (Status.BUILD_FAILED, Status.CRASHED, Status.TIMEOUT)
+
 
 def run(
     workloads: Annotated[
         list[str] | None,
         typer.Argument(
-            help="Built-in names, model files (.onnx, .pt2, .tflite) or suites. Without any, the quick suite."
+            help="Built-in names, model files, FILE.py:FUNCTION, suites or SUITE:NAME. Else the quick suite."
         ),
     ] = None,
     inventory: options.InventoryFile = None,
@@ -36,6 +39,7 @@ def run(
     ] = None,
     computes: options.Computes = None,
     shapes: options.Shapes = None,
+    keys: options.Keys = None,
     threads: Annotated[
         list[str] | None, typer.Option(metavar="N,N…", help="Time each CPU with these numbers of threads.")
     ] = None,
@@ -61,6 +65,7 @@ def run(
     reconnect: Annotated[
         float, options.duration("How long a device lost mid-run has to come back.")
     ] = RunOptions.reconnect_seconds,
+    max_wait: options.MaxWait = RunOptions.max_wait_seconds,
     priority: Annotated[int, typer.Option(help="Higher goes first in the queue.")] = RunOptions.priority,
     budget: Annotated[float, options.duration("Device time to spend on each job.")] = Sampling.budget_seconds,
     precision: Annotated[
@@ -94,6 +99,7 @@ def run(
         rate=rate,
         duration=duration,
         copies=copies,
+        keys=keys or (),
     )
     if suite.usage.duration_seconds and (processes or 1) > 1:
         raise InputError("a duration is that of one process, so it does not go with --processes")
@@ -110,6 +116,7 @@ def run(
         priority=priority,
         sampling=sampling,
         rebuild=rebuild,
+        max_wait_seconds=max_wait,
     )
     _carry_out(
         loaded,
@@ -136,7 +143,7 @@ def resume(
     address: options.Address = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Do the jobs of a run that are missing, cancelled or unreachable."""
+    """Do the jobs of a run that are missing, cut short or unreachable."""
     with farm.Store() as store:
         run_id = store.resolve(run)
         path = inventory or store.plan(run_id).inventory
@@ -151,8 +158,8 @@ def cancel(run: Annotated[str, typer.Argument(metavar="RUN", help="An id, a labe
     with farm.Store() as store:
         found = store.run(run)
         if farm.cancel(found.id):
-            left = found.jobs - sum(r.status is not Status.CANCELLED for r in store.run(found.id).results)
-            rest = f"`farm resume {found.id}` does the rest" if left else "each job keeps what it measured"
+            left = found.jobs - sum(not r.is_unfinished for r in store.run(found.id).results)
+            rest = f"`farm resume {found.id}` does the rest" if left else "every job had finished"
             print_line(f"Run {found.id} is cancelled; {rest}.")
         elif found.state is RunState.RUNNING:
             store.set_state(found.id, RunState.CANCELLED)
@@ -177,7 +184,11 @@ def _carry_out(
         # Before the farm stops, which takes a moment.
         print_json(results.run_json(done)) if as_json else print_run(done)
         sys.stdout.flush()
-        if any(result.status is Status.CANCELLED for result in done.results):
+        if failed := [result.job for result in done.results if result.status in _WITH_OUTPUT]:
+            if os.environ.get("FARM_DEBUG"):
+                note("\n".join(log_lines([each for each in farm.logs(done.id) if each.job in failed])))
+            note(f"`farm logs {done.id}` has all that the compiler and the devices printed.")
+        if done.state is RunState.CANCELLED and any(result.is_unfinished for result in done.results):
             note(f"`farm resume {done.id}` does the rest.")
     if done.regression_percent is not None and status != 130:
         enforce_gate(results.compare_kept(done), done.regression_percent)

@@ -35,6 +35,7 @@ def serve(
         typer.Option("--run", metavar="WORKLOAD", help="Run this on every device, again and again."),
     ] = None,
     every: Annotated[float, options.duration("The interval of --run, as in 90s, 15m or 2h.")] = 3600.0,
+    keep: Annotated[float | None, options.duration("Prune daily what is older, as in 90d.")] = None,
     address: options.Address = None,
 ) -> None:
     """Keep the farm up, with a tracker for TVM clients, a status page and Prometheus metrics."""
@@ -49,6 +50,7 @@ def serve(
         address,
         workloads or (),
         every,
+        keep,
     )
     for handler in log.handlers:
         handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))

@@ -26,6 +26,7 @@ def tune(
     inventory: options.InventoryFile = None,
     devices: options.Devices = None,
     shapes: options.Shapes = None,
+    keys: options.Keys = None,
     trials: Annotated[
         int, typer.Option(min=0, help="How many more candidates to try on each target. 0 only confirms.")
     ] = 256,
@@ -35,7 +36,7 @@ def tune(
     as_json: options.AsJson = False,
 ) -> None:
     """Search for faster schedules with MetaSchedule, for `--schedule tuned` to use."""
-    suite = farm.load_suite([workload], (), shapes or ())
+    suite = farm.load_suite([workload], (), shapes or (), keys=keys or ())
     loaded = farm.current_inventory(inventory)
     config.select(loaded, devices or ())
     with contextlib.ExitStack() as farm_open:
@@ -126,6 +127,10 @@ def _print_tuning(tuning: Tuning, parameters: Mapping[str, str] | None = None) -
         print_line(f"  {count} {status}; the first: {tuning.first_failures[status]}", "yellow")
     for warning in tuning.warnings:
         print_line(warning, "yellow")
+    if tuning.options_comparison:
+        kept = f"`tuned` takes {tuning.options} of them" if tuning.options else "that is no sure gain"
+        ratio = _ratio(tuning.options_comparison)
+        print_line(f"With the rules' best other options, it takes {ratio} of the time; {kept}.")
     if tuning.comparison:
         print_line(
             f"With records, the whole workload takes {_ratio(tuning.comparison)} of the default's time."

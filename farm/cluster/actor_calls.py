@@ -14,14 +14,15 @@ from typing import TypeVar
 from farm.cluster import transfer
 from farm.cluster.builder_actor import BuilderActor
 from farm.cluster.host_actor import HostActor, Readiness
+from farm.cluster.remote import Remote
 from farm.cluster.retrying import outlasting
 from farm.cluster.roster import Post, Roster, silence
-from farm.cluster.runner_actor import RunnerActor
+from farm.cluster.runner_actor import DEVICES_PER_RUNNER, RunnerActor
 from farm.cluster.start import has_site
 from farm.core.artifact import Artifact, BuildRequest
 from farm.core.channel import Ending
 from farm.core.claim import Claim
-from farm.core.device import Device
+from farm.core.device import Device, Local
 from farm.core.errors import (
     ArtifactLost,
     BuildFailed,
@@ -37,9 +38,12 @@ from farm.core.platform import Facts, Platform
 from farm.core.status import DeviceState
 from farm.devices.gpu import device_index
 from farm.engines.work import Work, building, resolving
+from farm.jobs.waiting import ASK_SECONDS
 from farm.jobs.workers import LeaseOutcome
 from farm.measure.tasks import Place, SessionFailed, Task
+from farm.results import logs
 
+ROOM_SECONDS = 0.1
 _OUT_OF_MEMORY = ("out of memory", "bad_alloc", "cannot allocate memory", "memoryerror")
 
 T = TypeVar("T")
@@ -57,6 +61,7 @@ class ActorCalls:
         self._roster = roster
         self._check = check
         self._using: Counter[str] = Counter()
+        self._sessions: Counter[Remote[RunnerActor]] = Counter()
         self._resolved: dict[str, Platform] = {}
         self._transfers: dict[str, asyncio.Lock] = {}
 
@@ -75,13 +80,13 @@ class ActorCalls:
         finally:
             self._using[name] -= 1
 
-    async def reach(self, name: str) -> Facts:
+    async def reach(self, name: str, despite_drain: bool = False) -> Facts:
         device = self.device(name)
         readiness = await outlasting(lambda: self._attempt(name), lambda _: silence(device), self._check)
         status, fault = readiness.status, readiness.fault or silence(device)
         if readiness.misconfigured:
             raise InputError(device.locate(fault.detail))
-        if status.state is DeviceState.DRAINED:
+        if (status.state is DeviceState.DRAINED or status.draining) and not despite_drain:
             raise Unreachable("drained", f"run `farm undrain {name}`, then `farm resume`")
         if status.state is DeviceState.QUARANTINED:
             raise Unreachable(fault.step, f"{fault.detail}; it is quarantined")
@@ -113,6 +118,22 @@ class ActorCalls:
             lambda error: Unreachable(silent.step, f"{silent.detail} ({error})"),
             self._check,
         )
+
+    async def hindrance(self, name: str | None, user: str) -> str | None:
+        posts = self._roster().posts
+        here = (
+            each
+            for each, post in posts.items()
+            if isinstance(post.device.address, Local) and not post.device.site
+        )
+        for each in here if name is None else {name} & posts.keys():
+            with contextlib.suppress(WorkerLost, TimeoutError):
+                found = await asyncio.wait_for(
+                    posts[each].host.ask(HostActor.hindrance, each, user), ASK_SECONDS
+                )
+                if found and (name or "held by" in found):
+                    return found if name else f"{found}; nothing compiles beside a lease of this machine"
+        return None
 
     def release(self, name: str, holder: str) -> None:
         if post := self._roster().posts.get(name):
@@ -149,6 +170,21 @@ class ActorCalls:
         return Facts.with_platform(facts, self._resolved[key])
 
     async def _lease(self, post: Post, claim: Claim, task: Task) -> LeaseOutcome:
+        """On the Runner with the fewest sessions, once one has room."""
+        while True:
+            runners = self._roster().runners[post.device.site or ""]
+            if self._sessions[runner := min(runners, key=self._sessions.__getitem__)] < DEVICES_PER_RUNNER:
+                break
+            await asyncio.sleep(ROOM_SECONDS)
+        self._sessions[runner] += 1
+        try:
+            return await self._lease_on(runner, post, claim, task)
+        finally:
+            self._sessions[runner] -= 1
+
+    async def _lease_on(
+        self, runner: Remote[RunnerActor], post: Post, claim: Claim, task: Task
+    ) -> LeaseOutcome:
         device, claim_id = post.device, self._owner + secrets.token_hex(8)
         await _require_site(device)
         if device.site:
@@ -168,19 +204,22 @@ class ActorCalls:
                 staged.runtime.folder if staged.runtime else own_runtime,
             )
             started_at, start = time.time(), time.monotonic()
-            measured = await post.runner.call(
+            measured = await runner.call(
                 RunnerActor.perform, place, claim.artifact, task, post.host, device.name
             )
         except SessionFailed as failure:
-            raise _blame(failure, await post.host.call(HostActor.end, claim_id, False), claim) from None
+            raise _blame(failure, await _end(post, claim_id, claim), claim) from None
+        except JobError:
+            await _end(post, claim_id, claim)
+            raise
         except BaseException:
             post.host.tell(HostActor.end, claim_id, True)
             raise
-        post.host.tell(HostActor.end, claim_id, False)
+        seconds = time.monotonic() - start
+        await _end(post, claim_id, claim)
         sent = measured.bytes_uploaded + sum(
             each.bytes_sent for each in (staged.delivery, staged.runtime) if each
         )
-        seconds = time.monotonic() - start
         return LeaseOutcome(measured, sent, staged.cooled_seconds, started_at, seconds, staged.back_to_back)
 
     async def _carry(self, post: Post, claim: Claim) -> Artifact:
@@ -194,6 +233,13 @@ class ActorCalls:
         if there is None:
             raise ArtifactLost("the artifact did not arrive whole at its site")
         return there
+
+
+async def _end(post: Post, claim_id: str, claim: Claim) -> Ending | None:
+    ending = await post.host.call(HostActor.end, claim_id, False)
+    if ending and ending.output:
+        await asyncio.to_thread(logs.append, claim.log, f"{ending.output}\n".encode(errors="replace"))
+    return ending
 
 
 async def _require_site(device: Device) -> None:

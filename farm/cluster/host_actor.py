@@ -1,4 +1,4 @@
-"""The DeviceHost actor: up to 64 devices of one site."""
+"""The DeviceHost actor: up to 128 devices of one site."""
 
 from __future__ import annotations
 
@@ -21,12 +21,14 @@ from farm.devices.health import Policy
 from farm.hosting.claims import Claims, Staged
 from farm.hosting.device_group import DeviceGroup
 from farm.leasing.client import Address
+from farm.leasing.queue import Grant
 
 
 @dataclass(frozen=True)
 class HostConfig:
     devices: tuple[Device, ...]
-    drained: frozenset[str]
+    drained: Mapping[str, str]
+    """Why, by device."""
     tracker: Remote[TrackerActor]
     listen: str
     secret: str
@@ -75,6 +77,24 @@ class HostActor(Actor[HostConfig]):
     async def release(self, name: str, holder: str) -> None:
         if monitor := (await self._devices()).monitors.get(name):
             monitor.release(holder)
+
+    async def hindrance(self, name: str, user: str) -> str | None:
+        return (await self._devices()).hindrance(name, user)
+
+    async def lease_if_drained(self, name: str, user: str) -> Grant | None:
+        group = await self._devices()
+        if (monitor := group.monitors.get(name)) is None or not monitor.is_drained:
+            return None
+        return Grant(*group.gateway, (await monitor.lease_while_drained(user)).ticket)
+
+    async def end_lease(self, name: str, user: str) -> str | None:
+        """Whose it was."""
+        monitor = (await self._devices()).monitors.get(name)
+        if monitor is None or (lease := monitor.lease) is None:
+            return None
+        lease.end(Ending("cancelled", f"{user} has ended this lease with `farm release`"))
+        await asyncio.shield(lease.ended)
+        return lease.user
 
     async def end_orphans(self, kind: str, successor: str) -> None:
         await self._configured.wait()

@@ -20,7 +20,6 @@ from farm.core.status import WAIT_BUCKETS, DeviceState, DeviceStatus, FarmStatus
 class Post:
     device: Device
     host: Remote[HostActor]
-    runner: Remote[RunnerActor]
 
 
 @dataclass(frozen=True)
@@ -30,6 +29,8 @@ class Roster:
     trackers: Mapping[str, Remote[TrackerActor]]
     """By site; the controller's own is named ""."""
     token: str | None
+    runners: Mapping[str, tuple[Remote[RunnerActor], ...]]
+    """By site. More are added when more devices are in use."""
 
     @property
     def hosts(self) -> set[Remote[HostActor]]:

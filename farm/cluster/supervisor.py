@@ -9,8 +9,10 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
+import math
 import os
 import secrets
+from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
@@ -33,7 +35,9 @@ from farm.devices.health import Policy
 from farm.jobs import control_files
 from farm.leasing.client import Address
 
-DEVICES_PER_HOST = 64
+DEVICES_PER_HOST = 128
+MOST_RUNNERS = 8
+"""At one site. Jobs on further devices wait for room."""
 TICK_SECONDS = 1.0
 FROZEN_TICKS = 15
 """Ticks rather than seconds: when this process itself stalls, so does the count."""
@@ -67,6 +71,9 @@ class Member(Generic[A]):
     """Its latest answer to a ping; None while it is silent."""
     statuses: dict[str, DeviceStatus] = field(default_factory=dict)
     version: int = -1
+    """Of the configuration that it has."""
+    wanted: tuple[int, object] = (-1, None)
+    """The version and the configuration that it should have."""
     stale: bool = False
     refusal: InputError | None = None
     nudged: asyncio.Event = field(default_factory=asyncio.Event)
@@ -80,12 +87,11 @@ class Supervisor:
         self._secret = secrets.token_hex(16)
         self._addresses = dict(settings.trackers)
         self._tasks: list[asyncio.Task[None]] = []
-        self._version = 0
         self._heard = False
         self._silent_seconds = 0.0
         self._complaints: set[str] = set()
         self._wanted: dict[str, Device] = {}
-        self._drained: frozenset[str] = frozenset()
+        self._drained: Mapping[str, str] = {}
         self._posts: dict[str, Post] = {}
         self._trackers: dict[str, Member[TrackerActor]] = {}
         self._hosts: list[Member[HostActor]] = []
@@ -93,11 +99,13 @@ class Supervisor:
         self.coordinator = self._create(CoordinatorActor, "", lambda _: self.roster(), name=self.name)
         self._builder = self._create(BuilderActor, "", lambda _: settings.standing)
         self._tracker_of("")
+        self._reconfigure()
         self._tasks.append(asyncio.create_task(self._follow()))
 
     def roster(self) -> Roster:
         trackers = {site: member.handle for site, member in self._trackers.items()}
-        return Roster(dict(self._posts), self._builder.handle, trackers, self._settings.token)
+        runners = {site: tuple(m.handle for m in self._runners if m.site == site) for site in self._trackers}
+        return Roster(dict(self._posts), self._builder.handle, trackers, self._settings.token, runners)
 
     def check(self) -> None:
         """The Coordinator cannot leave this node, so its lasting silence means that Ray itself has died."""
@@ -117,10 +125,10 @@ class Supervisor:
         """Returns once the actors of the controller's own node know of them."""
         self._wanted = {device.name: device for device in devices}
         self._reconcile()
-        version = self._version
+        versions = {member: member.wanted[0] for member in (self.coordinator, self._trackers[""])}
         try:
             async with asyncio.timeout(START_SECONDS):
-                while any(m.version < version for m in (self.coordinator, self._trackers[""])):
+                while any(member.version < version for member, version in versions.items()):
                     if refusal := self._trackers[""].refusal:
                         raise refusal
                     await asyncio.sleep(0.02)
@@ -146,43 +154,52 @@ class Supervisor:
             old = self._posts[name].device if name in self._posts else None
             if old and not (name in devices and old.connects_like(devices[name])):
                 devices[name] = old
-        drained = control_files.drained()
-        if drained == self._drained and devices == {name: post.device for name, post in self._posts.items()}:
+        drained, added = control_files.drain_reasons(), self._add_runners(devices)
+        placed = {name: post.device for name, post in self._posts.items()}
+        if not added and drained == self._drained and devices == placed:
             return
         self._drained = drained
-        placed: list[Member[Any]] = [*self._hosts, *self._runners]
-        for member in placed:
-            member.devices = {
+        for host in self._hosts:
+            host.devices = {
                 name: devices[name]
-                for name in member.devices
-                if name in devices and (devices[name].site or "") == member.site
+                for name in host.devices
+                if name in devices and (devices[name].site or "") == host.site
             }
-        self._posts = {name: self._post(device) for name, device in devices.items()}
-        self._version += 1
+        self._posts = {name: Post(device, self._host_of(device).handle) for name, device in devices.items()}
+        self._reconfigure()
+
+    def _reconfigure(self) -> None:
+        """Only the actors whose own configuration has changed hear of it."""
         for member in self.members:
-            member.nudged.set()
+            version, config = member.wanted
+            if (now := member.config(member)) != config or version < 0:
+                member.wanted = (version + 1, now)
+                member.nudged.set()
 
-    def _post(self, device: Device) -> Post:
-        host = self._place(device, self._hosts, DEVICES_PER_HOST, HostActor, self._host_config)
-        runner = self._place(device, self._runners, DEVICES_PER_RUNNER, RunnerActor, lambda _: None)
-        return Post(device, host.handle, runner.handle)
+    def _add_runners(self, devices: Mapping[str, Device]) -> bool:
+        """`farm serve` has one for each site until more are needed. Any other farm uses all its devices."""
+        used = (self.coordinator.report or ()) if self._settings.standing else devices
+        counts, before = (
+            Counter(devices[name].site or "" for name in used if name in devices),
+            len(self._runners),
+        )
+        for site in {device.site or "" for device in devices.values()}:
+            needed = min(max(math.ceil(counts[site] / DEVICES_PER_RUNNER), 1), MOST_RUNNERS)
+            for _ in range(needed - sum(runner.site == site for runner in self._runners)):
+                self._runners.append(self._create(RunnerActor, site, lambda _: None))
+        return len(self._runners) > before
 
-    def _place(
-        self,
-        device: Device,
-        pool: list[Member[A]],
-        size: int,
-        kind: type[A],
-        config: Callable[[Member[A]], object],
-    ) -> Member[A]:
+    def _host_of(self, device: Device) -> Member[HostActor]:
         site = device.site or ""
         self._tracker_of(site)
-        member = next((m for m in pool if device.name in m.devices), None)
-        member = member or next((m for m in pool if m.site == site and len(m.devices) < size), None)
-        if member is None:
-            pool.append(member := self._create(kind, site, config))
-        member.devices[device.name] = device
-        return member
+        host = next((m for m in self._hosts if device.name in m.devices), None)
+        host = host or next(
+            (m for m in self._hosts if m.site == site and len(m.devices) < DEVICES_PER_HOST), None
+        )
+        if host is None:
+            self._hosts.append(host := self._create(HostActor, site, self._host_config))
+        host.devices[device.name] = device
+        return host
 
     def _tracker_of(self, site: str) -> Member[TrackerActor]:
         if site not in self._trackers:
@@ -198,7 +215,7 @@ class Supervisor:
     def _host_config(self, member: Member[HostActor]) -> HostConfig:
         return HostConfig(
             tuple(member.devices.values()),
-            self._drained,
+            {name: reason for name, reason in self._drained.items() if name in member.devices},
             self._trackers[member.site].handle,
             self._addresses[member.site][0],
             self._secret,
@@ -277,8 +294,8 @@ class Supervisor:
         if member is self._trackers.get(member.site) and member.report:
             # After a restart it takes the same port, which clients know.
             self._addresses[member.site] = member.report.address
-        if version != self._version or member.stale:
-            version = self._version
+        if version != member.wanted[0] or member.stale:
+            version = member.wanted[0]
             await self._ask(member, member.handle.ask(Actor.configure, version, member.config(member)))
             member.version, member.refusal, member.stale = version, None, False
             member.nudged.set()

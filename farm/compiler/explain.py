@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fnmatch
 import tempfile
 import time
 from collections import Counter, defaultdict
@@ -14,10 +15,11 @@ from tvm import IRModule
 from farm.compiler import codegen, records
 from farm.compiler.frontend.load import load
 from farm.compiler.gpu import generations, launches
-from farm.compiler.pipeline import compile_program, refuse_impossible
+from farm.compiler.pipeline import Compiled, compile_program, refuse_impossible
 from farm.core.artifact import LIBRARY, BuildRequest, Explanation, PassTime
 from farm.core.device import Backend
-from farm.core.errors import Unsupported
+from farm.core.errors import InputError, Unsupported, suggestion
+from farm.core.platform import Platform
 from farm.core.stages import Stages
 from farm.core.workload import Compute, Library
 from farm.workloads import models
@@ -65,7 +67,9 @@ class _Instrument:
         self._clock.leave(str(info.name))
 
 
-def explain(request: BuildRequest, source: bool = False) -> Explanation:
+def explain(
+    request: BuildRequest, source: bool = False, kernel: str | None = None, form: str = "tir"
+) -> Explanation:
     if isinstance(request.workload.definition, Library):
         raise Unsupported(
             f"{request.workload.name} is a prebuilt library, so there is no compilation to explain"
@@ -81,6 +85,7 @@ def explain(request: BuildRequest, source: bool = False) -> Explanation:
             codegen.link(compiled.module, Path(scratch, LIBRARY), request.platform)
     platform = request.platform
     text = codegen.source(compiled.module, platform) if source else None
+    text = _code_of(kernel, form, compiled, platform) if kernel else text
     warnings = program.case.warnings + records.warnings(request)
     found = Explanation(platform, compiled.kernels, clock.times(), stages.seconds, text, warnings=warnings)
     if request.variant.compute != Compute.FLOAT32:
@@ -90,3 +95,20 @@ def explain(request: BuildRequest, source: bool = False) -> Explanation:
     code = codegen.source(compiled.module, platform)
     described = launches.describe(functions, compiled.kernels, code, platform)
     return replace(found, launches=described, multiprocessors=generations.multiprocessors(platform))
+
+
+def _code_of(pattern: str, form: str, compiled: Compiled, platform: Platform) -> str:
+    names = [kernel.name for kernel in compiled.kernels]
+    matching = [pattern] if pattern in names else fnmatch.filter(names, pattern)
+    if len(matching) != 1:
+        problem = f"{len(matching)} kernels match" if matching else "there is no kernel"
+        raise InputError(
+            f'{problem} "{pattern}"; {suggestion("" if matching else pattern, matching or names)}'
+        )
+    func = compiled.scheduled[matching[0]].with_attr("global_symbol", matching[0])
+    if form == "tir":
+        return str(func.script())
+    if form == "llvm" and platform.backend is not Backend.CPU:
+        raise InputError(f"{platform.backend} kernels have no LLVM IR; `asm` shows their source")
+    module = codegen.generate(IRModule({matching[0]: func}), platform)
+    return str(module.inspect_source("ll")) if form == "llvm" else codegen.source(module, platform)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -33,7 +34,13 @@ class Fused:
     weights: tuple[Array, ...] = ()
 
 
-def fuse(program: Program, platform: Platform, schedule: Schedule, stages: Stages) -> Fused:
+def fuse(
+    program: Program,
+    platform: Platform,
+    schedule: Schedule,
+    stages: Stages,
+    ranks: Mapping[str, int] | None = None,
+) -> Fused:
     assert program.mod is not None
     if program.kind == "function":
         return Fused(
@@ -50,7 +57,7 @@ def fuse(program: Program, platform: Platform, schedule: Schedule, stages: Stage
             mod = rewrite.apply(mod, precision.in_float16)
     with stages("lower"), target:
         if platform.backend is Backend.CPU and schedule is not Schedule.NAIVE:
-            mod = lowering.lower(mod, platform, program.algorithm, program.compute)
+            mod = lowering.lower(mod, platform, program.algorithm, program.compute, ranks or {})
         elif program.algorithm == "winograd":
             mod = rewrite.apply(mod, winograd.channels_first)
         elif schedule is not Schedule.NAIVE and "mali" not in target.keys:

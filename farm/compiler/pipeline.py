@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import tvm
@@ -24,15 +25,18 @@ class Compiled:
     module: tvm.runtime.Module
     kernels: tuple[Kernel, ...]
     weights: tuple[Array, ...]
+    scheduled: tvm.IRModule
 
 
-def fused_kernels(workload: Workload, platform: Platform) -> dict[str, tuple[tvm.tirx.PrimFunc, int]]:
+def fused_kernels(
+    workload: Workload, platform: Platform, ranks: Mapping[str, int] | None = None
+) -> dict[str, tuple[tvm.tirx.PrimFunc, int]]:
     """By name, each function that `scheduling.schedule_kernel` is given, and how often it is called."""
     stages = Stages()
     program = load(workload, stages, with_reference=False)
     if program.mod is None:
         return {}
-    fused = fusion.fuse(program, platform, Schedule.DEFAULT, stages)
+    fused = fusion.fuse(program, platform, Schedule.DEFAULT, stages, ranks)
     return {name: (fused.mod[name], calls) for name, calls in fused.calls.items()}
 
 
@@ -51,7 +55,7 @@ def refuse_impossible(request: BuildRequest) -> None:
 
 
 def compile_program(program: Program, request: BuildRequest, stages: Stages) -> Compiled:
-    fused = fusion.fuse(program, request.platform, request.variant.schedule, stages)
+    fused = fusion.fuse(program, request.platform, request.variant.schedule, stages, records.ranks(request))
     with stages("schedule"):
         if request.platform.backend is not Backend.CPU:
             from farm.compiler.gpu.check import check_support
@@ -59,4 +63,4 @@ def compile_program(program: Program, request: BuildRequest, stages: Stages) -> 
             check_support(fused.mod, request.platform)
         mod, kernels = scheduling.schedule_kernels(fused, request)
     with stages("codegen"):
-        return Compiled(codegen.generate(mod, request.platform), kernels, fused.weights)
+        return Compiled(codegen.generate(mod, request.platform), kernels, fused.weights, mod)

@@ -54,6 +54,7 @@ Choices = Mapping[str, Choice]
 """By the digest of the unscheduled kernel."""
 
 _FILE = TypeAdapter(dict[str, Choice])
+_RANKS = TypeAdapter(dict[str, int])
 _FIELDS = TypeAdapter(dict[str, dict[str, Any]])
 
 
@@ -69,10 +70,38 @@ def choices_file(root: Path, workload: Workload, platform: Platform) -> Path:
     return root / target_name(platform) / "choices" / f"{identity.digest(workload)}.json"
 
 
+def ranks_file(root: Path, workload: Workload, platform: Platform) -> Path:
+    return choices_file(root, workload, platform).with_suffix(f".ranks-{EDITION}.json")
+
+
+def ranks(request: BuildRequest) -> Mapping[str, int]:
+    """Those of other rules than today's would mean other options, and are not found."""
+    if request.variant.schedule is not Schedule.TUNED or request.records is None:
+        return request.ranks
+    try:
+        return _RANKS.validate_json(
+            ranks_file(request.records, request.workload, request.platform).read_bytes()
+        )
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError):
+        raise BuildFailed(
+            f"the tuned options for {request.workload.name} are damaged; run `farm tune`"
+        ) from None
+
+
+def write_ranks(file: Path, found: Mapping[str, int]) -> None:
+    _replace(file, _RANKS.dump_json(dict(found)))
+
+
 def write(file: Path, choices: Choices) -> None:
+    _replace(file, _FILE.dump_json(dict(choices)))
+
+
+def _replace(file: Path, content: bytes) -> None:
     file.parent.mkdir(parents=True, exist_ok=True)
     draft = file.with_suffix(f".{os.getpid()}")
-    draft.write_bytes(_FILE.dump_json(dict(choices)))
+    draft.write_bytes(content)
     draft.replace(file)
 
 
@@ -91,7 +120,8 @@ def read(request: BuildRequest) -> Choices:
 
 def fingerprint(request: BuildRequest) -> str:
     """Changes with whatever the records add to this build."""
-    return hashlib.sha256(_content(request)).hexdigest() if request.variant.schedule is Schedule.TUNED else ""
+    content = _content(request) if request.variant.schedule is Schedule.TUNED else b""
+    return hashlib.sha256(content + json.dumps(ranks(request), sort_keys=True).encode()).hexdigest()
 
 
 def digest(func: PrimFunc) -> str:

@@ -60,9 +60,14 @@ def channels_first(builder: relax.BlockBuilder, call: ir.Call) -> relax.Expr | N
 
 
 def convolve(
-    builder: relax.BlockBuilder, image: relax.Expr, conv: Convolution, size: int, fuse_stages: bool
+    builder: relax.BlockBuilder,
+    image: relax.Expr,
+    conv: Convolution,
+    size: int,
+    fuse_stages: bool,
+    tag: str = "",
 ) -> relax.Expr:
-    """From an NHWC image to the NHWC result."""
+    """From an NHWC image to the NHWC result. `tag` ends the names of fused kernels."""
     in_integers = conv.dtype == "int32"
     for_image, for_weights, for_result, divisors = _matrices(
         (_WHOLE_POINTS if in_integers else _POINTS)[size]
@@ -93,7 +98,7 @@ def convolve(
             return functools.reduce(lambda result, stage: stage(result), stages, tensor)
 
         if fuse_stages:
-            return builder.emit(rewrite.kernel(builder, name, compute, value))
+            return builder.emit(rewrite.kernel(builder, name + tag, compute, value))
         for stage in stages:
             value = builder.emit(rewrite.kernel(builder, name, stage, value))
         return value

@@ -1,7 +1,7 @@
 """Inventory and suite files, read into the core's values. Every error names its file and line."""
 
 from farm.config.addresses import parse_ssh
-from farm.config.editing import append_device, preview_device
+from farm.config.editing import append_device, preview_device, remove_devices
 from farm.config.inventory import inventory_file, load_inventory
 from farm.config.schemas import schema
 from farm.config.selection import select
@@ -16,6 +16,7 @@ __all__ = [
     "parse_ssh",
     "parse_target",
     "preview_device",
+    "remove_devices",
     "schema",
     "select",
 ]

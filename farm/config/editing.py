@@ -1,14 +1,16 @@
-"""Adds a device to an inventory file by inserting text, so that all else stays as it was written."""
+"""Adds and removes an inventory's devices by editing its text, so that all else stays as it was written."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import json
 import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +22,7 @@ from farm.config.text import Encoding, read_text
 from farm.config.validation import resolve
 from farm.core import locks
 from farm.core.device import Device
-from farm.core.errors import InputError
+from farm.core.errors import InputError, suggestion
 
 _UNWRAPPED = 1 << 20
 
@@ -28,13 +30,25 @@ _UNWRAPPED = 1 << 20
 def append_device(path: str | Path, name: str, entry: Mapping[str, Any]) -> None:
     """Creates the file if need be. It is left untouched unless the outcome is a valid inventory."""
     path = resolve(path, Path())
+    _edit(path, lambda text: _with_device(text, path, name, entry))
+
+
+def remove_devices(path: str | Path, names: Sequence[str]) -> None:
+    """The file is left untouched unless exactly these go, and the others stay as they are."""
+    path = resolve(path, Path())
+    _edit(
+        path, lambda text: functools.reduce(lambda rest, name: _without_device(rest, path, name), names, text)
+    )
+
+
+def _edit(path: Path, change: Callable[[str], str]) -> None:
     try:
         file = path.resolve()
         file.parent.mkdir(parents=True, exist_ok=True)
         # The file itself is replaced, so its folder holds the lock against other `farm add` commands.
         with locks.locked(file.parent.resolve()):
             text, encoding = _present(path)
-            _replace(file, encoding.encode(_with_device(text, path, name, entry)))
+            _replace(file, encoding.encode(change(text)))
     except OSError as error:
         raise InputError(f"{path}: cannot be written: {error.strerror}") from None
 
@@ -63,6 +77,41 @@ def _with_device(text: str, path: Path, name: str, entry: Mapping[str, Any]) -> 
     if after[: len(before)] != before or len(after) == len(before):
         raise InputError(f'{path}: found no place for "{name}"; add it by hand: {json.dumps(plain)}')
     return edited
+
+
+def _without_device(text: str, path: Path, name: str) -> str:
+    before = [replace(device, origin="") for device in parse_inventory(text, path).devices]
+    if name not in (names := [device.name for device in before]):
+        raise InputError(f'{path} has no device "{name}"; {suggestion(name, names)}')
+    for start, end in _entries(document.as_yaml(text)):
+        edited = text[:start] + text[end:]
+        with contextlib.suppress(InputError):
+            after = (
+                [replace(device, origin="") for device in parse_inventory(edited, path).devices]
+                if name in text[start:end]
+                else None
+            )
+            if after == [device for device in before if device.name != name]:
+                return edited
+    raise InputError(f'{path}: "{name}" is one of a range, or others depend on its entry; remove it by hand')
+
+
+def _entries(text: str) -> Iterator[tuple[int, int]]:
+    """Where each device's entry lies, with its own lines or its comma."""
+    root = _root(text)
+    assert root is not None
+    pairs = zip(root.children[::2], root.children[1::2], strict=False)
+    devices = root if root.is_list else next(v for k, v in pairs if k.event.value.strip() == "devices")
+    step = 1 if devices.is_list else 2
+    firsts, lasts = devices.children[::step], devices.children[step - 1 :: step]
+    spans = [(first.event.start_mark.index, last.end) for first, last in zip(firsts, lasts, strict=True)]
+    for place, (start, end) in enumerate(spans):
+        if not devices.in_brackets:
+            yield text.rfind("\n", 0, start) + 1, _next_line(text, end)
+        elif place + 1 < len(spans):
+            yield start, spans[place + 1][0]
+        else:
+            yield spans[place - 1][1] if place else start, end
 
 
 def _plain(value: Any) -> Any:

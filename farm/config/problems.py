@@ -9,15 +9,16 @@ from farm.core.errors import InputError
 
 
 class Problems:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, numbered: bool = True) -> None:
         self.path = path
+        self._numbered = numbered
         self._found: list[tuple[int, str]] = []
 
     def __len__(self) -> int:
         return len(self._found)
 
     def origin(self, line: int) -> str:
-        return f"{self.path}:{line}"
+        return f"{self.path}:{line}" if self._numbered else str(self.path)
 
     def add(self, line: int, message: str) -> None:
         self._found.append((line, message))

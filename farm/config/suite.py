@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import fnmatch
+import json
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -57,17 +60,25 @@ _Loaded = tuple[tuple[Workload, ...], RunKeys]
 
 
 def load_workloads(
-    arguments: Sequence[str | Path], schedules: Sequence[str] = (), keys: RunKeys | None = None
+    arguments: Sequence[str | Path | Workload],
+    schedules: Sequence[str] = (),
+    keys: RunKeys | None = None,
+    own_keys: Mapping[str, Any] | None = None,
 ) -> Suite:
     """Built-in workloads and suites by name, model files and suite files, as one suite.
 
-    `schedules` and the other `keys` replace what the files say, where they are given.
+    `schedules` and the other `keys` replace what the files say, where they are given. `own_keys` are
+    those of each workload that is not in a suite.
     """
     problems: list[str] = []
     files: list[_Loaded] = []
     for argument in _several(arguments) or ["quick"]:
         try:
-            files.append(_load(argument))
+            files.append(
+                ((argument,), RunKeys())
+                if isinstance(argument, Workload)
+                else _load(argument, own_keys or {})
+            )
         except InputError as error:
             problems.append(str(error))
     workloads = _distinct((workload for listed, _ in files for workload in listed), problems)
@@ -110,7 +121,41 @@ def _source(workload: Workload) -> str:
     return workload.origin or (str(definition.file) if isinstance(definition, ModelFile) else "built in")
 
 
-def _load(argument: str | Path) -> _Loaded:
+def _load(argument: str | Path, own_keys: Mapping[str, Any]) -> _Loaded:
+    text = str(argument).strip()
+    before, colon, name = text.rpartition(":")
+    if colon and before.lower().endswith(".py"):
+        params = {key: value for key, value in own_keys.items() if key not in MODELS["python"].model_fields}
+        rest = {key: value for key, value in own_keys.items() if key not in params}
+        return _typed(name, {"python": text, "params": params, **rest})
+    if colon and not os.path.exists(text):  # noqa: PTH110 (never raises)
+        listed, keys = _load(before, own_keys)
+        # A sweep's own name stands for all its members.
+        picked = [w for w in listed if fnmatch.fnmatchcase(w.name, name)]
+        picked = picked or [w for w in listed if w.name.startswith(f"{name}-")]
+        if not picked:
+            raise InputError(
+                f'{before} has no workload "{name}"; {suggestion(name, [w.name for w in listed])}'
+            )
+        return tuple(picked), keys
+    listed, keys = _whole(argument)
+    if not own_keys:
+        return listed, keys
+    if listed[0].origin:
+        raise InputError(f"--set is for workloads outside a suite; edit {text}, or name the workload itself")
+    definition = listed[0].definition
+    kind = {_FORMATS[Path(text).suffix.lower()][0]: text} if isinstance(definition, ModelFile) else {}
+    return _typed(listed[0].name, {**kind, **own_keys})
+
+
+def _typed(name: str, keys: Mapping[str, Any]) -> _Loaded:
+    """As a suite in the working folder with that one entry."""
+    problems = Problems(Path("command line"), numbered=False)
+    workloads, run_keys = _parsed(json.dumps({"workloads": {name: keys}}), problems)
+    return tuple(replace(workload, origin="") for workload in workloads), run_keys
+
+
+def _whole(argument: str | Path) -> _Loaded:
     """A built-in name wins over a file, which `./name` still reaches."""
     suites = {file.stem: file for file in sorted(SUITES.glob("*.yaml"))}
     word = argument.strip().lower() if isinstance(argument, str) else ""
@@ -125,10 +170,10 @@ def _load(argument: str | Path) -> _Loaded:
         raise InputError(f'unknown workload "{argument}"; {suggestion(word, [*_BUILT_IN, *suites], most=20)}')
     if suffix in UNEXPORTED:
         raise InputError(f"{path}: {UNEXPORTED[suffix]}")
-    if suffix in (".py", ".so") or ".py:" in path.name:
-        raise InputError(
-            f'{path}: name it in a suite file, under "{"library" if suffix == ".so" else "python"}"'
-        )
+    if suffix == ".py":
+        raise InputError(f"{path}: name its function too, as in {path}:build")
+    if suffix == ".so":
+        raise InputError(f'{path}: name it in a suite file, under "library"')
     if suffix not in _FORMATS:
         return _read(path)
     if not os.path.isfile(path):  # noqa: PTH113 (never raises)
@@ -137,8 +182,11 @@ def _load(argument: str | Path) -> _Loaded:
 
 
 def _read(path: Path) -> _Loaded:
-    problems = Problems(path)
-    root = document.parse(read_text(path)[0], problems)
+    return _parsed(read_text(path)[0], Problems(path))
+
+
+def _parsed(text: str, problems: Problems) -> _Loaded:
+    root = document.parse(text, problems)
     if isinstance(root, dict) and "devices" in root and "workloads" not in root:
         raise problems.fatal(1, "this is an inventory, not a suite; pass it with -i")
     root = sections(root, ("workloads", *RunKeys.model_fields), problems)

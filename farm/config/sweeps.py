@@ -15,13 +15,16 @@ from farm.config.workload_models import PAIRS
 
 NEVER_SWEPT = ("args", "in_place")
 _WORDS = ("op", "model", "algorithm", "dtype", "function")
-_FILES = ("onnx", "inputs", "library")
+_FILES = ("onnx", "torch", "tflite", "inputs", "samples", "library")
+_PARAMETER = "params."
 
 
 def expand(entry: Entry) -> Iterator[Entry]:
     """Each combination, named after the values that vary: `mm-m512`, `conv-winograd`."""
     table: LocatedMapping = entry.value
+    params = table["params"] if isinstance(table.get("params"), dict) else {}
     swept = {key: value for key, value in table.items() if _is_sweep(key, value)}
+    swept |= {_PARAMETER + name: value for name, value in params.items() if isinstance(value, list)}
     if math.prod(map(len, swept.values())) > limits.WORKLOADS:
         raise ValueError(f"the sweep passes the limit of {limits.WORKLOADS:,} workloads")
     for key, values in swept.items():
@@ -34,6 +37,10 @@ def expand(entry: Entry) -> Iterator[Entry]:
     for values in itertools.product(*swept.values()):
         chosen = dict(zip(swept, values, strict=True))
         labels = [_label(key, value) for key, value in chosen.items() if len(swept[key]) > 1]
+        if own := {
+            key.removeprefix(_PARAMETER): chosen.pop(key) for key in swept if key.startswith(_PARAMETER)
+        }:
+            chosen["params"] = params | own
         yield Entry("-".join([entry.name, *labels]), table.replacing({**table, **chosen}), entry.line)
 
 
@@ -60,7 +67,7 @@ def _label(key: str, value: Any) -> str:
         return PurePath(_text(value)).stem
     if key in ("python", "reference"):
         return _text(value).rpartition(":")[2]
-    return f"{key}{_text(value)}"
+    return f"{key.removeprefix(_PARAMETER)}{_text(value)}"
 
 
 def _text(value: Any) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import math
 import re
 from pathlib import Path
@@ -74,6 +75,18 @@ def _size_or_shape(value: Any) -> int | tuple[int, ...]:
     return int(words[0]) if isinstance(value, str) and len(words) == 1 else tuple(map(int, words))
 
 
+_Scalar = bool | int | float | str
+
+
+def _parameter(value: Any) -> _Scalar:
+    if not isinstance(value, _Scalar):
+        raise ValueError(f"expected a number, a word, true or false, not {describe(value)}")
+    with contextlib.suppress(ValueError):
+        if isinstance(parsed := json.loads(str(value)), bool | int | float):
+            return parsed
+    return value
+
+
 def _tolerance(value: Any) -> float | core.Cosine:
     with contextlib.suppress(ValueError, TypeError):
         if not isinstance(value, dict) and 0 <= float(value) < math.inf:
@@ -117,7 +130,8 @@ class WorkloadModel(Model):
         keys = dict(self)
         tolerance, in_place = keys.pop("tolerance"), keys.pop("in_place", ())
         samples, in_place = keys.pop("samples", None), tuple(sorted(set(in_place)))
-        return core.Workload(name, self._definition(keys), origin, tolerance, in_place, samples=samples)
+        params = keys.pop("params", {})
+        return core.Workload(name, self._definition(keys), origin, tolerance, in_place, None, samples, params)
 
     def _definition(self, keys: dict[str, Any]) -> core.Definition:
         return self.defines(**keys)
@@ -208,6 +222,9 @@ class TfliteFileModel(FileModel):
 class PythonModel(WorkloadModel):
     defines = core.PythonKernel
     python: Function
+    params: dict[
+        str, Annotated[Any, PlainValidator(_parameter, json_schema_input_type=_Scalar | list[_Scalar])]
+    ] = Field(default_factory=dict, description="The function's keyword arguments. A list sweeps.")
     reference: Function = None
     in_place: InPlace = ()
 

@@ -56,6 +56,10 @@ class BuildRequest:
     """Build a model that returns its inner tensors instead of its outputs, leaving out this many."""
     settings: Mapping[str, str] = field(default_factory=dict)
     """A suite's, for the variant's engine."""
+    ranks: Mapping[str, int] = field(default_factory=dict)
+    """Which options the CPU rules take instead of their first: see `farm.compiler.cpu.options`."""
+    log: Path | None = None
+    """Where what the build prints is kept."""
 
 
 @dataclass(frozen=True)
@@ -154,6 +158,12 @@ class Artifact:
         called = [self.bundle.digest, self.kind, self.entry, [[arg.shape, arg.dtype] for arg in self.args]]
         called += [self.runtime.wheel.requirement] if self.runtime else []
         return hashlib.sha256(json.dumps(called).encode()).hexdigest()[:32]
+
+    @property
+    def run_digest(self) -> str:
+        """The `digest` that it has without KERNELS, as in a run."""
+        files = tuple(file for file in self.bundle.files if file.name != KERNELS)
+        return replace(self, bundle=Bundle(files)).digest
 
     @property
     def input_shapes(self) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, Protocol
 
@@ -25,6 +25,8 @@ class Ending:
     detail: str = ""
     fault: Unreachable | None = None
     """Where it is `lost`."""
+    output: str = field(default="", compare=False)
+    """What the process printed."""
 
     @classmethod
     def lost(cls, fault: Unreachable) -> Ending:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from farm.core.artifact import Artifact
 
@@ -23,3 +24,6 @@ class Claim:
     """Whether it goes on with the round of the holder's last lease, and so passes the queue."""
     more: bool = False
     """Whether the round goes on after it."""
+    log: Path | None = None
+    """Where what the process prints is kept, on the controller."""
+    despite_drain: bool = False

@@ -69,7 +69,7 @@ class ArtifactLost(BuildFailed):
 FailedStep = Literal[
     "inventory", "drained", "farm", "site",
     "name", "connect", "host key", "login", "link",
-    "probe", "disk", "runtime", "gpu", "busy",
+    "probe", "disk", "runtime", "gpu", "busy", "waited",
 ]  # fmt: skip
 
 

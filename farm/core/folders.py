@@ -33,6 +33,11 @@ def kept() -> Path:
     return home() / "kept"
 
 
+def logs() -> Path:
+    """A folder for each run."""
+    return home() / "logs"
+
+
 def cache() -> Path:
     """What can be built again."""
     return _folder("FARM_CACHE", platformdirs.user_cache_path("tvm-farm"))

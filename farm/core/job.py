@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from farm.core.channel import WAIT_SECONDS
 from farm.core.errors import InputError
 from farm.core.result import Result
 from farm.core.variant import Variant
@@ -38,6 +39,8 @@ class RunOptions:
     sampling: Sampling = Sampling()
     rebuild: bool = False
     """Whether to compile what the cache already has."""
+    max_wait_seconds: float = WAIT_SECONDS
+    """The longest that a job waits at a stretch for a device that someone else is using."""
 
     def __post_init__(self) -> None:
         for name in ("timeout_seconds", "build_timeout_seconds"):

@@ -162,6 +162,11 @@ class Result:
         return {name: value for name in FOOTPRINT if (value := getattr(self, name)) is not None}
 
     @property
+    def is_unfinished(self) -> bool:
+        """Whether resuming its run does it again."""
+        return self.status in (Status.CANCELLED, Status.UNREACHABLE) or self.stopped is Stopped.INTERRUPTED
+
+    @property
     def variant(self) -> str:
         return str(self.schedule)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import io
 import re
 import time
 import warnings
@@ -11,7 +10,7 @@ from collections.abc import Iterator
 
 from farm.core.errors import BuildFailed, FarmError, OutOfMemory
 
-_LONGEST_MESSAGE = 500
+_LONGEST_MESSAGE = 800
 
 
 class Stages:
@@ -22,8 +21,7 @@ class Stages:
     def __call__(self, name: str) -> Iterator[None]:
         start = time.perf_counter()
         try:
-            # TVM's Python code prints and warns as it goes.
-            with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
+            with warnings.catch_warnings(action="ignore"):  # TVM's Python code warns as it goes.
                 yield
         except FarmError:
             raise
@@ -36,7 +34,11 @@ class Stages:
 
 
 def sentence(error: BaseException) -> str:
-    """TVM's messages can hold whole functions."""
-    text = re.split(r"\n(?:The IR with diagnostic|# from tvm|Stack trace)", str(error))[0]
-    cause = re.search(r"^Error message: .*", str(error), re.MULTILINE)
-    return " ".join(f"{text} {cause[0] if cause else ''}".split())[:_LONGEST_MESSAGE] or type(error).__name__
+    """TVM's messages can hold whole functions, with the reason after them. The log has it all."""
+    text = str(error).partition("\nStack trace")[0]
+    # A printed function is its decorator and `def`, and then indented lines.
+    first = r"# from tvm|# Metadata|@[TRI]\.|def \w+\(|class \w+|The IR with diagnostic"
+    printed = rf"^(?:{first}).*\n(?:(?:[ \t].*)?\n)*"
+    text = " ".join(re.sub(printed, "", text + "\n", flags=re.MULTILINE).split())
+    half = _LONGEST_MESSAGE // 2
+    return (text if len(text) <= 2 * half else f"{text[:half]} … {text[-half:]}") or type(error).__name__

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -39,6 +40,21 @@ class DeviceStatus:
     facts: Facts | None = None
     telemetry: Telemetry | None = None
     busy_seconds: float = 0.0
+    held_since: float | None = None
+    held_until: float | None = None
+    """When its lease ends at the latest, once that is known."""
+    draining: bool = False
+    """Whether it will be drained once its lease ends."""
+
+    @property
+    def hold(self) -> str | None:
+        """Who has it, for people."""
+        if self.held_since is None:
+            return self.holder
+        since, until = (
+            at and time.strftime("%H:%M:%S", time.localtime(at)) for at in (self.held_since, self.held_until)
+        )
+        return f"{self.holder} since {since}" + (f", until {until} at the latest" if until else "")
 
 
 @dataclass(frozen=True)

@@ -217,6 +217,8 @@ class Workload:
     snapshot: Snapshot | None = field(default=None, compare=False)
     samples: Path | None = None
     """An .npz file of several inputs by name, stacked on a new first axis."""
+    params: Mapping[str, bool | int | float | str] = field(default_factory=dict)
+    """The keyword arguments of a `PythonKernel`'s function."""
 
     @property
     def parameters(self) -> dict[str, str]:
@@ -230,7 +232,7 @@ class Workload:
             case Library():
                 found = {"args": shapes_text(definition.args)} if definition.args else {}
             case PythonKernel():
-                found = {}
+                found = dict(sorted(self.params.items()))
             case _:
                 values = ((each, getattr(definition, each.name)) for each in fields(definition))
                 found = {each.name: value for each, value in values if value not in (each.default, self.name)}

@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import re
 import signal
+from dataclasses import replace
 
 from farm.core.channel import WAIT_SECONDS, Ending
 from farm.core.errors import Unreachable
@@ -13,7 +14,7 @@ from farm.devices.shell import ANSWER_SECONDS, Script, Transport
 
 _ANSWER = re.compile(rb"farm-agent (\w+) (-?\d+)\n\Z")
 _REPORT = re.compile(r"^farm-agent ended (\w+) (\d+)$", re.MULTILINE)
-_TAIL_LINES = 8
+_TAIL_LINES, _TAIL_CHARACTERS = 8, 4096
 
 
 class Agent:
@@ -57,7 +58,8 @@ class Agent:
 
     async def close(self) -> Ending:
         if self._ending is None:
-            self._ending = parse_ending(await self._script.end())
+            stderr = await self._script.end()
+            self._ending = replace(parse_ending(stderr), output=_REPORT.sub("", stderr).strip())
         return self._ending
 
     def abandon(self) -> None:
@@ -101,4 +103,4 @@ def parse_ending(stderr: str) -> Ending:
 
 def _last_words(stderr: str) -> str:
     lines = [line.strip() for line in _REPORT.sub("", stderr).splitlines() if line.strip()]
-    return " | ".join(lines[-_TAIL_LINES:])
+    return " | ".join(lines[-_TAIL_LINES:])[-_TAIL_CHARACTERS:]

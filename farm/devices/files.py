@@ -6,19 +6,21 @@ import hashlib
 import posixpath
 import secrets
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from farm.core.bundle import Bundle, BundleFile
 from farm.core.channel import Delivery
 from farm.core.errors import ArtifactLost, Unreachable
 from farm.devices.console import Console, ScriptFailed
-from farm.devices.shell import ANSWER_SECONDS
+from farm.devices.shell import ANSWER_SECONDS, quote_path
 
 BLOCK_BYTES = 1024 * 1024
 SLOWEST_BYTES_PER_SECOND = 2 * 1024 * 1024
 """Of hashing on a device, or of writing out to an SD card."""
 _IN_USE = ".in-use"
+_BY_HASH = ".by-hash"
+_WORTH_SHARING_BYTES = 256 * 1024
 
 
 async def deliver(
@@ -42,11 +44,25 @@ async def deliver(
         missing = [f for f in bundle.files if (f.sha256 if rehash else str(f.size), f.name) not in found]
         if missing:
             await console.run(_make_room(cache, bundle, limit_bytes), patience)
+            linked = (await console.run(_link_known(cache, bundle, missing), patience)).decode().split()
+            missing = [file for file in missing if file.sha256 not in linked]
         for file in missing:
             await _upload(console, file, sources[file.name], folder, patience)
     except ScriptFailed as error:
         raise Unreachable("disk", f"cannot store {bundle.size / 1e6:.1f} MB in {cache}: {error}") from None
     return Delivery(folder, sum(file.size for file in missing))
+
+
+def pruning_script(workdir: str, older_than: float, dry_run: bool) -> str:
+    """Prints the KiB in the `workdir`, and those freed. A bundle's folder has the time of its last use."""
+    return f"""
+        cd {quote_path(workdir)} || exit
+        set -- $(du -sk .)
+        before=$1
+        old=$(find artifacts engines -maxdepth 2 -type d -mmin +{int(older_than // 60)} 2>/dev/null |
+            grep '^[a-z/]*/[0-9a-f]\\{{32\\}}$')
+        set -- $([ -z "$old" ] || du -skc $old | tail -n 1) 0
+        {"true" if dry_run else "rm -rf $old"} && echo $before $1"""
 
 
 def _list(bundle: Bundle, cache: str, user: str, rehash: bool) -> str:
@@ -61,6 +77,25 @@ def _list(bundle: Bundle, cache: str, user: str, rehash: bool) -> str:
         set --
         for file in {names}; do [ ! -f "$file" ] || set -- "$@" "$file"; done
         [ $# = 0 ] || {"sha256sum" if rehash else "wc -c"} "$@\""""
+
+
+def _link_known(cache: str, bundle: Bundle, files: Sequence[BundleFile]) -> str:
+    """Prints the hashes of those that another bundle has. A link in `_BY_HASH` remembers each one's place."""
+    calls = "\n".join(
+        f"take {f.sha256} {shlex.quote(f.name)}" for f in files if f.size >= _WORTH_SHARING_BYTES
+    )
+    return f"""
+        cd {shlex.quote(cache)} && mkdir -p {_BY_HASH} || exit
+        for link in {_BY_HASH}/*; do [ -e "$link" ] || rm -f "$link"; done
+        take() {{
+            known=$(readlink -f {_BY_HASH}/$1)
+            if [ -f "$known" ] && [ "$(sha256sum <"$known")" = "$1  -" ]; then
+                ln -f "$known" {bundle.digest}/"$2" && echo "$1"
+            fi
+            ln -sf ../{bundle.digest}/"$2" {_BY_HASH}/$1
+        }}
+        {calls}
+        true"""
 
 
 def _make_room(cache: str, bundle: Bundle, limit_bytes: int) -> str:

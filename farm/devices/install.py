@@ -60,7 +60,7 @@ def file_name(device: Device) -> str:
 
 def sensing(device: Device, script: str) -> str:
     """A probe or poll in the device's `env`, whose PATH may be what leads to nvidia-smi."""
-    return f'{_exports(device)}PATH="$PATH:/usr/bin:/bin:/usr/lib/wsl/lib"\n{script}\ntrue'
+    return f'{exports(device)}PATH="$PATH:/usr/bin:/bin:/usr/lib/wsl/lib"\n{script}\ntrue'
 
 
 async def take_snapshot(console: Console, device: Device) -> Snapshot:
@@ -95,11 +95,11 @@ async def install(console: Console, device: Device) -> Installation:
     if device.emulator:
         seen = {**seen, "uname.txt": f"Linux {arch}\n"}
     if device.emulator and arch == "aarch64":
-        emulated = await _step("runtime", console, _exports(device) + program(runtime.AGENT, "cpu"))
+        emulated = await _step("runtime", console, exports(device) + program(runtime.AGENT, "cpu"))
         seen = {**seen, "proc/cpuinfo": emulated.decode()}
     facts = cpu.identify(seen, device)
     if device.backend is not Backend.CPU:
-        described = await _step("gpu", console, _exports(device) + program(runtime.GPU_DESCRIBER))
+        described = await _step("gpu", console, exports(device) + program(runtime.GPU_DESCRIBER))
         platform = gpu.gpu_platform(device, described.decode(errors="replace"), facts.platform)
         facts = replace(facts, platform=platform, model=platform.gpu.name if platform.gpu else facts.model)
         facts = replace(facts, warnings=(*facts.warnings, *telemetry.warnings(seen, device)))
@@ -111,17 +111,15 @@ async def install(console: Console, device: Device) -> Installation:
     own_lock = f"{workdir}/leases/{file_name(device)}.lock"
     lock = MACHINE_LOCK if device.exclusive else own_lock
     serve = program(runtime.AGENT, "serve", lock, f"{workdir}/leases", ",".join(map(str, facts.cores)))
-    reserve = (
-        f"{_exports(device)}exec {program(runtime.AGENT, 'reserve', lock)}" if device.exclusive else None
-    )
+    reserve = f"{exports(device)}exec {program(runtime.AGENT, 'reserve', lock)}" if device.exclusive else None
     if device.backend is Backend.OPENCL and facts.platform.gpu and not facts.platform.gpu.is_cpu:
         libraries = f"export FARM_GPU_CACHE={shlex.quote(f'{workdir}/kernels')}\n{libraries}"
     return Installation(
-        facts, workdir, f'{_exports(device, facts.threads)}{libraries}exec {serve} "$@"', reserve
+        facts, workdir, f'{exports(device, facts.threads)}{libraries}exec {serve} "$@"', reserve
     )
 
 
-def _exports(device: Device, threads: int | None = None) -> str:
+def exports(device: Device, threads: int | None = None) -> str:
     # Unless told, TVM uses half the cores, and pins them by its own idea of which are fast.
     variables = {"TVM_NUM_THREADS": str(threads), "TVM_BIND_THREADS": "0"} if threads else {}
     if device.backend is not Backend.CPU:

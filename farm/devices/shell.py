@@ -16,7 +16,7 @@ from typing import Protocol
 from farm.core.errors import Unreachable
 
 CHUNK_BYTES = 256 * 1024
-TAIL_BYTES = 4096
+TAIL_BYTES = 1024 * 1024
 MAX_OUTPUT_BYTES = 16 * 1024 * 1024
 ANSWER_SECONDS = 30.0
 
@@ -66,6 +66,7 @@ class Script:
         self._pipes = pipes
         self._unread = b""
         self._tail = b""
+        self.on_stderr: Callable[[bytes], object] | None = None
         # Unread stderr would stall stdout.
         self._draining = asyncio.create_task(self._drain())
         # The braces make sh read the whole script before it runs any, so what we send after the
@@ -84,7 +85,7 @@ class Script:
                     on_failure.callback(script.close)
                     # Whatever comes first was printed by the login's start-up files.
                     if not (await script.read_until(_BEGIN)).endswith(_BEGIN):
-                        said = await script.end() or "link lost"
+                        said = (await script.end())[-1000:] or "link lost"
                         raise Unreachable("login", f"cannot run sh: {said}. {_START_UP_ADVICE}")
                     on_failure.pop_all()
                 return script
@@ -150,6 +151,8 @@ class Script:
     async def _drain(self) -> None:
         while data := await self._receive(self._pipes.stderr):
             self._tail = (self._tail + data)[-TAIL_BYTES:]
+            if self.on_stderr:
+                self.on_stderr(data)
 
 
 def quote_path(path: str) -> str:

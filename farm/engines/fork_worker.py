@@ -27,6 +27,7 @@ from farm.core.errors import BuildFailed, FarmError
 from farm.core.locks import compiling
 from farm.engines import versions
 from farm.engines.work import Work
+from farm.results import logs
 
 _PR_SET_PDEATHSIG = 1
 _TAIL_BYTES = 600
@@ -96,15 +97,27 @@ def _supervise(client: Connection, work: Work[Any]) -> bytes:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(worker, signal.SIGKILL)
         code = os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1])
+        printed = _both_ends(output)
+        logs.append(work.log, printed)
+        sys.stderr.buffer.write(printed)  # It leads nowhere, unless FARM_DEBUG is set.
+        sys.stderr.flush()
         answer.seek(0)
         if in_time and code == 0 and (pickled := answer.read()):
             return pickled
         if not in_time:
             raise BuildFailed(f"the build did not end within {work.seconds:g} s; see --build-timeout")
-        output.seek(max(0, output.seek(0, os.SEEK_END) - _TAIL_BYTES))
-        said = " ".join(output.read().decode(errors="replace").split())
+        said = " ".join(printed[-_TAIL_BYTES:].decode(errors="replace").split())
         how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
         raise BuildFailed(f"the compiler {how}" + (f"; its last output: {said}" if said else ""))
+
+
+def _both_ends(output: IO[bytes]) -> bytes:
+    """All that a log can hold of it."""
+    size = output.seek(0, os.SEEK_END)
+    output.seek(0)
+    start = output.read(logs.MOST_BYTES)
+    output.seek(max(len(start), size - logs.MOST_BYTES))
+    return start + output.read()
 
 
 def _await_exit(worker: int, client: Connection, seconds: float) -> bool:
@@ -122,16 +135,21 @@ def _work(work: Work[Any], output: IO[bytes], answer: IO[bytes]) -> NoReturn:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         for stream in (sys.stdout, sys.stderr):
             os.dup2(output.fileno(), stream.fileno())
+        sys.stdout = sys.stderr  # In order, and at once, should it crash.
         module, _, name = work.function.partition(":")
         try:
             outcome = getattr(importlib.import_module(module), name)(*work.arguments)
         except FarmError as error:
             outcome = error
+            if error.__cause__:
+                traceback.print_exception(error.__cause__)
         except (Exception, SystemExit) as error:
+            traceback.print_exception(error)
             cause = traceback.format_exception_only(error)[-1].strip()
             outcome = BuildFailed(f"the build raised {' '.join(cause.split())[:_TAIL_BYTES]}")
         pickle.dump(outcome, answer)
         answer.flush()
+        sys.stderr.flush()
         status = 0
     finally:
         os._exit(status)

@@ -9,7 +9,7 @@ import contextlib
 import json
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -150,6 +150,22 @@ def prune(limit: float, current: str) -> None:
         for file in (folders.kept() / "files").glob("*"):
             if file.name not in staying:
                 file.unlink()
+
+
+def remove(run_ids: Collection[str], dry_run: bool) -> int:
+    """How many bytes that frees. A file stays for as long as any run keeps it."""
+    if not folders.kept().exists():
+        return 0
+    with locks.locked(folders.kept()):
+        runs = {folder: _contents(folder).sizes for folder in (folders.kept() / "runs").glob("*")}
+        staying = {name for folder, sizes in runs.items() if folder.name not in run_ids for name in sizes}
+        going = {name: size for sizes in runs.values() for name, size in sizes.items() if name not in staying}
+        if not dry_run:
+            for folder in (folder for folder in runs if folder.name in run_ids):
+                shutil.rmtree(folder)
+            for name in going:
+                _file(name).unlink()
+        return sum(going.values())
 
 
 @dataclass

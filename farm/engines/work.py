@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from farm.core.artifact import Artifact, BuildRequest, Explanation
@@ -25,6 +26,7 @@ class Work(Generic[T]):
     seconds: float
     heavy: bool
     """Whether it must wait for timings on this machine, and they for it."""
+    log: Path | None = None
 
 
 def work(function: Callable[..., T], *arguments: object, seconds: float, heavy: bool = True) -> Work[T]:
@@ -32,11 +34,13 @@ def work(function: Callable[..., T], *arguments: object, seconds: float, heavy: 
 
 
 def building(request: BuildRequest, seconds: float) -> Work[Artifact]:
-    return work(_build, request, seconds=seconds)
+    return replace(work(_build, request, seconds=seconds), log=request.log)
 
 
-def explaining(request: BuildRequest, source: bool, seconds: float) -> Work[Explanation]:
-    return work(_explain, request, source, seconds=seconds)
+def explaining(
+    request: BuildRequest, source: bool, seconds: float, kernel: str | None = None, form: str = "tir"
+) -> Work[Explanation]:
+    return work(_explain, request, source, kernel, form, seconds=seconds)
 
 
 def resolving(target: Target | str, probed: Platform | None) -> Work[Platform]:
@@ -47,11 +51,11 @@ def checking(workload: Workload) -> Work[None]:
     return work(_check, workload, seconds=CHECK_SECONDS, heavy=False)
 
 
-def evaluating(workload: Workload, seconds: float) -> Work[Snapshot] | None:
+def evaluating(workload: Workload, seconds: float, log: Path | None = None) -> Work[Snapshot] | None:
     """Completes the snapshot of a workload that has Python functions, as if in this process."""
     if not any(isinstance(value, UserFunction) for value in vars(workload.definition).values()):
         return None
-    return work(_evaluate, workload, Surroundings.here(), seconds=seconds)
+    return replace(work(_evaluate, workload, Surroundings.here(), seconds=seconds), log=log)
 
 
 def _evaluate(workload: Workload, surroundings: Surroundings) -> Snapshot:
@@ -68,10 +72,10 @@ def _build(request: BuildRequest) -> Artifact:
     return build(request)
 
 
-def _explain(request: BuildRequest, source: bool) -> Explanation:
+def _explain(request: BuildRequest, source: bool, kernel: str | None, form: str) -> Explanation:
     from farm.compiler.explain import explain
 
-    return explain(request, source)
+    return explain(request, source, kernel, form)
 
 
 def _resolve(target: Target | str, probed: Platform | None) -> Platform:

@@ -6,7 +6,8 @@ import asyncio
 import collections
 import contextlib
 import functools
-from collections.abc import Awaitable, Callable, Collection, Sequence
+import time
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 
 from farm.core.claim import Claim
 from farm.core.device import Device
@@ -21,6 +22,8 @@ from farm.leasing.gateway import Client, Gateway
 from farm.leasing.wire import Code
 
 RELINK_SECONDS = 0.3
+_BRIEF_SECONDS = 3.0
+"""A shorter wait for a machine is not worth telling."""
 SHORTEST_CHECK_INTERVAL = 10.0
 CHECKS_PER_SECOND = 0.6
 """The most for one group, which keeps a large farm's controller idle."""
@@ -34,7 +37,7 @@ class DeviceGroup:
         self._secret = secret
         self._policy = policy
         self._wanted: dict[str, Device] = {}
-        self._drained: Collection[str] = ()
+        self._drained: Mapping[str, str] = {}
         self._retiring: dict[str, asyncio.Task[None]] = {}
         self._link: asyncio.StreamWriter | None = None
         self._linked = asyncio.Event()
@@ -50,7 +53,7 @@ class DeviceGroup:
         self._linking.cancel()
         self._gateway.close()
 
-    def set_devices(self, devices: Sequence[Device], drained: Collection[str]) -> None:
+    def set_devices(self, devices: Sequence[Device], drained: Mapping[str, str]) -> None:
         """A device that is changed or removed first finishes its lease."""
         self._wanted = {device.name: device for device in devices}
         self._drained = drained
@@ -64,7 +67,7 @@ class DeviceGroup:
             if name not in self._retiring:
                 monitor = self.monitors[name]
                 monitor.check_every_seconds = max(SHORTEST_CHECK_INTERVAL, len(devices) / CHECKS_PER_SECOND)
-                monitor.update(device, name in drained)
+                monitor.update(device, drained.get(name))
 
     def settled(self, name: str) -> Monitor | None:
         """Its monitor, unless that is about to be replaced."""
@@ -74,11 +77,44 @@ class DeviceGroup:
     def gateway_port(self) -> int:
         return int(self._gateway.sockets[0].getsockname()[1])
 
+    @property
+    def gateway(self) -> Address:
+        return self._tracker[0], self.gateway_port
+
+    def hindrance(self, name: str, user: str) -> str | None:
+        """What keeps this user from the device, or from its machine."""
+        if (monitor := self.monitors.get(name)) is None:
+            return None
+        status, lease = monitor.status(), monitor.lease
+        if status.holder not in (None, user):
+            return f"{name}, held by {status.hold}"
+        if lease is None or lease.has_machine:
+            return None
+        if not monitor.device.managed:
+            return f"{name}, whose RPC server has another client"
+        for other in self.monitors.values():
+            found = other.status()
+            same = found.facts and status.facts and found.facts.machine == status.facts.machine
+            if same and other.device.exclusive and other.lease and other.lease.has_machine:
+                # The devices of one run take turns on their machine, which nobody need be told.
+                return (
+                    None
+                    if found.holder == user
+                    else f"the machine of {name}: {found.name} is held by {found.hold}"
+                )
+        return (
+            None
+            if lease.began_at > time.time() - _BRIEF_SECONDS
+            else f"the machine of {name}, which a compile or another farm is using"
+        )
+
     async def request(self, claim: Claim, token: str | None) -> tuple[Address, Lease, bool]:
         """Where the gateway is, the lease, and whether it directly follows the holder's last one."""
         monitor = self.monitors.get(claim.device)
+        if monitor and claim.despite_drain and monitor.is_drained:
+            return self.gateway, await monitor.lease_while_drained(claim.user), False
         if monitor and claim.follows and (lease := await monitor.lease_again(claim.holder, claim.user)):
-            return (self._tracker[0], self.gateway_port), lease, True
+            return self.gateway, lease, True
         # A holder lets go only once it stands in the queue again. Priority then decides, not a race.
         let_go = functools.partial(monitor.release, claim.holder) if monitor else None
         key = f"{token}/{claim.device}" if token else claim.device

@@ -29,6 +29,8 @@ class Lease:
         self.ticket = ticket
         self.user = user
         self.since = time.monotonic()
+        self.began_at = time.time()
+        self.ends_at: float | None = None
         self.ended: asyncio.Future[Ending] = asyncio.Future()
         self._endpoint = endpoint
         self._arrivals: asyncio.Queue[Client | _Preparation] = asyncio.Queue()
@@ -42,6 +44,10 @@ class Lease:
     @property
     def connected(self) -> bool:
         return self._client is not None
+
+    @property
+    def has_machine(self) -> bool:
+        return self._channel is not None
 
     def admit(self, client: Client) -> bool:
         """A ticket lets in one client."""
@@ -75,6 +81,7 @@ class Lease:
         except TimeoutError:
             return Ending("cancelled", "no client came")
         assert isinstance(arrival, Client)
+        self.ends_at = time.time() + arrival.seconds
         return await arrival.relay(self._channel)
 
     async def _take(self, arrival: Client | _Preparation) -> Channel:

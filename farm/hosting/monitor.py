@@ -19,10 +19,11 @@ from farm.devices.health import Health, Policy, power_cycle
 from farm.devices.managed import ManagedDevice
 from farm.hosting.lease import Lease
 from farm.leasing import rpc
-from farm.leasing.foreign import ForeignDevice
+from farm.leasing.foreign import BUSY_SECONDS, ForeignDevice
 from farm.leasing.wire import ProtocolError
 
 CHECK_SECONDS = 15.0
+ANOTHER_CLIENT = "another client of its RPC server"
 RESERVED_SECONDS = 5.0
 """How long a device waits for its holder's next claim."""
 
@@ -80,7 +81,9 @@ class Monitor:
         """Set while the device is up."""
         self._facts: Facts | None = None
         self._trouble = (DeviceState.STARTING, "connecting")
-        self._drained = False
+        self._drained: str | None = None
+        """Why."""
+        self._foreign_client_since: float | None = None
         self._retiring = False
         self._busy_seconds = 0.0
         self._logged = (DeviceState.STARTING, "connecting")
@@ -99,20 +102,25 @@ class Monitor:
             state,
             reason or None,
             up=self._endpoint is not None,
-            holder=lease.user if lease else None,
+            holder=lease.user if lease else ANOTHER_CLIENT if state is DeviceState.BUSY else None,
             site=device.site,
             facts=self._facts,
             telemetry=self.telemetry,
             busy_seconds=self._busy_seconds + (time.monotonic() - lease.since if lease else 0.0),
+            held_since=lease.began_at if lease else None,
+            held_until=lease.ends_at if lease else None,
+            draining=bool(lease and self._drained),
         )
 
     def refusal(self) -> str | None:
         """Why there is no use in waiting for it."""
-        state, reason = (DeviceState.DRAINED, "see `farm undrain`") if self._drained else self._state()
+        state, reason = (
+            (DeviceState.DRAINED, f"{self._drained}; see `farm undrain`") if self._drained else self._state()
+        )
         hopeless = state in (DeviceState.DOWN, DeviceState.QUARANTINED, DeviceState.DRAINED)
         return f"{state} ({reason})" if hopeless else None
 
-    def update(self, device: Device, drained: bool) -> None:
+    def update(self, device: Device, drained: str | None) -> None:
         """Take on changes that need no new connection."""
         if (device, drained) != (self.device, self._drained):
             self.device, self._drained = device, drained
@@ -151,6 +159,18 @@ class Monitor:
             return None
         return self._begin_lease(self._endpoint, _new_ticket(), user)
 
+    @property
+    def is_drained(self) -> bool:
+        return self._drained is not None
+
+    async def lease_while_drained(self, user: str) -> Lease:
+        """For checks and upkeep. The tracker does not offer such a device."""
+        while self.lease:
+            await asyncio.shield(self.lease.ended)
+        if self._endpoint is None:
+            raise self.fault or Unreachable("connect", "it is not connected yet")
+        return self._begin_lease(self._endpoint, _new_ticket(), user)
+
     def renew_ticket(self) -> None:
         self.ticket = None
         self._settle()
@@ -174,14 +194,16 @@ class Monitor:
 
     def _state(self) -> tuple[DeviceState, str]:
         if self._endpoint and self.lease:
-            return DeviceState.BUSY, ""
+            return DeviceState.BUSY, f"drains after this lease: {self._drained}" if self._drained else ""
         if self._drained:
-            return DeviceState.DRAINED, "by `farm drain`"
+            return DeviceState.DRAINED, self._drained
+        if self._endpoint and self._foreign_client_since:
+            return DeviceState.BUSY, ""
         return (DeviceState.IDLE, "") if self._endpoint else self._trouble
 
     def _settle(self) -> None:
         state, reason = self._state()
-        free = state is DeviceState.IDLE and not (self.lease or self._holder or self._retiring)
+        free = self._endpoint and not (self.lease or self._drained or self._holder or self._retiring)
         self.ticket = (self.ticket or _new_ticket()) if free else None
         if state is not DeviceState.BUSY and (state, reason) != self._logged:
             why = reason or ("undrained" if self._logged[0] is DeviceState.DRAINED else "its check passed")
@@ -214,6 +236,7 @@ class Monitor:
             self._end_reservation()
         if (fault := ended.result().fault) is None:
             self._health.served()
+            self._foreign_client_since = None
         elif not self._failed.done():
             self._failed.set_result(fault)
             self._go_down(DeviceState.DOWN, fault)
@@ -251,7 +274,7 @@ class Monitor:
                 endpoint = endpoint_of(self.device, self._owner)
                 stack.push_async_callback(endpoint.close)
                 self._facts = await endpoint.connect()
-                if await check(endpoint):
+                if await self._answers(endpoint):
                     self.telemetry = await endpoint.poll()
                 was_up, self.trying, self._endpoint, self._failed = True, False, endpoint, asyncio.Future()
                 self._health.came_up()
@@ -272,10 +295,23 @@ class Monitor:
             # A device that answers nonsense must not end the task that would bring it back.
             return was_up, Unreachable("probe", f"unexpected {error!r}")
 
+    async def _answers(self, endpoint: Endpoint) -> bool:
+        """Someone else's server that has another client is busy. Only in the long run can it be hung."""
+        try:
+            answered, since = await check(endpoint), None
+        except Unreachable as error:
+            answered, since = False, self._foreign_client_since or time.monotonic()
+            if error.step != "busy" or time.monotonic() - since > BUSY_SECONDS:
+                raise
+        if since != self._foreign_client_since:
+            self._foreign_client_since = since
+            self._settle()
+        return answered
+
     async def _check(self, endpoint: Endpoint) -> Unreachable:
         while True:
             await asyncio.sleep(self.check_every_seconds * random.uniform(0.7, 1.3))
-            if not (self.lease or self._holder) and await check(endpoint) and not self.lease:
+            if not (self.lease or self._holder) and await self._answers(endpoint) and not self.lease:
                 await self.poll()
 
 

@@ -13,6 +13,7 @@ from farm.core.job import RunOptions
 from farm.core.telemetry import Telemetry
 from farm.core.variant import Variant
 from farm.core.workload import Matmul, Workload
+from farm.jobs import control_files
 from farm.jobs.session import DeviceSession
 from farm.jobs.workers import Workers
 from farm.measure.tasks import TimingTask
@@ -51,9 +52,11 @@ async def _check(workers: Workers, device: Device) -> Checkup:
     details: dict[str, str] = {}
     step, warnings = "runtime", tuple[str, ...]()
     try:
-        with DeviceSession(workers, device.name, RunOptions(timeout_seconds=120)) as session:
+        with DeviceSession(
+            workers, device.name, RunOptions(timeout_seconds=120), despite_drain=True
+        ) as session:
             facts = await session.ready()
-            warnings = facts.warnings
+            warnings = facts.warnings + (("it is drained",) if device.name in control_files.drained() else ())
             details["runtime"] = f"{facts.model or 'an RPC server'} ({facts.platform.arch})"
             step = "compile"
             deployment = await session.build(BuildRequest(_TRIAL, Variant(), facts.platform))

@@ -22,16 +22,29 @@ def drained() -> frozenset[str]:
     return frozenset(names)
 
 
-def drain(names: str | Iterable[str]) -> None:
+def drain_reasons() -> dict[str, str]:
+    """By drained device."""
+    reasons = {}
+    for name in drained():
+        reasons[name] = "by `farm drain`"
+        with contextlib.suppress(FileNotFoundError):
+            reasons[name] = _reason_file(name).read_text(encoding="utf-8")
+    return reasons
+
+
+def drain(names: str | Iterable[str], reason: str | None = None) -> None:
     """Within a second, any farm of this FARM_HOME gives these devices no new lease."""
     for name in _each(names):
-        _drain_file(name).parent.mkdir(parents=True, exist_ok=True)
-        _drain_file(name).write_text(name, encoding="utf-8")
+        for file, text in ((_reason_file(name), reason), (_drain_file(name), name)):
+            if text:
+                file.parent.mkdir(parents=True, exist_ok=True)
+                file.write_text(text, encoding="utf-8", errors="replace")
 
 
 def undrain(names: str | Iterable[str]) -> None:
     for name in _each(names):
         _drain_file(name).unlink(missing_ok=True)
+        _reason_file(name).unlink(missing_ok=True)
 
 
 @contextlib.contextmanager
@@ -80,6 +93,10 @@ def _each(names: str | Iterable[str]) -> Iterable[str]:
 
 def _drain_file(name: str) -> Path:
     return folders.home() / "drained" / hashlib.sha256(name.encode()).hexdigest()[:16]
+
+
+def _reason_file(name: str) -> Path:
+    return folders.home() / "drain-reasons" / _drain_file(name).name
 
 
 def _run_file(run_id: str, kind: str) -> Path:

@@ -19,6 +19,7 @@ from farm.engines import kept
 from farm.jobs.job_state import JobState
 from farm.jobs.session import Deployment, DeviceSession
 from farm.jobs.workers import Workers
+from farm.results import logs
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Deployer:
         self._run_id = run_id
         self._plan = plan
         self._tasks: dict[str, asyncio.Task[Artifact]] = {}
+        self._first_jobs: dict[str, int] = {}
         self._builds: dict[int, _Build] = {}
         self._held = contextlib.ExitStack()
 
@@ -46,11 +48,20 @@ class Deployer:
         records = folders.records() if job.variant.schedule is Schedule.TUNED else None
         reuse = Reuse.NEVER if options.rebuild else Reuse.UNTOUCHED
         request = BuildRequest(
-            job.workload, variant, facts.platform, records=records, reuse=reuse, settings=settings
+            job.workload,
+            variant,
+            facts.platform,
+            records=records,
+            reuse=reuse,
+            settings=settings,
+            log=logs.of_compiler(self._run_id, job.number),
         )
         key = repr((job.workload.definition, job.workload.snapshot, variant, facts.platform))
         shared = key in self._tasks
-        if not shared:
+        if shared:
+            logs.share_compiler(self._run_id, job.number, self._first_jobs[key])
+        else:
+            self._first_jobs[key] = job.number
             self._tasks[key] = asyncio.create_task(
                 self._workers.build(request, options.build_timeout_seconds)
             )
@@ -68,12 +79,13 @@ class Deployer:
             found = await asyncio.to_thread(kept.load, job, session.facts, scratch)
             state.built, state.provenance = found.artifact, found.provenance
             state.facts = replace(session.facts, platform=found.platform)
-            state.start(session.deploy(found.artifact))
+            state.start(replace(session.deploy(found.artifact), log=logs.of_device(self._run_id, job.number)))
             return
         build = self._builds[job.number]
-        artifact = await asyncio.shield(build.task)
+        artifact = await session.awaited(asyncio.shield(build.task), building=True)
         state.built = artifact = replace(artifact, cached=artifact.cached or build.shared)
         deployment = session.deploy(artifact, build.request)
+        deployment.log = logs.of_device(self._run_id, job.number)
         if self._plan.kept_limit_bytes:
             try:
                 await self._keep(session, job, deployment)

@@ -71,7 +71,7 @@ class Execution:
 
     @property
     def activities(self) -> dict[str, str]:
-        return {name: session.activity for name, session in self._sessions.items()}
+        return {name: session.wait.text or session.activity for name, session in self._sessions.items()}
 
     async def run(self) -> None:
         """When cancelled, it still records each job: with the processes that it has, or as cancelled."""
@@ -123,6 +123,8 @@ class Execution:
         except FarmStopped:
             raise
         except FarmError as error:
+            if session.lost:
+                raise
             status = error.status if isinstance(error, JobError) else Status.BUILD_FAILED
             self._close(state.failed(status, str(error)))
 

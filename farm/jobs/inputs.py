@@ -13,20 +13,22 @@ from farm.core.errors import InputError, JobError, Status
 from farm.core.job import Job, Plan, RunOptions
 from farm.core.workload import Conv2d, Matmul, Network, Snapshot, Suite, Workload
 from farm.engines.work import checking, evaluating
+from farm.jobs.waiting import Wait
 from farm.jobs.workers import Workers
+from farm.results import logs
 from farm.workloads import snapshots
 
 
 async def read_inputs(
-    workers: Workers, suite: Suite, devices: Sequence[Device], options: RunOptions
+    workers: Workers, suite: Suite, devices: Sequence[Device], options: RunOptions, run_id: str | None = None
 ) -> Suite:
     """Each workload with its snapshot."""
     await _check(workers, suite.workloads, devices)
-    return replace(suite, workloads=tuple(await read_sources(workers, suite.workloads, options)))
+    return replace(suite, workloads=tuple(await read_sources(workers, suite.workloads, options, run_id)))
 
 
 async def read_sources(
-    workers: Workers, workloads: Sequence[Workload], options: RunOptions
+    workers: Workers, workloads: Sequence[Workload], options: RunOptions, run_id: str | None = None
 ) -> list[Workload]:
     copying = asyncio.Lock()  # A sweep's workloads share their files, which only the first has to read.
 
@@ -34,8 +36,12 @@ async def read_sources(
         try:
             async with copying:
                 workload = replace(workload, snapshot=await asyncio.to_thread(snapshots.take, workload))
-            if evaluate := evaluating(workload, options.build_timeout_seconds):
-                workload = replace(workload, snapshot=await workers.work(evaluate))
+            log = logs.of_python(run_id, workload.name) if run_id else None
+            if evaluate := evaluating(workload, options.build_timeout_seconds, log):
+                snapshot = await Wait(options).through(
+                    workers.work(evaluate), lambda: workers.hindrance(None, "")
+                )
+                workload = replace(workload, snapshot=snapshot)
         except (JobError, InputError) as error:  # It costs only its own jobs.
             status = error.status if isinstance(error, JobError) else Status.BUILD_FAILED
             taken = workload.snapshot or Snapshot(folders.sources())

@@ -1,8 +1,10 @@
-"""Times a workload operator by operator. It stores no result."""
+"""Times a workload operator by operator. Its profiles are stored, but are no results."""
 
 from __future__ import annotations
 
 import asyncio
+import statistics
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -17,7 +19,14 @@ from farm.core.workload import Compute, Schedule, Suite, Workload
 from farm.jobs.rotation import Side, rotate
 from farm.jobs.session import DeviceSession
 from farm.jobs.workers import Workers
-from farm.measure.tasks import KernelTime, Measured, ProfilingTask
+from farm.measure.tasks import KernelTime, ProfilingTask
+from farm.results import Store
+from farm.results.disturbances import noise_warning
+from farm.results.profiles import StoredProfile, profile_key
+
+PROCESSES = 3
+"""Processes differ more than the rounds within one."""
+BUDGET_SECONDS = 10.0
 
 
 @dataclass(frozen=True)
@@ -33,10 +42,11 @@ class Profile:
     marks: tuple[str, ...] = ()
     parameters: Mapping[str, str] = field(default_factory=dict)
     compute: Compute = Compute.FLOAT32
+    warnings: tuple[str, ...] = ()
 
     @property
     def sum_seconds(self) -> float:
-        return sum(time.seconds * time.kernel.calls for time in self.kernels)
+        return sum(each.seconds * each.kernel.calls for each in self.kernels)
 
 
 async def profile(
@@ -54,7 +64,7 @@ async def profile(
 async def _profile(session: DeviceSession, workload: Workload, variants: Sequence[Variant]) -> list[Profile]:
     """The variants go back to back."""
     sides: dict[Side, Variant] = {}
-    found: dict[Variant, Measured | JobError] = {}
+    found: dict[Variant, Side | JobError] = {}
     try:
         platform = (await session.ready()).platform
         for variant in variants:
@@ -64,8 +74,9 @@ async def _profile(session: DeviceSession, workload: Workload, variants: Sequenc
             except JobError as error:
                 found[variant] = error
         async for side in rotate(session, list(sides)):
-            side.done = True
-            found[sides[side]] = side.error or side.outcomes.popitem()[1].measured
+            spent = sum(outcome.seconds for outcome in side.outcomes.values())
+            side.done |= side.rounds >= PROCESSES or spent > BUDGET_SECONDS
+            found[sides[side]] = side.error or side
     except JobError as error:
         found = {variant: found.get(variant, error) for variant in variants}
     named = Profile(session.name, workload.name, Schedule.DEFAULT, parameters=workload.parameters)
@@ -75,15 +86,26 @@ async def _profile(session: DeviceSession, workload: Workload, variants: Sequenc
     ]
 
 
-def _described(session: DeviceSession, named: Profile, found: Measured | JobError) -> Profile:
+def _described(session: DeviceSession, named: Profile, found: Side | JobError) -> Profile:
     if isinstance(found, JobError):
         return replace(named, error=f"{found.status}: {found}")
+    processes = [outcome.measured for outcome in found.outcomes.values()]
+    kernels = [
+        KernelTime(times[0].kernel, statistics.median(each.seconds for each in times))
+        for times in zip(*(process.kernels for process in processes), strict=True)
+    ]
+    kernels.sort(key=lambda each: -each.seconds * each.kernel.calls)
+    wholes, verified = [each.call_seconds for each in processes], processes[0].max_abs_error is not None
+    artifact, variant = found.deployment.artifact, Variant(named.schedule, compute=named.compute)
+    warnings = (*artifact.warnings, *filter(None, [noise_warning(wholes)]))
+    key, whole = profile_key(session.name, variant.name, artifact.run_digest), statistics.median(wholes)
+    with Store() as store:
+        store.add_profile(
+            StoredProfile(key, time.time(), whole, tuple((k.kernel, k.seconds) for k in kernels), warnings)
+        )
+    marks = _marks(session.device, session.facts, verified)
     return replace(
-        named,
-        whole_seconds=found.call_seconds,
-        kernels=tuple(sorted(found.kernels, key=lambda time: -time.seconds * time.kernel.calls)),
-        verified=found.max_abs_error is not None,
-        marks=_marks(session.device, session.facts, found.max_abs_error is not None),
+        named, whole_seconds=whole, kernels=tuple(kernels), verified=verified, marks=marks, warnings=warnings
     )
 
 

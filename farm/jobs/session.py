@@ -5,10 +5,13 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import getpass
+import os
 import secrets
 import time
+from collections.abc import Awaitable
 from dataclasses import dataclass, replace
-from typing import Self
+from pathlib import Path
+from typing import Self, TypeVar
 
 from farm.core.artifact import Artifact, BuildRequest, Reuse
 from farm.core.claim import Claim
@@ -16,11 +19,14 @@ from farm.core.device import Device
 from farm.core.errors import BuildFailed, JobError, OutOfMemory, Unreachable
 from farm.core.job import RunOptions
 from farm.core.platform import Facts
+from farm.jobs.waiting import Wait
 from farm.jobs.workers import LeaseOutcome, Workers
 from farm.measure.tasks import Task
 
 MAX_SETBACKS = 3
 RETRY_SECONDS = 1.0
+
+T = TypeVar("T")
 
 
 @dataclass(eq=False)
@@ -34,18 +40,29 @@ class Deployment:
     """Whether the device's copy is known to be right."""
     setbacks: int = 0
     """How often the device or the artifact was lost under it."""
+    log: Path | None = None
+    """Where what its processes print is kept."""
 
 
 class DeviceSession:
     device: Device
     facts: Facts
 
-    def __init__(self, workers: Workers, name: str, options: RunOptions, user: str | None = None) -> None:
+    def __init__(
+        self,
+        workers: Workers,
+        name: str,
+        options: RunOptions,
+        user: str | None = None,
+        despite_drain: bool = False,
+    ) -> None:
         self.name = name
         self.options = options
         self.activity = "connecting"
         self.lost: Unreachable | None = None
         """Why the device is gone for good."""
+        self.wait = Wait(options)
+        self._despite_drain = despite_drain
         self._workers = workers
         self._user = user or user_name()
         self._holder = secrets.token_hex(8)
@@ -62,12 +79,22 @@ class DeviceSession:
     async def ready(self) -> Facts:
         """A device that is off at the start is not waited for."""
         self.device = self._workers.device(self.name)
-        self.facts = await self._workers.reach(self.name)
+        self.facts = await self._workers.reach(self.name, self._despite_drain)
         return self.facts
 
     async def build(self, request: BuildRequest) -> Deployment:
         self.release()
-        return self.deploy(await self._workers.build(request, self.options.build_timeout_seconds), request)
+        building = self._workers.build(request, self.options.build_timeout_seconds)
+        return self.deploy(await self.awaited(building, building=True), request)
+
+    async def awaited(self, step: Awaitable[T], building: bool = False) -> T:
+        """Once one step has waited too long, the device is given up."""
+        device = None if building else self.name
+        try:
+            return await self.wait.through(step, lambda: self._workers.hindrance(device, self._user))
+        except Unreachable as error:
+            self.lost = error if error.step == "waited" else self.lost
+            raise
 
     def deploy(self, artifact: Artifact, request: BuildRequest | None = None) -> Deployment:
         refuse_oversized(artifact, self.facts)
@@ -99,12 +126,18 @@ class DeviceSession:
                 cool_down_seconds,
                 follows,
                 more,
+                deployment.log,
+                self._despite_drain,
             )
             try:
-                outcome = await self._workers.measure(claim, task)
+                outcome = await self.awaited(self._workers.measure(claim, task))
             except JobError as error:
                 deployment.setbacks += 1
-                if deployment.setbacks >= MAX_SETBACKS or not await self._mend(deployment, error):
+                if (
+                    self.lost
+                    or deployment.setbacks >= MAX_SETBACKS
+                    or not await self._mend(deployment, error)
+                ):
                     raise
                 deployment.hashed = follows = False
                 continue
@@ -170,6 +203,6 @@ def refuse_oversized(artifact: Artifact, facts: Facts) -> None:
 
 def user_name() -> str:
     try:
-        return getpass.getuser()
+        return os.environ.get("FARM_USER") or getpass.getuser()
     except (KeyError, OSError):  # A container's user may have no name.
         return "someone"

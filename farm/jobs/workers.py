@@ -35,7 +35,7 @@ class Workers(Protocol):
     def using(self, name: str) -> AbstractContextManager[None]:
         """Meanwhile an edit of the inventory does not change or remove this device."""
 
-    async def reach(self, name: str) -> Facts:
+    async def reach(self, name: str, despite_drain: bool = False) -> Facts:
         """If the device is down, after one fresh attempt to connect."""
 
     async def work(self, work: Work[T]) -> T:
@@ -44,6 +44,9 @@ class Workers(Protocol):
     async def build(self, request: BuildRequest, seconds: float) -> Artifact: ...
 
     async def measure(self, claim: Claim, task: Task) -> LeaseOutcome: ...
+
+    async def hindrance(self, name: str | None, user: str) -> str | None:
+        """What keeps this user from the device. Without a `name`, what holds compiling up."""
 
     def release(self, name: str, holder: str) -> None:
         """End the reservation that the holder's claims have made."""

@@ -17,17 +17,19 @@ from farm.leasing.gateway import CHUNK_BYTES
 from farm.leasing.queue import Grant
 
 ANSWER_SECONDS = 10.0
+BUSY_SECONDS = 3600.0
+"""A server that has a client is as silent as one that hangs. After this long it is taken to hang."""
 
 
 class ForeignChannel:
-    def __init__(self, grant: Grant, turn: asyncio.Lock) -> None:
+    def __init__(self, grant: Grant, turn: asyncio.Lock | None = None) -> None:
         self._grant = grant
-        self._turn: asyncio.Lock | None = turn
+        self._turn = turn
         self._writer: asyncio.StreamWriter | None = None
         self._ending = Ending("finished")
         self._deadline = math.inf
 
-    async def serve(self, seconds: float) -> None:
+    async def serve(self, seconds: float, patience: float | None = None) -> None:
         grant = self._grant
         with _reaching("the RPC server", grant.host, grant.port):
             async with asyncio.timeout(ANSWER_SECONDS):
@@ -35,7 +37,9 @@ class ForeignChannel:
                 wire.keep_alive(self._writer)
                 self._writer.write(rpc.greeting(f"client:{grant.ticket} -timeout={seconds}"))
             try:
-                await asyncio.wait_for(rpc.read_greeting(self._reader, self._writer), ANSWER_SECONDS)
+                await asyncio.wait_for(
+                    rpc.read_greeting(self._reader, self._writer), patience or ANSWER_SECONDS
+                )
             except TimeoutError:
                 raise Unreachable(
                     "busy",
@@ -91,6 +95,21 @@ class ForeignDevice:
         return await asyncio.Future[Unreachable]()
 
     async def take(self, more: bool = False) -> ForeignChannel:
+        if isinstance(self._address, RpcServer):
+            await self._until_free()
+        return await self._channel()
+
+    async def _until_free(self) -> None:
+        """Before the lease's own session, whose deadline would count the wait."""
+        channel = await self._channel()
+        try:
+            await channel.serve(ANSWER_SECONDS, patience=BUSY_SECONDS)
+            with contextlib.suppress(*wire.BROKEN, TimeoutError):
+                await asyncio.wait_for(rpc.check(channel), ANSWER_SECONDS)
+        finally:
+            await channel.close()
+
+    async def _channel(self) -> ForeignChannel:
         address = self._address
         grant = Grant(address.host, address.port, address.key)
         if isinstance(address, TrackerKey):
@@ -105,7 +124,7 @@ class ForeignDevice:
     async def spare(self) -> ForeignChannel | None:
         address = self._address
         if isinstance(address, RpcServer):
-            return None if self._turn.locked() else await self.take()
+            return None if self._turn.locked() else await self._channel()
         # Taking a lease every few seconds would get in the way of that tracker's other users.
         with _reaching("the tracker", address.host, address.port):
             keys = await client.registered_keys((address.host, address.port))

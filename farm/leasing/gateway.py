@@ -47,7 +47,7 @@ class Client:
             for pump in pumps:
                 pump.cancel()
         ending = await channel.close()
-        return ending if ended else Ending("deadline")
+        return ending if ended else Ending("deadline", output=ending.output)
 
     async def dismiss(self, ending: Ending) -> None:
         """Hang up, leaving a reason that a stock client raises from its present or next call."""

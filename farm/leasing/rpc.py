@@ -40,10 +40,15 @@ def exception(message: str) -> bytes:
     return _packet(_EXCEPTION, _string_argument(message))
 
 
-async def check(channel: Channel) -> None:
-    """Look a function up in the server, which proves that its runtime is loaded and answers."""
+async def begin(channel: Channel) -> None:
+    """Returns once the server answers. Behind the farm's gateway, the lease then has its machine."""
     version = struct.pack("<Q", len(_PROTOCOL_VERSION)) + _PROTOCOL_VERSION
     await _call(channel, _INIT_SERVER, version + INT32.pack(0))
+
+
+async def check(channel: Channel) -> None:
+    """Look a function up in the server, which proves that its runtime is loaded and answers."""
+    await begin(channel)
     await _call(channel, _GET_GLOBAL_FUNCTION, _string_argument("tvm.rpc.server.load_module"))
     await channel.write(_packet(_SHUTDOWN, b""))
 

@@ -7,6 +7,7 @@ refuse a request. Three kinds of peer connect: clients, stock RPC servers, and D
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import hmac
 import ipaddress
 from collections import Counter
@@ -22,6 +23,7 @@ from farm.leasing.wire import Code, ProtocolError
 
 MAX_CONNECTIONS = 2048
 MAX_UNREAD_BYTES = 4 * 1024 * 1024
+_OTHER_LOOPBACK = {"127.0.0.1": "::1", "::1": "127.0.0.1"}
 
 
 @dataclass(eq=False)
@@ -67,7 +69,14 @@ class Tracker:
 
     async def listen(self, host: str, port: int) -> asyncio.Server:
         host = self._host = await wire.one_address(host)
-        return await asyncio.start_server(self._serve, host, port, backlog=MAX_CONNECTIONS)
+        server = await asyncio.start_server(self._serve, host, port, backlog=MAX_CONNECTIONS)
+        # A stock client tries only the first address that "localhost" has.
+        if other := _OTHER_LOOPBACK.get(host):
+            port = server.sockets[0].getsockname()[1]
+            with contextlib.suppress(OSError):  # This machine has no such address.
+                second = await asyncio.start_server(self._serve, other, port, backlog=MAX_CONNECTIONS)
+                self._closing = asyncio.create_task(_close_with(server, second))
+        return server
 
     def set_devices(self, keys: Mapping[str, tuple[str, ...]]) -> None:
         """Each device's keys. They are known from here, so a DeviceHost's restart refuses nobody."""
@@ -235,6 +244,11 @@ class Tracker:
             "queue_info": {key: {"free": free[key], "pending": pending[key]} for key in sorted(keys)},
             "server_info": [{"key": f"server:{key}", "addr": [host, port]} for key, host, port in servers],
         }
+
+
+async def _close_with(first: asyncio.Server, second: asyncio.Server) -> None:
+    with contextlib.closing(second):
+        await first.serve_forever()
 
 
 def _same(given: str, secret: str) -> bool:

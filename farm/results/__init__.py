@@ -3,7 +3,7 @@
 Importing this is quick: pydantic, scipy, jinja2 and prometheus_client are loaded where they are used.
 """
 
-from farm.results import layout, wording
+from farm.results import layout, logs, wording
 from farm.results.comparison import (
     Comparison,
     Pair,
@@ -22,6 +22,8 @@ from farm.results.metrics import metrics_text
 from farm.results.ranking import Choice, Ranking, rankings
 from farm.results.report import write_report
 from farm.results.report.page import html_report, templates
+from farm.results.report.spreadsheet import times_csv
+from farm.results.selection import RunFilter
 from farm.results.series import Point, Series
 from farm.results.stopping import leaving, should_stop
 from farm.results.store import RunSummary, Store, new_run_id
@@ -35,6 +37,7 @@ __all__ = [
     "Pair",
     "Point",
     "Ranking",
+    "RunFilter",
     "RunSummary",
     "Series",
     "Skipped",
@@ -50,6 +53,7 @@ __all__ = [
     "judge",
     "layout",
     "leaving",
+    "logs",
     "marks",
     "metrics_text",
     "new_run_id",
@@ -59,6 +63,7 @@ __all__ = [
     "should_stop",
     "status_json",
     "templates",
+    "times_csv",
     "timing",
     "timing_warnings",
     "wording",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import sqlite3
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -17,6 +18,8 @@ SeriesKey = tuple[str, str, str, str]
 """Workload, device, schedule and parameters."""
 
 BUILD_BUCKETS = (0.1, 0.5, 1.0, 2.5, 5.0, 15.0, 30.0, 60.0, 120.0, 300.0, 900.0, math.inf)
+SCRATCH_FAILURE_SECONDS = 86400.0
+"""How long a failure counts if its run has no label. Nobody may ever run that workload again."""
 _ONE_SERIES = "WHERE workload = ? AND device = ? AND schedule = ? AND parameters = ?"
 
 
@@ -115,16 +118,21 @@ def update_series(
 
 def read(db: sqlite3.Connection) -> Counters:
     rows = db.execute(
-        """SELECT device, workload, schedule, status, latency_seconds, succeeded_at, marks, build_seconds,
-            parameters, footprint
-        FROM series"""
+        """SELECT device, workload, schedule,
+            status != 'ok' AND (finished_at > ? OR EXISTS (
+                SELECT 1 FROM results r JOIN runs ON id = run WHERE label IS NOT NULL
+                AND (r.workload, r.device, r.schedule, r.parameters, r.finished_at)
+                = (s.workload, s.device, s.schedule, s.parameters, s.finished_at))),
+            latency_seconds, succeeded_at, marks, build_seconds, parameters, footprint
+        FROM series s""",
+        (time.time() - SCRATCH_FAILURE_SECONDS,),
     )
     series = tuple(
         Latest(
             device,
             workload,
             schedule,
-            status != "ok",
+            bool(failing),
             latency,
             at,
             tuple(names.split()),
@@ -132,7 +140,7 @@ def read(db: sqlite3.Connection) -> Counters:
             mapping(parameters, str),
             {} if latency is None else mapping(costs, (float, int)),
         )
-        for device, workload, schedule, status, latency, at, names, stages, parameters, costs in rows
+        for device, workload, schedule, failing, latency, at, names, stages, parameters, costs in rows
     )
     jobs = {(device, status): total for device, status, total in db.execute("SELECT * FROM job_counts")}
     builds = db.execute("SELECT bound, count, seconds FROM build_counts").fetchall()

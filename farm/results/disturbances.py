@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import statistics
+from collections.abc import Sequence
 
 from farm.core.result import Result
 from farm.results.conditions import readings
@@ -22,7 +23,10 @@ def timing_warnings(result: Result) -> tuple[str, ...]:
 
 
 def _noise(result: Result) -> str | None:
-    medians = process_medians(result.processes)
+    return noise_warning(process_medians(result.processes))
+
+
+def noise_warning(medians: Sequence[float]) -> str | None:
     scatter = spread(medians)
     if scatter is None or scatter <= NOISY_SPREAD:
         return None

@@ -9,20 +9,21 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from farm.core.job import Plan
 from farm.core.result import Result
+from farm.results.profiles import StoredProfile
 
 if TYPE_CHECKING:
     from pydantic import TypeAdapter
 
 T = TypeVar("T")
 Word = TypeVar("Word", bound=StrEnum)
-Stored = TypeVar("Stored", Plan, Result)
+Stored = TypeVar("Stored", Plan, Result, StoredProfile)
 
 
 class Unreadable(Exception):
     """A stored document does not describe a plan or a result."""
 
 
-def encode(value: Plan | Result) -> str:
+def encode(value: Plan | Result | StoredProfile) -> str:
     # Most of a result's telemetry is absent. A plan keeps its defaults: they tell the kinds of workload
     # apart, and a resumed run must do the same work even if a default has changed since.
     sparse = isinstance(value, Result)

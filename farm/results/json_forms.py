@@ -192,7 +192,7 @@ def _device_json(device: DeviceStatus) -> Json:
         "threads": facts and facts.threads,
         "warnings": facts.warnings if facts else (),
     }
-    return {**_fields(device, "facts"), **_plain(probed)}
+    return {**_fields(device, "facts"), **_plain(probed), "hold": device.hold}
 
 
 def _fields(value: Any, *without: str) -> Json:

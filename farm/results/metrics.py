@@ -84,7 +84,7 @@ def _benchmarks(latest: Sequence[Latest]) -> Iterator[Metric]:
     )
     yield _family(
         "farm_benchmark_failing",
-        "Present while the latest job of a series is one that failed.",
+        "Present while the latest job of a series is one that failed; for a day, if its run has no label.",
         ((labels, 1) for labels, s in series if s.failing),
     )
     yield _family(

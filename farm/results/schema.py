@@ -92,6 +92,10 @@ MIGRATIONS: tuple[tuple[str | Callable[[sqlite3.Connection], None], ...], ...] =
         """CREATE INDEX results_by_series
             ON results (workload, device, schedule, parameters, finished_at, artifact, footprint)""",
     ),
+    (
+        "CREATE TABLE profiles (key TEXT NOT NULL, taken_at REAL NOT NULL, profile TEXT NOT NULL)",
+        "CREATE INDEX profiles_by_key ON profiles (key, taken_at)",
+    ),
 )
 
 

@@ -10,11 +10,11 @@ import secrets
 import sqlite3
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from farm.core import folders
 from farm.core.errors import FarmError, InputError, Status, suggestion
@@ -25,9 +25,10 @@ from farm.results.conditions import conditions, marks
 from farm.results.counters import Counters
 from farm.results.documents import Unreadable, decode, encode, mapping, storable, word
 from farm.results.figures import timing
+from farm.results.profiles import StoredProfile, profile_key
+from farm.results.selection import RunFilter
 from farm.results.series import Point, Series
 
-WORTH_RESUMING = (Status.CANCELLED, Status.UNREACHABLE)
 _DAMAGED = "Restore it from a backup, or move it aside to start a new one."
 _WRITABLE = "Make it and its folder writable, or set FARM_HOME to another folder."
 _ADVICE = {
@@ -37,6 +38,10 @@ _ADVICE = {
     sqlite3.SQLITE_READONLY: _WRITABLE,
     sqlite3.SQLITE_CANTOPEN: _WRITABLE,
 }
+TIME_COLUMNS = (
+    *("run", "label", "commit", "finished_at", "device", "workload", "variant", "parameters", "status"),
+    *("median_seconds", "low_seconds", "high_seconds", "marks", "artifact"),
+)
 _EARLIER = re.compile(r"(.+)~([0-9]{1,9})")
 
 
@@ -54,7 +59,8 @@ class RunSummary:
     jobs: int
     ok: int
     failed: int
-    """With `ok`, the jobs that have a result."""
+    cancelled: int = 0
+    """With `ok` and `failed`, the jobs that have a result."""
 
 
 def new_run_id() -> str:
@@ -137,13 +143,12 @@ class Store:
             self._set_state(run_id, state)
 
     def reopen(self, run_id: str) -> None:
-        """Make the run ready to resume, by dropping the results that say nothing about their workload."""
+        """Make the run ready to resume, by dropping the results of the jobs that it did not finish."""
         with self._transaction(write=True) as db:
             self._set_state(run_id, RunState.RUNNING)
-            db.execute(
-                "DELETE FROM results WHERE run = ? AND status IN (?, ?)",
-                (run_id, *WORTH_RESUMING),
-            )
+            rows = db.execute("SELECT result, parameters FROM results WHERE run = ?", (run_id,)).fetchall()
+            again = [(run_id, found.job) for row in rows if (found := _result(*row)).is_unfinished]
+            db.executemany("DELETE FROM results WHERE run = ? AND job = ?", again)
 
     def plan(self, run_id: str) -> Plan:
         with self._transaction() as db:
@@ -170,17 +175,79 @@ class Store:
             results = tuple(_result(*row) for row in rows)
         return Run(run_id, label, word(RunState, state), started_at, finished_at, jobs, results, *gate)
 
-    def runs(self, limit: int = 20) -> list[RunSummary]:
+    def runs(self, limit: int = 20, only: RunFilter | None = None) -> list[RunSummary]:
         """Newest first."""
+        only = only or RunFilter()
+        (of_runs, first), (of_results, second) = only.of_runs(), only.of_results()
+        having = f"EXISTS (SELECT 1 FROM results WHERE run = id AND {of_results})" if second else "TRUE"
         with self._transaction() as db:
             rows = db.execute(
-                """SELECT id, label, state, started_at, finished_at, jobs,
+                f"""SELECT id, label, state, started_at, finished_at, jobs,
                     (SELECT count(*) FROM results WHERE run = id AND status = 'ok'),
-                    (SELECT count(*) FROM results WHERE run = id AND status != 'ok')
-                FROM runs ORDER BY number DESC LIMIT ?""",
-                (limit,),
+                    (SELECT count(*) FROM results WHERE run = id AND status NOT IN ('ok', 'cancelled')),
+                    (SELECT count(*) FROM results WHERE run = id AND status = 'cancelled')
+                FROM runs WHERE {of_runs} AND {having} ORDER BY number DESC LIMIT ?""",
+                (*first, *second, limit),
             )
             return [RunSummary(id, label, word(RunState, state), *rest) for id, label, state, *rest in rows]
+
+    def times(self, only: RunFilter) -> list[tuple[Any, ...]]:
+        """A row of `TIME_COLUMNS` for each result, oldest first."""
+        (of_runs, first), (of_results, second) = only.of_runs(), only.of_results()
+        with self._transaction() as db:
+            return db.execute(
+                f"""SELECT run, label, git_commit, results.finished_at, device, workload, schedule,
+                    parameters, status, median_seconds, low_seconds, high_seconds, marks, artifact
+                FROM runs JOIN results ON id = run WHERE {of_runs} AND {of_results} ORDER BY number, job""",
+                (*first, *second),
+            ).fetchall()
+
+    def unnamed_runs(self, before: float) -> list[str]:
+        """Those that are older, except each label's newest finished run and any of that label after it."""
+        with self._transaction():
+            return self._ids(
+                """WHERE coalesce(finished_at, started_at) < ? AND (label IS NULL OR number < (
+                    SELECT coalesce(max(number) FILTER (WHERE state = 'finished'), max(number))
+                    FROM runs AS alike WHERE alike.label = runs.label))""",
+                before,
+            )
+
+    def bytes_of(self, run_ids: Collection[str]) -> int:
+        """About how much of the file they take."""
+        query = """SELECT length(plan) + (SELECT total(length(result)) FROM results WHERE run = id)
+            FROM runs WHERE id = ?"""
+        with self._transaction() as db:
+            return int(sum(db.execute(query, (each,)).fetchone()[0] for each in run_ids))
+
+    def remove(self, run_ids: Collection[str], before: float) -> None:
+        """With the older profiles, and each series that has no result left. The file shrinks."""
+        with self._transaction(write=True) as db:
+            db.executemany("DELETE FROM results WHERE run = ?", [(each,) for each in run_ids])
+            db.executemany("DELETE FROM runs WHERE id = ?", [(each,) for each in run_ids])
+            db.execute("DELETE FROM profiles WHERE taken_at < ?", (before,))
+            db.execute(
+                """DELETE FROM series WHERE NOT EXISTS (SELECT 1 FROM results r WHERE
+                    (r.workload, r.device, r.schedule, r.parameters)
+                    = (series.workload, series.device, series.schedule, series.parameters))"""
+            )
+        if run_ids:
+            with self._lock, self._explained():
+                self._db.executescript("VACUUM; PRAGMA wal_checkpoint(TRUNCATE)")
+
+    def add_profile(self, profile: StoredProfile) -> None:
+        with self._transaction(write=True) as db:
+            db.execute(
+                "INSERT INTO profiles VALUES (?, ?, ?)", (profile.key, profile.taken_at, encode(profile))
+            )
+
+    def profile_of(self, result: Result) -> StoredProfile | None:
+        """The newest of the same code on the same device."""
+        with self._transaction() as db:
+            query = "SELECT profile FROM profiles WHERE key = ? ORDER BY taken_at DESC LIMIT 1"
+            row = db.execute(
+                query, (profile_key(result.device, result.variant, result.artifact or ""),)
+            ).fetchone()
+            return decode(StoredProfile, row[0]) if row else None
 
     def workloads(self) -> list[str]:
         """The names that have a history."""

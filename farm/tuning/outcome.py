@@ -57,6 +57,10 @@ class Tuning:
     seconds: float = 0.0
     warnings: tuple[str, ...] = ()
     error: str | None = None
+    options: int = 0
+    """In how many places `tuned` takes another of the default rules' own options."""
+    options_comparison: RecordComparison | None = None
+    """Of the whole workload with this search's best options, against what `tuned` had before."""
 
 
 @dataclass(frozen=True)

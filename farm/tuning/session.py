@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import math
 import shutil
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -18,11 +19,13 @@ from farm.compiler import records
 from farm.compiler.records import Choices
 from farm.core import folders
 from farm.core.artifact import BuildRequest
+from farm.core.device import Backend
 from farm.core.errors import FarmError, JobError, Status, Unreachable
 from farm.core.variant import Variant
-from farm.core.workload import Schedule, Workload
+from farm.core.workload import ModelFile, Network, Schedule, Workload
 from farm.jobs.session import Deployment
-from farm.tuning import confirm, database, search, worker
+from farm.measure.tasks import TimingTask
+from farm.tuning import confirm, database, rule_options, search, worker
 from farm.tuning.kernel import UNCONFIRMED, TunedKernel
 from farm.tuning.outcome import RecordComparison, Tuning, TuningProgress
 from farm.tuning.pool import Pool
@@ -30,6 +33,8 @@ from farm.tuning.pool import Pool
 ROUND = 16
 """Trials of one kernel between two looks at the results."""
 ROUND_PER_DEVICE = 4
+FEWEST_FOR_OPTIONS = 16
+"""With fewer trials, a search leaves the rules' own options as they are."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +64,8 @@ class TuningSession:
         self._first_failures: dict[str, str] = {}
         self._earlier = 0
         self._whole: RecordComparison | None = None
+        self._ranks: Mapping[str, int] = {}
+        self._options: RecordComparison | None = None
         self._started = time.monotonic()
         self._searching_since: float | None = None
 
@@ -67,6 +74,7 @@ class TuningSession:
             shutil.rmtree(self._scratch, ignore_errors=True)
             self._scratch.mkdir()
             try:
+                self._search_options()
                 self._start(opened)
                 self._search()
                 self._confirm()
@@ -106,11 +114,43 @@ class TuningSession:
                 *(f"{k.source.name} has no untried schedule left" for k in self._kernels if k.exhausted),
             ),
             error,
+            len(self._ranks),
+            self._options,
         )
+
+    def _search_options(self) -> None:
+        """What wins is kept only if the whole model is then faster than with what it had before."""
+        pool, workload = self._pool, self._workload
+        with contextlib.suppress(JobError):  # They are damaged, and are made again.
+            self._ranks = records.ranks(self._request)
+        is_model = isinstance(workload.definition, Network | ModelFile)
+        if (
+            not is_model
+            or pool.platform.backend is not Backend.CPU
+            or self._effort.trials < FEWEST_FOR_OPTIONS
+        ):
+            return
+
+        def go_on(kind: str) -> bool:
+            self._activity = f"trying the rules' other options for the {kind}"
+            return time.monotonic() - self._started < (self._effort.seconds or math.inf)
+
+        default = BuildRequest(workload, Variant(), pool.platform)
+        if found := pool.wait(rule_options.search(pool.sessions[0], default, go_on)):
+            self._activity = "confirming the options"
+            before, after = (self._build(replace(default, ranks=ranks)) for ranks in (self._ranks, found))
+            seconds = pool.wait(pool.sessions[0].measure(before, TimingTask())).measured.call_seconds
+            self._options = pool.wait(confirm.compare(pool, before, after, seconds))
+            self._ranks = found if confirm.is_faster(self._options) else self._ranks
+        earlier: Choices = {}
+        with contextlib.suppress(JobError):  # There are none yet.
+            earlier = records.read(self._request)
+        self._write(folders.records(), earlier)
+        self._activity = "timing the default rule"
 
     def _start(self, opened: ms.Database) -> None:
         pool = self._pool
-        sources = pool.wait(pool.work(worker.sources, self._workload, pool.platform))
+        sources = pool.wait(pool.work(worker.sources, self._workload, pool.platform, self._ranks))
         if not sources:
             raise FarmError("it has no kernels to schedule")
         target, everything = search.target_for(pool.facts), list(opened.get_all_tuning_records())
@@ -190,7 +230,7 @@ class TuningSession:
         """A kernel alone finds its weights in the caches and has random inputs, so its win may not last."""
         self._activity = "checking the whole workload"
         self._write(self._scratch, choices)
-        default = self._build(BuildRequest(self._workload, Variant(), self._pool.platform))
+        default = self._build(BuildRequest(self._workload, Variant(), self._pool.platform, ranks=self._ranks))
         seconds = sum(kernel.seconds for kernel in self._kernels)
         try:
             tuned = self._build(replace(self._request, records=self._scratch))
@@ -208,4 +248,5 @@ class TuningSession:
         self._write(folders.records(), {kernel.source.digest: kernel.choice for kernel in self._kernels})
 
     def _write(self, root: Path, choices: Choices) -> None:
+        records.write_ranks(records.ranks_file(root, self._workload, self._pool.platform), self._ranks)
         records.write(records.choices_file(root, self._workload, self._pool.platform), choices)

@@ -5,6 +5,7 @@ Functions travel as TVM's JSON, because the actors that pass them on do not impo
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -39,11 +40,13 @@ class KernelSource:
     default_digest: str
 
 
-def sources(workload: Workload, platform: Platform) -> list[KernelSource]:
+def sources(
+    workload: Workload, platform: Platform, ranks: Mapping[str, int] | None = None
+) -> list[KernelSource]:
     """Of the distinct kernels."""
     request = BuildRequest(workload, Variant(), platform)
     found: dict[str, KernelSource] = {}
-    for name, (func, calls) in pipeline.fused_kernels(workload, platform).items():
+    for name, (func, calls) in pipeline.fused_kernels(workload, platform, ranks).items():
         digest = records.digest(func)
         if twin := found.get(digest):
             found[digest] = replace(twin, calls=twin.calls + calls)

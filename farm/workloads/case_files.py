@@ -16,6 +16,8 @@ from farm.workloads.tensors import Array
 
 # The device holds one whole shard beside the tensors while it loads.
 _SHARD_BYTES = 8 << 20
+# A larger tensor has a shard of its own, which a device that has it from another artifact is not sent again.
+_ALONE_BYTES = 512 << 10
 
 
 def write(folder: Path, case: Case, weights: Sequence[Array] = ()) -> Bundle:
@@ -34,8 +36,8 @@ def write(folder: Path, case: Case, weights: Sequence[Array] = ()) -> Bundle:
 def write_tensors(folder: Path, tensors: Mapping[str, Array]) -> None:
     """In the format that TVM's runtime loads with `vm.builtin.tensor_cache.load`."""
     shards: list[dict[str, Any]] = []
-    for name, array in tensors.items():
-        if not shards or shards[-1]["nbytes"] + array.nbytes > _SHARD_BYTES:
+    for name, array in sorted(tensors.items(), key=lambda item: item[1].nbytes >= _ALONE_BYTES):
+        if not shards or array.nbytes >= _ALONE_BYTES or shards[-1]["nbytes"] + array.nbytes > _SHARD_BYTES:
             file = f"tensors-{len(shards)}.bin"
             shards.append({"dataPath": file, "format": "raw-shard", "nbytes": 0, "records": []})
         shard = shards[-1]

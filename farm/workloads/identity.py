@@ -30,6 +30,7 @@ def digest(workload: Workload, copies: Mapping[str, str] | None = None) -> str:
         described = _describe(workload.definition, copies or {})
         if workload.samples:
             described = [described, _describe(workload.samples, copies or {})]
+        described = [described, workload.params] if workload.params else described
     except OSError as error:
         where = f"{workload.origin}: " if workload.origin else ""
         raise InputError(f"{where}cannot read {error.filename}: {error.strerror}") from None
@@ -55,7 +56,7 @@ def _describe(value: object, copies: Mapping[str, str]) -> object:
     if isinstance(value, Path):
         return copies.get(str(value)) or content(value)
     if isinstance(value, UserFunction):
-        return [value.function, each(_with_imports(value.file))]
+        return [value.function, each(with_imports(value.file))]
     if dataclasses.is_dataclass(value):
         fields = {name: _describe(field, copies) for name, field in vars(value).items()}
         if isinstance(value, OnnxModel):
@@ -91,7 +92,7 @@ def _external_data(model: Path, stamp: object) -> tuple[Path, ...]:
     return tuple(filter(Path.is_file, (model.parent / name for name in sorted(names))))
 
 
-def _with_imports(script: Path) -> list[Path]:
+def with_imports(script: Path) -> list[Path]:
     """A Python file and the modules beside it that it imports, directly or not."""
     files = [script]
     for file in files:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import site
+import subprocess
 import sys
 import sysconfig
 from collections.abc import Mapping
@@ -11,6 +12,8 @@ from dataclasses import dataclass
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import Any
+
+GIT_SECONDS = 10.0
 
 
 @dataclass(frozen=True)
@@ -46,3 +49,21 @@ def _distrust_bytecode() -> None:
         return stats(self, path)
 
     SourceFileLoader.path_stats = path_stats  # type: ignore[method-assign]
+
+
+def current_commit() -> str | None:
+    """Of the working folder, with `-dirty` if a tracked file differs from it."""
+    if (given := os.environ.get("FARM_COMMIT")) is not None:
+        return given or None
+
+    def git(*arguments: str) -> bytes:
+        command = ["git", "--no-optional-locks", *arguments]
+        return subprocess.check_output(
+            command, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL, timeout=GIT_SECONDS
+        )
+
+    try:
+        commit = git("rev-parse", "--verify", "HEAD").decode().strip()
+        return f"{commit}-dirty" if git("status", "--porcelain", "--untracked-files=no") else commit
+    except (OSError, subprocess.SubprocessError):
+        return None

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from farm.core.errors import BuildFailed, InputError, suggestion
+from farm.core.stages import sentence
 from farm.core.workload import UserFunction
 from farm.workloads.tensors import Array
 
@@ -51,8 +52,10 @@ class UserCode:
         except (Exception, SystemExit) as error:
             frames = traceback.extract_tb(error.__traceback__)
             lines = [f":{frame.lineno}" for frame in frames if frame.filename == str(target.file)]
-            what = " ".join(str(error).split())[:600]
-            raise BuildFailed(f"{target.file}{''.join(lines[-1:])}: {type(error).__name__}: {what}") from None
+            what = sentence(error)
+            raise BuildFailed(
+                f"{target.file}{''.join(lines[-1:])}: {type(error).__name__}: {what}"
+            ) from error
         finally:
             sys.path.remove(str(target.file.parent))
 

@@ -66,7 +66,10 @@ class FakeWorkers:
         finally:
             self.in_use[name] -= 1
 
-    async def reach(self, name):
+    async def hindrance(self, name, user):
+        return None
+
+    async def reach(self, name, despite_drain=False):
         if self.refusals:
             raise self.refusals.pop(0)
         return self.facts

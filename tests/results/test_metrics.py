@@ -114,3 +114,10 @@ def test_promtool_accepts_all_of_it_names_stay_text_and_each_metric_is_documente
     manual = (Path(__file__).parents[2] / "docs/metrics.md").read_text()
     listed = " ".join(re.findall(r"^\| ([^|]+)", manual, re.M))
     assert set(re.findall(r"`(farm_\w+)`", listed)) == set(re.findall(r"# TYPE (\w+)", text.decode()))
+
+
+def test_an_old_failure_counts_only_if_its_run_has_a_label(store):
+    for workload, label in (("scratch", None), ("nightly", "main")):
+        made.stored(store, made.failure(Status.CRASHED, workload=workload, finished_at=1e9), label=label)
+    made.stored(store, made.failure(Status.CRASHED, workload="today"))
+    assert {each.workload for each in store.counters().series if each.failing} == {"nightly", "today"}

@@ -69,7 +69,7 @@ class Bench:
         self.address = self._server.sockets[0].getsockname()
         self.group = DeviceGroup(lambda: asyncio.sleep(0, self.address), "secret", policy)
         await self.group.start("127.0.0.1")
-        self.group.set_devices(devices, ())
+        self.group.set_devices(devices, {})
 
     async def _stop(self):
         await self.group.stop()

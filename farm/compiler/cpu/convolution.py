@@ -16,7 +16,7 @@ from farm.compiler.convolution import Convolution, convolution_of, depthwise
 from farm.compiler.cpu import narrow, products
 from farm.compiler.cpu.dots import Dot
 from farm.compiler.cpu.elementwise import INTERLEAVED
-from farm.compiler.cpu.machine import Machine, Tile, dot_tile, product_tile
+from farm.compiler.cpu.machine import Machine, Tile, ranked_tiles
 from farm.compiler.cpu.products import Index
 from farm.compiler.program import Algorithm
 from farm.compiler.statements import ravel
@@ -39,11 +39,20 @@ def choose_winograd(
     if conv is None or algorithm == "direct" or not winograd.applies(conv):
         return None
     costs = {size: _winograd_cycles(operands.machine, conv, size) for size in winograd.TILE_SIZES}
-    size = min(costs, key=costs.__getitem__)
-    direct = _direct_cycles(operands.machine, conv, _dot(operands, call.args[0], conv))
-    if algorithm is None and (costs[size] > direct or not _winograd_is_right(operands, call.args[0], conv)):
+    if algorithm is None and not _winograd_is_right(operands, call.args[0], conv):
         return None
-    return winograd.convolve(builder, call.args[0], conv, size, fuse_stages=True)
+    if algorithm is None:  # A size of 0 stands for the direct algorithm.
+        costs[0] = _direct_cycles(operands.machine, conv, _dot(operands, call.args[0], conv))
+    options, site = operands.options, _site(operands, conv)
+    if not (size := options.pick("algorithm", site, sorted(costs, key=costs.__getitem__))):
+        return None
+    points, tiles = (size + 2) ** 2, math.prod(winograd.tile_grid(conv, size))
+    options.inner_sites[(points, tiles, conv.image[3]), (points, conv.image[3], conv.result[3])] = site
+    return winograd.convolve(builder, call.args[0], conv, size, fuse_stages=True, tag=options.tag(site))
+
+
+def _site(operands: narrow.Operands, conv: Convolution) -> str:
+    return operands.options.site(conv.result, conv.weights.shape, conv.stride, conv.dilation)
 
 
 def _winograd_is_right(operands: narrow.Operands, image: relax.Expr, conv: Convolution) -> bool:
@@ -116,7 +125,8 @@ def _direct(
     _, depth, *window = conv.weights.shape
     pixels, width = conv.result[:3], conv.result[3] // conv.groups
     dot = _dot(operands, image, conv)
-    tile, _ = _tile(operands.machine, conv, dot)
+    site = _site(operands, conv)
+    tile = products.chosen_tile(operands, site, [each for each, _ in _tiles(operands.machine, conv, dot)])
     matrices = conv.weights.transpose(0, 2, 3, 1).reshape(conv.groups, width, -1).swapaxes(1, 2)
     panels = products.pack(matrices, tile.columns)
     panels = products.for_dot(panels.reshape(*panels.shape[:2], *window, depth, tile.columns), dot)
@@ -141,7 +151,9 @@ def _direct(
             "result",
         )
 
-    return rewrite.kernel(builder, "conv2d", compute, image, rewrite.as_constant(panels))
+    return rewrite.kernel(
+        builder, f"conv2d{operands.options.tag(site)}", compute, image, rewrite.as_constant(panels)
+    )
 
 
 def _interleaved(builder: relax.BlockBuilder, image: relax.Expr, channels: int) -> relax.Expr:
@@ -163,18 +175,18 @@ def _interleaved(builder: relax.BlockBuilder, image: relax.Expr, channels: int) 
     )
 
 
-def _tile(machine: Machine, conv: Convolution, dot: Dot | None) -> tuple[Tile, float]:
-    """And the cycles of one group."""
+def _tiles(machine: Machine, conv: Convolution, dot: Dot | None) -> list[tuple[Tile, float]]:
+    """With the cycles of one group."""
     _, depth, *window = conv.weights.shape
-    sizes = (machine, math.prod(conv.result[:3]), conv.result[3] // conv.groups)
-    if dot is None:
-        return product_tile(*sizes, depth * math.prod(window), conv.dtype)
-    return dot_tile(*sizes, (depth + -depth % dot.group) * math.prod(window), dot)
+    terms = (depth + (-depth % dot.group if dot else 0)) * math.prod(window)
+    return ranked_tiles(
+        machine, math.prod(conv.result[:3]), conv.result[3] // conv.groups, terms, dot or conv.dtype
+    )
 
 
 def _direct_cycles(machine: Machine, conv: Convolution, dot: Dot | None) -> float:
     weight_bytes = conv.weights.size * np.dtype(dot.right if dot else conv.weights.dtype).itemsize
-    return conv.groups * _tile(machine, conv, dot)[1] + weight_bytes / _WEIGHT_BYTES_PER_CYCLE
+    return conv.groups * _tiles(machine, conv, dot)[0][1] + weight_bytes / _WEIGHT_BYTES_PER_CYCLE
 
 
 def _winograd_cycles(machine: Machine, conv: Convolution, size: int) -> float:
@@ -182,7 +194,7 @@ def _winograd_cycles(machine: Machine, conv: Convolution, size: int) -> float:
     outputs, inputs = conv.result[3], conv.image[3]
     tiles, lanes = math.prod(winograd.tile_grid(conv, size)), machine.lanes(conv.dtype)
     dot, sizes = machine.dot_of_int16 if conv.dtype == "int32" else None, (machine, tiles, outputs, inputs)
-    multiply = (dot_tile(*sizes, dot) if dot else product_tile(*sizes, conv.dtype))[1]
+    multiply = ranked_tiles(*sizes, dot or conv.dtype)[0][1]
     fetch = (
         inputs
         * outputs

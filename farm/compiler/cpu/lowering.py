@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from functools import partial
 
 from tvm import IRModule, relax
@@ -9,15 +10,18 @@ from tvm import IRModule, relax
 from farm.compiler import as_conv2d, inspection, layout, recurrence, rewrite
 from farm.compiler.cpu import convolution, narrow, products
 from farm.compiler.cpu.machine import machine_of
+from farm.compiler.cpu.options import Options
 from farm.compiler.cpu.written import attention, channels_first, recurrent
 from farm.compiler.program import Algorithm
 from farm.core.platform import Platform
 from farm.core.workload import Compute
 
 
-def lower(mod: IRModule, platform: Platform, algorithm: Algorithm | None, compute: Compute) -> IRModule:
+def lower(
+    mod: IRModule, platform: Platform, algorithm: Algorithm | None, compute: Compute, ranks: Mapping[str, int]
+) -> IRModule:
     machine = machine_of(platform)
-    operands = narrow.Operands(machine, compute)
+    operands = narrow.Operands(machine, compute, Options(ranks))
     along_rows = partial(channels_first.convolve, machine, _convolutions(mod) == 1)
     steps: list[rewrite.Rewrite] = [
         rewrite.first_of(

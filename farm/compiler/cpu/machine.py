@@ -55,6 +55,8 @@ class Tile:
 
     rows: int
     columns: int
+    cache_bytes: int = CACHE_BYTES
+    """How much of the second-level cache its product counts on."""
 
 
 def machine_of(platform: Platform) -> Machine:
@@ -74,6 +76,16 @@ def _machine(arch: str, description: str) -> Machine:
 
 def product_tile(machine: Machine, m: int, n: int, k: int, dtype: str) -> tuple[Tile, float]:
     """The best tile for [m, k] times [k, n], and the cycles that the product should take with it."""
+    return ranked_tiles(machine, m, n, k, dtype)[0]
+
+
+def ranked_tiles(machine: Machine, m: int, n: int, k: int, kind: str | Dot) -> list[tuple[Tile, float]]:
+    """As `product_tile`, the best first. `kind` is the sums' type, or the instruction for narrow operands."""
+    costs = _dot_costs(machine, m, n, k, kind) if isinstance(kind, Dot) else _costs(machine, m, n, k, kind)
+    return sorted(costs.items(), key=lambda item: item[1])
+
+
+def _costs(machine: Machine, m: int, n: int, k: int, dtype: str) -> dict[Tile, float]:
     lanes = machine.lanes(dtype)
     costs = {}
     narrow = [1 << power for power in range(lanes.bit_length() - 1) if 1 << power >= n]
@@ -86,11 +98,10 @@ def product_tile(machine: Machine, m: int, n: int, k: int, dtype: str) -> tuple[
             step *= _UNEVEN if n % columns else 1
             store = 2 * rows * vectors
             costs[Tile(rows, columns)] = -(-m // rows) * -(-n // columns) * (k * step + store)
-    return min(costs.items(), key=lambda item: item[1])
+    return costs
 
 
-def dot_tile(machine: Machine, m: int, n: int, k: int, dot: Dot) -> tuple[Tile, float]:
-    """As `product_tile`, for narrow operands."""
+def _dot_costs(machine: Machine, m: int, n: int, k: int, dot: Dot) -> dict[Tile, float]:
     costs = {}
     for vectors in range(1, _MOST_VECTORS + 1):
         free = machine.registers - dot.spare_registers - vectors * dot.right_registers
@@ -101,7 +112,7 @@ def dot_tile(machine: Machine, m: int, n: int, k: int, dot: Dot) -> tuple[Tile, 
             step *= _UNEVEN if n % columns else 1
             tiles = -(-m // rows) * -(-n // columns)
             costs[Tile(rows, columns)] = tiles * (-(-k // dot.group) * step + 2 * rows * vectors)
-    return min(costs.items(), key=lambda item: item[1])
+    return costs
 
 
 def largest_divisor(number: int, limit: int) -> int:

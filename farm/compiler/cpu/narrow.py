@@ -11,6 +11,7 @@ from tvm import ir, relax, te, tirx
 
 from farm.compiler.cpu.dots import BFLOAT16, Dot
 from farm.compiler.cpu.machine import Machine
+from farm.compiler.cpu.options import Options
 from farm.compiler.inspection import operator_name
 from farm.core.workload import Compute
 from farm.workloads.tensors import Array
@@ -25,6 +26,7 @@ class Operands:
 
     machine: Machine
     compute: Compute
+    options: Options
     _narrowed: dict[relax.Expr, relax.Expr] = field(default_factory=dict)
 
     def dot(self, left: relax.Expr, weights: Array | None, total: str) -> Dot | None:

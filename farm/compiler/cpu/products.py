@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from tvm import ir, relax, te, tirx
 from farm.compiler import rewrite
 from farm.compiler.cpu import narrow
 from farm.compiler.cpu.dots import Dot
-from farm.compiler.cpu.machine import Tile, dot_tile, product_tile
+from farm.compiler.cpu.machine import CACHE_BYTES, Tile, ranked_tiles
 from farm.compiler.inspection import operator_name, tensor_of
 from farm.compiler.statements import ravel
 from farm.workloads.tensors import Array
@@ -28,6 +29,8 @@ DOT = "farm.dot"
 
 # With this few rows, packing at run time costs more than it saves.
 FEW_ROWS = 4
+# From this many rows on, weights are packed as for the usual number, and so alike for every sequence length.
+_MANY_ROWS, _USUAL_ROWS = 16, 128
 
 Index = Any
 
@@ -48,10 +51,16 @@ def matmul(
     known = rewrite.constant(builder, call.args[1])
     if n == 1 or (known is None and math.prod(row_axes) <= FEW_ROWS):
         return None
-    sizes, rows = (operands.machine, math.prod(row_axes), n, k), call.args[0]
+    rows, m = call.args[0], math.prod(row_axes)
     # A batch of float matrices is Winograd's, whose transforms would magnify the rounding.
     dot = operands.dot(rows, known, result.dtype) if shared or result.dtype == "int32" else None
-    tile, _ = dot_tile(*sizes, dot) if dot else product_tile(*sizes, result.dtype)
+
+    ranked = [tile for tile, _ in ranked_tiles(operands.machine, m, n, k, dot or result.dtype)]
+    if shared and known is not None and m >= _MANY_ROWS:
+        (usual, _), *_ = ranked_tiles(operands.machine, _USUAL_ROWS, n, k, dot or result.dtype)
+        ranked.insert(0, ranked.pop([each.columns for each in ranked].index(usual.columns)))
+    site = operands.options.site(left.shape, right.shape)
+    tile = chosen_tile(operands, site, ranked)
     if dot:
         rows = padded(
             builder, operands.left(builder, rows, dot), [0] * (2 * len(left.shape) - 1) + [-k % dot.group]
@@ -80,7 +89,12 @@ def matmul(
             "result",
         )
 
-    return rewrite.kernel(builder, "matmul", compute, rows, panels)
+    return rewrite.kernel(builder, f"matmul{operands.options.tag(site)}", compute, rows, panels)
+
+
+def chosen_tile(operands: narrow.Operands, site: str, ranked: Sequence[Tile]) -> Tile:
+    cache_bytes = operands.options.pick("blocking", site, [CACHE_BYTES, CACHE_BYTES * 2, CACHE_BYTES // 4])
+    return replace(operands.options.pick("tile", site, ranked), cache_bytes=cache_bytes)
 
 
 def product(
@@ -111,7 +125,13 @@ def product(
 
     shape = (*batch, _round_up(m, tile.rows), _round_up(n, tile.columns))
     return te.compute(
-        shape, element, "product", attrs={TILE: [tile.rows, tile.columns], **({DOT: dot.name} if dot else {})}
+        shape,
+        element,
+        "product",
+        attrs={
+            TILE: [tile.rows, tile.columns, *{tile.cache_bytes} - {CACHE_BYTES}],
+            **({DOT: dot.name} if dot else {}),
+        },
     )
 
 

@@ -35,7 +35,7 @@ def schedule(sch: s_tir.Schedule, block: Block, machine: Machine) -> str | None:
     tile = Tile(*map(int, node.annotations[TILE])) if packed else _plain_tile(node, machine)
     if tile is None:
         return None
-    sch.annotate(block, _CHOSEN, [tile.rows, tile.columns])
+    sch.annotate(block, _CHOSEN, [tile.rows, tile.columns, tile.cache_bytes])
     _mark_consumer(sch, block)
     rule = f"{'packed product' if packed else 'tiled sum'} {tile.rows}x{tile.columns}"
     return f"{rule} {node.annotations[DOT]}" if DOT in node.annotations else rule
@@ -65,7 +65,7 @@ def _tiles(block: s_tir.SBlock, consumer: s_tir.SBlock | None, machine: Machine)
     )
     depth = depth[:-1] if dot else depth
     # So many panels stay in the cache while all the rows pass by, beside as many that are being fetched.
-    group = largest_divisor(panels, CACHE_BYTES // 2 // panel_bytes) if packed else panels
+    group = largest_divisor(panels, tile.cache_bytes // 2 // panel_bytes) if packed else panels
     place = tuple(block.body.indices)
     ending = s.store(sums, place, sums[place]) if consumer is None else consumer.body
     order = [*outer, panels // group, -(-m // tile.rows), group]

@@ -32,7 +32,7 @@ def program_of(workload: Workload, stages: Stages) -> Program:
             saved: Program = pickle.loads(file.read_bytes())
             return replace(saved, case=saved.case.seeded_again())
         if isinstance(definition, PythonKernel):
-            return python.evaluate(definition, workload.in_place, UserCode())
+            return python.evaluate(definition, workload.in_place, UserCode(), workload.params)
         assert isinstance(definition, Library)
         case = references.opaque_case(definition.args, definition.reference, workload.in_place, UserCode())
         return Program(None, case, "function", definition.function)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from tvm import IRModule, relax, tirx
@@ -16,12 +17,17 @@ from farm.workloads.check import check_in_place
 from farm.workloads.user_code import UserCode
 
 
-def evaluate(kernel: PythonKernel, in_place: tuple[int, ...], code: UserCode) -> Program:
+def evaluate(
+    kernel: PythonKernel, in_place: tuple[int, ...], code: UserCode, params: Mapping[str, object]
+) -> Program:
     """Calls the user's functions, and nothing else."""
     where = f"{kernel.python.file}: {kernel.python.function}"
     with code.function(kernel.python) as function:
         # A TVMScript function or module is already what a function would return.
-        made = function if isinstance(function, tirx.PrimFunc | IRModule) else function()
+        is_made = isinstance(function, tirx.PrimFunc | IRModule)
+        if is_made and params:
+            raise TypeError("it is no Python function, so it takes no `params`")
+        made = function if is_made else function(**params)
     mod, entry = _module(made, where)
     args = _static([inspection.tensor_of(parameter.ty) for parameter in mod[entry].params], where)
     check_in_place(in_place, len(args))

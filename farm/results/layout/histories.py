@@ -28,11 +28,11 @@ def runs_table(runs: Sequence[RunSummary]) -> Table:
             moment(run.started_at),
             ABSENT if run.finished_at is None else f"{run.finished_at - run.started_at:.0f} s",
             run.state.value,
-            *map(str, (run.jobs, run.ok, run.failed)),
+            *map(str, (run.jobs, run.ok, run.failed, run.cancelled)),
         )
         for run in runs
     ]
-    return Table(("run", "label", "started", "took", "state", "jobs", "ok", "failed"), rows)
+    return Table(("run", "label", "started", "took", "state", "jobs", "ok", "failed", "cancelled"), rows)
 
 
 def history_table(series: Series) -> Table:

@@ -10,12 +10,13 @@ from farm.core.result import Result, Run
 from farm.results.comparison import Comparison, compare, compare_kept, compare_variants
 from farm.results.conditions import conditions
 from farm.results.gate import Gate, judge
-from farm.results.layout import Table
+from farm.results.layout import Table, job_title
 from farm.results.series import Series
 from farm.results.store import Store
-from farm.results.wording import ABSENT, with_parameters
+from farm.results.wording import ABSENT, duration, moment, percent, with_parameters
 
 HISTORY_POINTS = 30
+PROFILE_ROWS = 15
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,29 @@ def usual_comparisons(store: Store, run: Run, past: dict[int, Series]) -> list[C
         previous.update([p.run for p in series.points if p.median_seconds and p.run != run.id][-1:])
     if previous:
         found.append(compare(store.run(previous.most_common(1)[0][0]), run, store))
+    return found
+
+
+def profiles(store: Store, run: Run) -> list[tuple[str, Table, tuple[str, ...]]]:
+    """A headline, the costliest operators and any warnings, for each job whose code has been profiled."""
+    found = []
+    for result in run.results:
+        if result.artifact and (profile := store.profile_of(result)):
+            total = sum(kernel.calls * seconds for kernel, seconds in profile.kernels)
+            rows = [
+                (
+                    kernel.name,
+                    str(kernel.calls),
+                    duration(kernel.calls * seconds),
+                    percent(kernel.calls * seconds / total),
+                    kernel.rule,
+                )
+                for kernel, seconds in profile.kernels[:PROFILE_ROWS]
+            ]
+            headline = f"Profile of {job_title(result)}, taken {moment(profile.taken_at)}"
+            found.append(
+                (headline, Table(("operator", "calls", "time", "share", "schedule"), rows), profile.warnings)
+            )
     return found
 
 

@@ -42,7 +42,10 @@ def markdown_report(store: Store, run: Run, comparison: Comparison | None = None
     blocks = [f"# {_text(layout.run_headline(run))}", f"Started {moment(run.started_at)}."]
     for ranking in rankings(run):
         blocks += _section(layout.ranking_headline(ranking), _table(layout.ranking_table(ranking)))
-    return "\n\n".join(blocks + _section("Medians", _table(medians)) + _details(run, comparisons)) + "\n"
+    blocks += _section("Medians", _table(medians)) + _details(run, comparisons)
+    for headline, table, warnings in contents.profiles(store, run):
+        blocks += _section(headline, _table(table), _list(warnings))
+    return "\n\n".join(blocks) + "\n"
 
 
 def _verdict(run: Run, comparison: Comparison) -> list[str]:

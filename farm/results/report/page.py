@@ -33,6 +33,7 @@ def html_report(store: Store, run: Run, comparison: Comparison | None = None, ho
             contents=contents,
             marks=marks,
             percentiles=percentiles,
+            profiles=contents.profiles(store, run),
             rankings=rankings(run),
             timing=timing,
         )

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import csv
 import io
+from datetime import UTC, datetime
 
 from farm.core.result import FOOTPRINT, Run
 from farm.results.comparison import Comparison
+from farm.results.documents import mapping
 from farm.results.json_forms import result_json
 from farm.results.layout import work
-from farm.results.store import Store
+from farm.results.selection import RunFilter
+from farm.results.store import TIME_COLUMNS, Store
 from farm.results.wording import printable
 
 _COLUMNS = (
@@ -52,3 +55,18 @@ def _cell(value: object) -> object:
     text = printable(value)
     # A spreadsheet runs a cell that starts with one of these as a formula, quoted or not.
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
+def times_csv(store: Store, only: RunFilter) -> str:
+    """Of several runs, from the store's own columns."""
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(TIME_COLUMNS)
+    for values in store.times(only):
+        row = dict(zip(TIME_COLUMNS, values, strict=True))
+        row["finished_at"] = datetime.fromtimestamp(row["finished_at"], UTC).isoformat(timespec="seconds")
+        row["parameters"] = " ".join(
+            f"{name}={value}" for name, value in mapping(row["parameters"], str).items()
+        )
+        writer.writerow(map(_cell, row.values()))
+    return text.getvalue()

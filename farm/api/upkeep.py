@@ -1,0 +1,100 @@
+"""What takes space on the controller and the devices, and removing what is old."""
+
+from __future__ import annotations
+
+import shutil
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from farm.core import folders
+from farm.core.device import Device
+from farm.core.job import RunOptions
+from farm.devices.files import pruning_script
+from farm.engines import kept
+from farm.jobs import control_files
+from farm.results import Store
+from farm.results.logs import JobLog, read
+
+if TYPE_CHECKING:
+    from farm.api.fleet import Fleet
+
+
+@dataclass(frozen=True)
+class Space:
+    bytes: int
+    freed_bytes: int = 0
+    """Of `bytes`. In a dry run, what would be."""
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Pruned:
+    runs: tuple[str, ...]
+    controller: Mapping[str, Space]
+    """By kind of file."""
+    devices: Mapping[str, Space] = field(default_factory=dict)
+
+
+def logs(run: str = "latest") -> list[JobLog]:
+    with Store() as store:
+        run_id = store.resolve(run)
+        return [read(run_id, job) for job in store.plan(run_id).jobs]
+
+
+def prune(older_than: float, dry_run: bool = False) -> Pruned:
+    """On the controller. A run stays while it is running, or is what its label stands for."""
+    before = time.time() - older_than
+    places = {
+        "results": [*folders.home().glob("results.db*")],
+        "kept artifacts": [folders.kept()],
+        "logs": [folders.logs()],
+        "tuning records": [folders.records()],
+        "build cache": [folders.cache()],
+    }
+    sizes = {kind: _size(paths) for kind, paths in places.items()}
+    with Store() as store:
+        old = [run_id for run_id in store.unnamed_runs(before) if not control_files.is_running(run_id)]
+        staying = {run.id for run in store.runs(2**62)} - set(old)
+        old_logs = [
+            f
+            for f in folders.logs().glob("*")
+            if f.name not in staying and (f.name in old or f.stat().st_mtime < before)
+        ]
+        freed = {
+            "results": store.bytes_of(old),
+            "kept artifacts": kept.remove(old, dry_run),
+            "logs": _size(old_logs),
+        }
+        if not dry_run:
+            store.remove(old, before)
+            for folder in old_logs:
+                shutil.rmtree(folder)
+    return Pruned(
+        tuple(old), {kind: Space(size, min(freed.get(kind, 0), size)) for kind, size in sizes.items()}
+    )
+
+
+def prune_devices(
+    fleet: Fleet, devices: Sequence[Device], older_than: float, dry_run: bool, options: RunOptions
+) -> dict[str, Space]:
+    """The artifacts and engines' libraries that no job has used for that long."""
+    found = {}
+    for workdir in {device.workdir for device in devices if device.managed}:
+        names = [device.name for device in devices if device.managed and device.workdir == workdir]
+        for result in fleet.exec(pruning_script(workdir, older_than, dry_run), names, options=options):
+            if result.ok:
+                used, freed = map(int, result.stdout.split())
+                found[result.device] = Space(used * 1024, freed * 1024)
+            else:
+                found[result.device] = Space(
+                    0, error=result.error or result.stderr.decode(errors="replace").strip()
+                )
+    return dict(sorted(found.items()))
+
+
+def _size(paths: Iterable[Path]) -> int:
+    files = (file for path in paths for file in (path, *path.rglob("*")))
+    return sum(file.lstat().st_size for file in files if file.is_file())
