@@ -1,13 +1,14 @@
-"""200 SSH devices on this machine, against 20.
+"""Many SSH devices on this machine, against few.
 
-python -m benchmarks.scale
+python -m benchmarks.scale [COUNT ...]
 
-Each device times a kernel that sleeps for a second, with the default sampling. The devices' own
+Each device times a kernel that sleeps for a second, in one process. The devices' own
 work (sshd, shells, agents) runs on the same cores as the controller.
 """
 
 import contextlib
 import statistics
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -17,7 +18,7 @@ import psutil
 from tests.support import lab
 from tests.support.sshd import Sshd
 
-IDLE_SECONDS = 45
+IDLE_SECONDS = 30
 
 
 def cpu_seconds(processes):
@@ -35,11 +36,8 @@ def measure(count, folder):
                 time.sleep(0.5)
             figures = {"All idle after (s)": time.monotonic() - start}
 
-            lab.cli("run", suite, "--processes", "1", env=served.env)  # Compiles, and sends.
-            run = lab.cli_json("run", suite, env=served.env)
+            run = lab.cli_json("run", suite, "--processes", "1", env=served.env)
             figures["The run (s)"] = run["finished_at"] - run["started_at"]
-            held = [sum(p["device_seconds"] for p in result["processes"]) for result in run["results"]]
-            figures["Device time a job (s)"] = statistics.median(held)
 
             controller = [psutil.Process(served.process.pid), *served.processes()]
             figures["Controller, resident (GB)"] = sum(p.memory_info().rss for p in controller) / 1e9
@@ -59,11 +57,12 @@ def measure(count, folder):
 
 
 def main():
+    counts = list(map(int, sys.argv[1:])) or [20, 200, 1000]
     with contextlib.ExitStack() as stack:
-        few, many = (measure(n, Path(stack.enter_context(tempfile.TemporaryDirectory()))) for n in (20, 200))
-    print("| | 20 devices | 200 devices | Ratio |\n|---|---|---|---|")
-    for name, value in few.items():
-        print(f"| {name} | {value:.3g} | {many[name]:.3g} | {many[name] / value:.1f} |")
+        found = [measure(n, Path(stack.enter_context(tempfile.TemporaryDirectory()))) for n in counts]
+    print(f"| Devices | {' | '.join(map(str, counts))} |\n|---|{'--:|' * len(counts)}")
+    for name in found[0]:
+        print(f"| {name} | {' | '.join(f'{each[name]:.3g}' for each in found)} |")
 
 
 if __name__ == "__main__":

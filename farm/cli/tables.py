@@ -27,7 +27,9 @@ _GAP = "  "
 
 def print_json(document: object) -> None:
     # Indenting is for people, and makes Python's encoder several times slower.
-    print(json.dumps(document, indent=2 if sys.stdout.isatty() else None, allow_nan=False))
+    print(
+        json.dumps(document, indent=2 if sys.stdout.isatty() else None, allow_nan=False, check_circular=False)
+    )
 
 
 def print_line(text: str = "", style: str = "") -> None:

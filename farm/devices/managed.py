@@ -19,7 +19,6 @@ from farm.devices.console import Console, ScriptFailed
 from farm.devices.install import file_name, install, sensing
 from farm.devices.local import LocalTransport
 from farm.devices.shell import Transport
-from farm.devices.ssh import SshTransport
 
 DEFAULT_CACHE_MB = 2048
 ENGINE_CACHE_BYTES = 256 * 1024 * 1024
@@ -28,7 +27,11 @@ POLL_SECONDS = 10.0
 
 
 async def open_transport(device: Device) -> Transport:
-    return await SshTransport.open(device.address) if isinstance(device.address, Ssh) else LocalTransport()
+    if not isinstance(device.address, Ssh):
+        return LocalTransport()
+    from farm.devices.ssh import SshTransport  # Slow to import, and most processes open no login.
+
+    return await SshTransport.open(device.address)
 
 
 class ManagedDevice:

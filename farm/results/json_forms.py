@@ -22,6 +22,7 @@ from farm.results.store import RunSummary
 
 FORMAT = 1
 Json = dict[str, Any]
+_AS_THEY_ARE = frozenset({type(None), bool, int, str})
 
 
 def run_json(run: Run) -> Json:
@@ -138,7 +139,7 @@ def _readings_json(poll: Telemetry | None) -> Json | None:
     """Only what the device could tell."""
     if poll is None:
         return None
-    return {name: _plain(told) for name, told in vars(poll).items() if told not in (None, {}, ())}
+    return {name: _plain(told) for name, told in vars(poll).items() if told or told == 0}
 
 
 def _series_json(series: Series) -> Json:
@@ -201,9 +202,15 @@ def _fields(value: Any, *without: str) -> Json:
 
 def _plain(value: Any) -> Any:
     """As JSON's own types. JSON has no NaN or infinity, so those become null."""
+    if (kind := type(value)) in _AS_THEY_ARE:
+        return value
     if isinstance(value, float):
         return value if math.isfinite(value) else None
-    if value is None or isinstance(value, int):
+    # Most of a large run is samples and readings. A sum is finite only if all its terms are.
+    with_floats = value.values() if kind is dict else value if kind is tuple else None
+    if with_floats and set(map(type, with_floats)) == {float} and math.isfinite(sum(with_floats)):
+        return dict(value) if kind is dict else list(value)
+    if isinstance(value, int):
         return value
     if isinstance(value, str):
         return str(value)

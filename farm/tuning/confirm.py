@@ -19,9 +19,11 @@ from farm.tuning.outcome import RecordComparison
 from farm.tuning.pool import Pool
 
 PAIRS = 10
+MODEL_PAIRS = 80
+"""For the rules' options, whose gains are a few percent of a whole model."""
 LEAST_GAIN = 0.02
 _MISS = 0.01
-_HOPELESS_PAIRS = 3
+_HOPELESS_SHARE = 0.3
 _MOST_ROUNDS_A_PAIR = 2
 _PROCESS_SECONDS = 0.05
 
@@ -35,13 +37,18 @@ def is_faster(comparison: RecordComparison) -> bool:
     return _upper_end(comparison) < 1 - LEAST_GAIN
 
 
-def is_hopeless(steps: Sequence[float]) -> bool:
+def is_hopeless(steps: Sequence[float], pairs: int = PAIRS) -> bool:
     """Whether the pairs so far make a win so unlikely that the rest can be saved."""
-    return len(steps) >= _HOPELESS_PAIRS and statistics.median(steps) > 0
+    return len(steps) >= _HOPELESS_SHARE * pairs and statistics.median(steps) > 0
 
 
 async def compare(
-    pool: Pool, default: Deployment, tuned: Deployment, call_seconds: float, library: str = LIBRARY
+    pool: Pool,
+    default: Deployment,
+    tuned: Deployment,
+    call_seconds: float,
+    library: str = LIBRARY,
+    pairs: int = PAIRS,
 ) -> RecordComparison:
     """In pairs of fresh processes, each of which verifies its outputs."""
     counts = batches(call_seconds, _PROCESS_SECONDS)
@@ -50,7 +57,7 @@ async def compare(
         first = Side("the default rule", replace(default), lambda: TimingTask(batches=counts))
         second = Side("a record", replace(tuned), lambda: TimingTask(batches=counts, library=library))
         try:
-            return await _steps(session, first, second)
+            return await _steps(session, first, second, pairs)
         except Unreachable:
             if session.lost:
                 return None
@@ -68,7 +75,7 @@ async def compare(
     return summarise(found)
 
 
-async def _steps(session: DeviceSession, first: Side, second: Side) -> list[float]:
+async def _steps(session: DeviceSession, first: Side, second: Side, pairs: int) -> list[float]:
     """The log ratio of each pair."""
     steps: list[float] = []
     async for side in rotate(session, [first, second]):
@@ -82,10 +89,10 @@ async def _steps(session: DeviceSession, first: Side, second: Side) -> list[floa
             for each in (first, second)
         )
         steps = [after[turn] - before[turn] for turn in before if turn in after]
-        if len(steps) < PAIRS and len(before) == len(after) >= _MOST_ROUNDS_A_PAIR * PAIRS:
+        if len(steps) < pairs and len(before) == len(after) >= _MOST_ROUNDS_A_PAIR * pairs:
             # A server that is shared with others may never give two leases back to back.
             return [b - a for a, b in zip(before.values(), after.values(), strict=True)]
-        first.done = second.done = len(steps) >= PAIRS or is_hopeless(steps)
+        first.done = second.done = len(steps) >= pairs or is_hopeless(steps, pairs)
     return steps
 
 

@@ -140,7 +140,9 @@ class TuningSession:
             self._activity = "confirming the options"
             before, after = (self._build(replace(default, ranks=ranks)) for ranks in (self._ranks, found))
             seconds = pool.wait(pool.sessions[0].measure(before, TimingTask())).measured.call_seconds
-            self._options = pool.wait(confirm.compare(pool, before, after, seconds))
+            self._options = pool.wait(
+                confirm.compare(pool, before, after, seconds, pairs=confirm.MODEL_PAIRS)
+            )
             self._ranks = found if confirm.is_faster(self._options) else self._ranks
         earlier: Choices = {}
         with contextlib.suppress(JobError):  # There are none yet.

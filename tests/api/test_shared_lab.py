@@ -224,7 +224,7 @@ def test_on_takes_files_along_once_and_brings_outputs_back(laptop, farm, tmp_pat
     first, second = (
         done(f"run {path}:a -d pi --processes 1") for path in ("suites/s.yaml", tmp_path / "suites/s.yaml")
     )
-    assert "Sending mine.py" in first and "Sending" not in second and "1 of 1 jobs ok" in second
+    assert "Sending mine.py" in first and "Sending" not in second and "1 of 1 job ok" in second
     assert (
         f"Wrote {tmp_path}/r.md" in done(f"report -o {tmp_path}/r.md")
         and "| pi " in (tmp_path / "r.md").read_text()
