@@ -62,6 +62,9 @@ class Endpoint(Protocol):
     async def lost(self) -> Unreachable:
         """Wait until the connection breaks, and say how."""
 
+    def rest(self, seconds: float) -> None:
+        """Until the next `take`, a quiet link need only be tried this often."""
+
     async def take(self, more: bool = False) -> Channel:
         """Wait for the machine. With `more`, nobody else gets it before the next `take`, or `release`."""
 

@@ -49,6 +49,9 @@ class LocalTransport:
 
         return Pipes(stdin, stdout, stderr, close)
 
+    def expect_answers_every(self, seconds: float) -> None:
+        return None
+
     async def lost(self) -> Unreachable:
         return await asyncio.Future[Unreachable]()
 

@@ -59,7 +59,11 @@ class ManagedDevice:
     async def lost(self) -> Unreachable:
         return await self._transport.lost()
 
+    def rest(self, seconds: float) -> None:
+        self._transport.expect_answers_every(seconds)
+
     async def take(self, more: bool = False) -> Agent:
+        self._transport.expect_answers_every(0)
         agent, _ = await self._ready_agent()
         # The next one starts while this lease is still loading, long before it times anything.
         self._standby = self._standby or self._start_agent()

@@ -53,6 +53,9 @@ class Transport(Protocol):
     async def shell(self) -> Pipes:
         """Start `sh`."""
 
+    def expect_answers_every(self, seconds: float) -> None:
+        """How often to make sure of a quiet link. With 0, as often as during a lease."""
+
     async def lost(self) -> Unreachable:
         """Wait until the link breaks, and say how."""
 

@@ -86,6 +86,10 @@ class SshTransport:
             raise
         return transport
 
+    def expect_answers_every(self, seconds: float) -> None:
+        for connection in self._connections:
+            connection.set_keepalive(max(seconds, KEEPALIVE_SECONDS), KEEPALIVE_COUNT)
+
     async def shell(self) -> Pipes:
         try:
             process = await self._start_sh()

@@ -24,6 +24,8 @@ from farm.leasing.wire import ProtocolError
 
 CHECK_SECONDS = 15.0
 ANOTHER_CLIENT = "another client of its RPC server"
+KEEPALIVES_PER_CHECK = 10
+"""In a large farm, whose checks are rare, keep-alives would be most of the idle work."""
 RESERVED_SECONDS = 5.0
 """How long a device waits for its holder's next claim."""
 
@@ -204,6 +206,8 @@ class Monitor:
     def _settle(self) -> None:
         state, reason = self._state()
         free = self._endpoint and not (self.lease or self._drained or self._holder or self._retiring)
+        if self._endpoint and not (self.lease or self._holder):
+            self._endpoint.rest(self.check_every_seconds / KEEPALIVES_PER_CHECK)
         self.ticket = (self.ticket or _new_ticket()) if free else None
         if state is not DeviceState.BUSY and (state, reason) != self._logged:
             why = reason or ("undrained" if self._logged[0] is DeviceState.DRAINED else "its check passed")

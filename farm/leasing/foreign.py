@@ -94,6 +94,9 @@ class ForeignDevice:
     async def lost(self) -> Unreachable:
         return await asyncio.Future[Unreachable]()
 
+    def rest(self, seconds: float) -> None:
+        return None
+
     async def take(self, more: bool = False) -> ForeignChannel:
         if isinstance(self._address, RpcServer):
             await self._until_free()
