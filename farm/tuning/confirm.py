@@ -23,7 +23,7 @@ MODEL_PAIRS = 80
 """For the rules' options, whose gains are a few percent of a whole model."""
 LEAST_GAIN = 0.02
 _MISS = 0.01
-_HOPELESS_SHARE = 0.3
+_HOPELESS_PAIRS = 3
 _MOST_ROUNDS_A_PAIR = 2
 _PROCESS_SECONDS = 0.05
 
@@ -37,9 +37,9 @@ def is_faster(comparison: RecordComparison) -> bool:
     return _upper_end(comparison) < 1 - LEAST_GAIN
 
 
-def is_hopeless(steps: Sequence[float], pairs: int = PAIRS) -> bool:
+def is_hopeless(steps: Sequence[float], pairs: int | None = None) -> bool:
     """Whether the pairs so far make a win so unlikely that the rest can be saved."""
-    return len(steps) >= _HOPELESS_SHARE * pairs and statistics.median(steps) > 0
+    return len(steps) >= max(_HOPELESS_PAIRS, (pairs or PAIRS) // 4) and statistics.median(steps) > 0
 
 
 async def compare(
@@ -48,7 +48,7 @@ async def compare(
     tuned: Deployment,
     call_seconds: float,
     library: str = LIBRARY,
-    pairs: int = PAIRS,
+    pairs: int | None = None,
 ) -> RecordComparison:
     """In pairs of fresh processes, each of which verifies its outputs."""
     counts = batches(call_seconds, _PROCESS_SECONDS)
@@ -57,7 +57,7 @@ async def compare(
         first = Side("the default rule", replace(default), lambda: TimingTask(batches=counts))
         second = Side("a record", replace(tuned), lambda: TimingTask(batches=counts, library=library))
         try:
-            return await _steps(session, first, second, pairs)
+            return await _steps(session, first, second, pairs or PAIRS)
         except Unreachable:
             if session.lost:
                 return None

@@ -5,8 +5,8 @@ import subprocess
 import pytest
 
 import farm
-from farm.api.planning import current_commit
 from farm.core.loop import Loop
+from farm.workloads.surroundings import current_commit
 from tests.support.lab import write
 
 

@@ -245,6 +245,7 @@ def test_on_passes_ctrl_c_and_returns_an_export(served, laptop, tmp_path):
     assert "verified: yes" in subprocess.check_output([tmp_path / "out/run"], text=True)
 
 
+@pytest.mark.slow
 def test_prune_spares_what_a_label_names_and_cleans_the_devices(served, farm):
     for label in ("--label main", "--label main", ""):
         farm(f"run matmul --set m=8 -d rock --processes 1 {label}")

@@ -43,6 +43,7 @@ def test_the_least_recently_used_bundles_go_first_and_nothing_else(tmp_path):
         Path(third.folder),
         cache / "my notes",
         cache / ".in-use",
+        cache / ".by-hash",
     }
 
 

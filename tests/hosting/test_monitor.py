@@ -191,7 +191,7 @@ def test_a_changed_or_drained_device_finishes_its_lease_first(tmp_path):
         with bench.lease("pi"):
             assert psutil.Process(holder_pid()).environ()["TVM_NUM_THREADS"] == "1"
             queued = bench.request_soon("pi")
-            bench.do(bench.group.set_devices, [replace(device, threads=1)], {"pi"})
+            bench.do(bench.group.set_devices, [replace(device, threads=1)], {"pi": "by `farm drain`"})
             with pytest.raises(client.Refused, match="drained"):
                 queued.result(30)
             assert bench.status("pi").state == "busy"
@@ -202,7 +202,7 @@ def test_a_drained_device_is_never_power_cycled(server, tmp_path):
     off = replace(server.address, port=free_port())
     device = Device("pi", off, power_cycle=f"echo cycled >>{tmp_path}/power")
     with Bench(policy=replace(EAGER, outage_seconds=0)) as bench:
-        bench.do(bench.group.set_devices, [device], {"pi"})
+        bench.do(bench.group.set_devices, [device], {"pi": "by `farm drain`"})
         time.sleep(1)
         assert not (tmp_path / "power").exists()
         bench.do(bench.group.set_devices, [device], ())

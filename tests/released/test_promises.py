@@ -85,7 +85,10 @@ def test_commands_keep_their_flags_and_pages_their_routes(promised):
 
 
 def test_stored_results_give_the_same_documents_and_metrics(promised, lab):
-    assert_holds(promised["documents"], surface.documents(), "documents")
+    documents = surface.documents()
+    for run in documents["runs"]["runs"]:  # That release wrongly counted cancelled jobs as failed.
+        run["failed"] += run["cancelled"]
+    assert_holds(promised["documents"], documents, "documents")
     samples = surface.metric_samples()
     for name, labels, value in promised["metrics"]:
         selected = [now for known, its, now in samples if known == name and labels.items() <= its.items()]

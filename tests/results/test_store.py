@@ -15,7 +15,7 @@ from farm.core import folders
 from farm.core import workload as kinds
 from farm.core.errors import FarmError, InputError, Status
 from farm.core.job import Job, Plan, RunOptions, Sampling
-from farm.core.result import RunState
+from farm.core.result import RunState, Stopped
 from farm.core.telemetry import Telemetry
 from farm.results import Store, schema
 from tests.results import made
@@ -265,3 +265,26 @@ def test_a_damaged_column_is_reported_with_the_file(store, damage):
         db.execute(damage)
     with pytest.raises(FarmError, match=r"results\.db: a stored"):
         store.history("mm"), store.counters(), store.runs(), store.plan(run_id)
+
+
+def test_a_resume_drops_a_partial_timing_and_cancelled_jobs_are_not_failures(tmp_path):
+    results = (
+        made.result(),
+        made.result(job=1, stopped=Stopped.INTERRUPTED),
+        made.failure(Status.CANCELLED, 2),
+    )
+    with Store(tmp_path / "results.db") as store:
+        run_id = made.stored(store, *results)
+        assert [(run.ok, run.failed, run.cancelled) for run in store.runs()] == [(2, 0, 1)]
+        store.reopen(run_id)
+        assert [result.job for result in store.run(run_id).results] == [0]
+
+
+def test_pruning_spares_the_newest_finished_run_of_each_label_and_drops_empty_series(tmp_path):
+    with Store(tmp_path / "results.db") as store:
+        old, named, cut = (made.stored(store, made.result(), label="main") for _ in range(3))
+        scratch = made.stored(store, made.failure(Status.CRASHED, workload="scratch"))
+        store.set_state(cut, RunState.CANCELLED)
+        assert store.unnamed_runs(0) == [] and set(going := store.unnamed_runs(1e12)) == {old, scratch}
+        store.remove(going, 1e12)
+        assert [run.id for run in store.runs()] == [cut, named] and store.workloads() == ["mm"]

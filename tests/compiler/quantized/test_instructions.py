@@ -54,7 +54,7 @@ def test_x86(model, cpu, compute, instruction, flag):
 
 
 ARM_CASES = [
-    ("neoverse-v1", "int8", "smmla"),
+    slow("neoverse-v1", "int8", "smmla"),
     slow("cortex-a76", "int8", "sdot"),
     slow("cortex-a53", "int8", "sadalp"),
     slow("neoverse-v1", "bfloat16", "bfmmla"),
