@@ -9,14 +9,15 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from farm.core.device import Device
+from farm.core.device import Device, RpcServer
 from farm.core.errors import Unreachable
 from farm.core.locks import compiling
 from farm.devices.health import Health, Policy
-from farm.leasing import client, rpc
+from farm.leasing import client, foreign, rpc
+from farm.leasing.queue import Grant
 from farm.toolchain import wheels
-from tests.support import namespace
-from tests.support.bench import EAGER, Bench, connect, is_waiting, packet
+from tests.support import namespace, stock
+from tests.support.bench import EAGER, Bench, begin_session, connect, is_waiting, packet
 from tests.support.lab import gone, until
 from tests.support.sshd import Sshd, free_port
 
@@ -205,7 +206,7 @@ def test_a_drained_device_is_never_power_cycled(server, tmp_path):
         bench.do(bench.group.set_devices, [device], {"pi": "by `farm drain`"})
         time.sleep(1)
         assert not (tmp_path / "power").exists()
-        bench.do(bench.group.set_devices, [device], ())
+        bench.do(bench.group.set_devices, [device], {})
         until((tmp_path / "power").exists)
 
 
@@ -230,3 +231,16 @@ def test_a_client_that_dies_waiting_for_the_machine_frees_its_device(tmp_path):
         with connect(bench.request("gpu")) as waiting:
             assert is_waiting(waiting)
         bench.wait_for("gpu", "idle")
+
+
+def test_someone_elses_server_with_a_client_is_busy_and_not_down(monkeypatch):
+    monkeypatch.setattr(foreign, "ANSWER_SECONDS", 1.0)
+    with stock.server("kit") as (port, _):
+        other = connect(Grant("127.0.0.1", port, "kit"))
+        with Bench(Device("kit", RpcServer("127.0.0.1", port, "kit"), target="llvm")) as bench:
+            status = bench.wait_for("kit", "busy")
+            assert status.up and "another client" in status.holder
+            with connect(bench.request("kit")) as ours:
+                threading.Timer(2.5, other.close).start()
+                begin_session(ours)  # It is answered once the other has left.
+            bench.wait_for("kit", "idle")

@@ -285,6 +285,7 @@ def test_pruning_spares_the_newest_finished_run_of_each_label_and_drops_empty_se
         old, named, cut = (made.stored(store, made.result(), label="main") for _ in range(3))
         scratch = made.stored(store, made.failure(Status.CRASHED, workload="scratch"))
         store.set_state(cut, RunState.CANCELLED)
-        assert store.unnamed_runs(0) == [] and set(going := store.unnamed_runs(1e12)) == {old, scratch}
+        going = store.unnamed_runs(1e12)
+        assert store.unnamed_runs(0) == [] and set(going) == {old, scratch}
         store.remove(going, 1e12)
         assert [run.id for run in store.runs()] == [cut, named] and store.workloads() == ["mm"]
