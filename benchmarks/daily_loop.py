@@ -22,12 +22,19 @@ def build():
 """
 
 
-def median_seconds(folder, environment, edit):
+CASES = {
+    "A built-in, cached": (("matmul", "--set", "m=64", "--set", "n=64", "--set", "k=64"), False),
+    "Your kernel, cached": (("kernel.py:build",), False),
+    "Your kernel, edited": (("kernel.py:build",), True),
+}
+
+
+def median_seconds(folder, environment, workload, edit):
     times = []
     for number in range(ROUNDS + 1):
         (folder / "kernel.py").write_text(KERNEL.format(time.time() if edit else 1.0))
         start = time.monotonic()
-        lab.cli("run", "kernel.py:build", "-i", "lab.yaml", "--processes", 1, env=environment, cwd=folder)
+        lab.cli("run", *workload, "-i", "lab.yaml", "--processes", 1, env=environment, cwd=folder)
         times += [time.monotonic() - start] * bool(number)
     return statistics.median(times)
 
@@ -37,11 +44,11 @@ def main():
         folder = Path(name)
         with lab.Serve(lab.write(folder / "lab.yaml", devices={"here": {"local": True}})) as served:
             served.wait_for("here", "idle")
-            beside = [median_seconds(folder, served.env, edit) for edit in (False, True)]
-        alone = [median_seconds(folder, served.env, edit) for edit in (False, True)]
-    print("| | Cached | Edited |\n|---|--:|--:|")
+            beside = [median_seconds(folder, served.env, *case) for case in CASES.values()]
+        alone = [median_seconds(folder, served.env, *case) for case in CASES.values()]
+    print(f"| | {' | '.join(CASES)} |\n|---|{'--:|' * len(CASES)}")
     for title, times in (("Beside `farm serve`", beside), ("Alone", alone)):
-        print(f"| {title} | {times[0]:.1f} s | {times[1]:.1f} s |")
+        print(f"| {title} | {' | '.join(f'{each:.2f} s' for each in times)} |")
 
 
 if __name__ == "__main__":

@@ -111,6 +111,10 @@ def serving() -> Iterator[Callable[[Served], object]]:
         yield lambda served: _path().write_text(json.dumps(asdict(served)))
 
 
+def socket_path() -> Path:
+    return folders.home() / "serve.sock"
+
+
 def _path() -> Path:
     return folders.home() / "serve.json"
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import functools
 import logging
@@ -15,15 +14,12 @@ from typing import Any, Self
 from farm import config
 from farm.api import discovery, leases, planning, upkeep
 from farm.api.arguments import Names, Workloads, check_label, load_suite
-from farm.api.connection import Connection, JoinedFarm, OwnFarm
+from farm.api.connection import Connection
 from farm.api.following import Follower
+from farm.api.joined_farm import JoinedFarm
 from farm.api.leases import CommandResult
-from farm.cluster import start
-from farm.cluster.host_actor import HostActor
+from farm.api.socket_calls import Caller
 from farm.cluster.retrying import watched
-from farm.cluster.roster import farm_status
-from farm.cluster.supervisor import Settings
-from farm.cluster.tracker_actor import TrackerActor
 from farm.core.channel import WAIT_SECONDS
 from farm.core.device import Device, Inventory
 from farm.core.errors import InputError
@@ -53,21 +49,33 @@ def connect(inventory: str | Path | Inventory | None = None, *, address: str | N
     """
     standing = discovery.find_served()
     loaded = inventory if isinstance(inventory, Inventory) else discovery.current_inventory(inventory)
-    if standing and not standing.serves(loaded):
-        log.info("not joining farm serve, which has another inventory; the two farms take turns")
-        standing = None
-    elif standing and (standing.software != software() or not start.can_join(standing.ray_address)):
-        log.info("not joining farm serve, which runs other software or another Ray; the two farms take turns")
-        standing = None
     with contextlib.ExitStack() as stack:
         loop = stack.enter_context(contextlib.closing(Loop()))
-        connection: Connection
-        if standing:
-            connection = JoinedFarm(stack, loop, standing)
-        else:
-            # The token keeps this machine's other users off a tracker that is not meant for them.
-            connection = OwnFarm(stack, loop, address, Settings(token=secrets.token_hex(16)))
+        joined = _join(standing, loaded, loop) if standing else None
+        connection = joined or _start(stack, loop, address)
         return Fleet(loaded, connection, loop, stack.pop_all())
+
+
+def _join(standing: discovery.Served, inventory: Inventory, loop: Loop) -> Connection | None:
+    if not standing.serves(inventory):
+        reason = "has another inventory"
+    elif standing.software != software():
+        reason = "runs other software"
+    else:
+        try:
+            return JoinedFarm(loop.wait(Caller.open(discovery.socket_path())))
+        except OSError as error:
+            reason = "is another user's" if isinstance(error, PermissionError) else "is stopping"
+    log.info("not joining farm serve, which %s; the two farms take turns", reason)
+    return None
+
+
+def _start(stack: contextlib.ExitStack, loop: Loop, address: str | None) -> Connection:
+    from farm.api.own_farm import OwnFarm  # Only these import Ray.
+    from farm.cluster.supervisor import Settings
+
+    # The token keeps this machine's other users off a tracker that is not meant for them.
+    return OwnFarm(stack, loop, address, Settings(token=secrets.token_hex(16)))
 
 
 class Fleet:
@@ -134,7 +142,7 @@ class Fleet:
         options = options if timeout is None else replace(options, timeout_seconds=timeout)
         options, chosen = planning.options_for(suite.usage, options), self._use(devices)
         run_id = new_run_id()
-        suite = self._loop.wait(read_inputs(self._workers, suite, chosen, options, run_id))
+        suite = self._loop.wait(read_inputs(self._workers, suite, chosen, options, run_id, self.joined))
         inventory = str(self.inventory.path.resolve()) if self.inventory.path else None
         jobs = planning.jobs_of(suite, chosen, earlier)
         plan = Plan(
@@ -252,7 +260,7 @@ class Fleet:
 
     def status(self) -> FarmStatus:
         """Of the devices that the farm looks after: in a farm of one's own, those used so far."""
-        return self._loop.wait(watched(self._status(), self._connection.check))
+        return self._loop.wait(watched(self._connection.status(), self._connection.check))
 
     def check(self, devices: Names = ()) -> list[Checkup]:
         """Walk each device through every step of a job, and stop at the first that fails."""
@@ -306,19 +314,6 @@ class Fleet:
             with contextlib.suppress(InputError):  # It had not begun.
                 raise Interrupted(_stored(run_id)) from None
             raise
-
-    async def _status(self) -> FarmStatus:
-        await self._connection.include(())
-        roster = self._connection.roster()
-        hosts, trackers = await asyncio.gather(
-            asyncio.gather(*(host.call(HostActor.statuses) for host in roster.hosts), return_exceptions=True),
-            asyncio.gather(
-                *(t.call(TrackerActor.report) for t in roster.trackers.values()), return_exceptions=True
-            ),
-        )
-        heard = [status for answer in hosts if isinstance(answer, tuple) for status in answer]
-        reports = zip(roster.trackers, trackers, strict=True)
-        return farm_status(roster, heard, {s: r for s, r in reports if not isinstance(r, BaseException)})
 
 
 def in_service(devices: Sequence[Device], selectors: Names) -> tuple[Device, ...]:

@@ -7,9 +7,8 @@ import contextlib
 import logging
 
 from farm.api.connection import Connection
-from farm.cluster.coordinator_actor import CoordinatorActor
 from farm.cluster.retrying import watched
-from farm.core.errors import FarmError, WorkerLost
+from farm.core.errors import FarmError, FarmStopped, WorkerLost
 from farm.core.job import Plan, Progress
 from farm.jobs.session import user_name
 
@@ -39,19 +38,14 @@ class Follower:
 
     async def _ask(self) -> Progress:
         """A restarted Coordinator has forgotten the run, and is asked again."""
-        coordinator = self._connection.coordinator
         for _ in range(MAX_ATTEMPTS):
             self._connection.check()
             try:
                 if not self._started:
                     user = f"{user_name()}, run {self._run_id}"
-                    await coordinator.call(
-                        CoordinatorActor.start, self._run_id, self._plan, user, self._reopen
-                    )
+                    await self._connection.start_run(self._run_id, self._plan, user, self._reopen)
                     self._started, self._seen = True, 0
-                progress: Progress | None = await coordinator.call(
-                    CoordinatorActor.progress, self._run_id, self._seen
-                )
+                progress = await self._connection.progress(self._run_id, self._seen)
             except WorkerLost:
                 await asyncio.sleep(0.5)
                 continue
@@ -62,7 +56,5 @@ class Follower:
         raise FarmError(f"the Coordinator keeps failing; `farm resume {self._run_id}` continues the run")
 
     async def cancel(self) -> None:
-        with contextlib.suppress(WorkerLost, TimeoutError):
-            await asyncio.wait_for(
-                self._connection.coordinator.call(CoordinatorActor.cancel, self._run_id), 3
-            )
+        with contextlib.suppress(WorkerLost, FarmStopped, TimeoutError):
+            await asyncio.wait_for(self._connection.cancel_run(self._run_id), 3)

@@ -9,9 +9,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
 from farm.api.connection import Connection
-from farm.cluster.host_actor import HostActor
 from farm.cluster.retrying import watched
-from farm.cluster.tracker_actor import TrackerActor
 from farm.core.channel import WAIT_SECONDS
 from farm.core.device import Device
 from farm.core.errors import (
@@ -87,10 +85,7 @@ async def on_each(
 
 
 async def end_leases(connection: Connection, devices: Sequence[Device]) -> dict[str, str]:
-    posts = connection.roster().posts
-    holders = await asyncio.gather(
-        *(posts[d.name].host.call(HostActor.end_lease, d.name, user_name()) for d in devices)
-    )
+    holders = await asyncio.gather(*(connection.end_lease(d.name, user_name()) for d in devices))
     return {
         device.name: holder for device, holder in zip(devices, holders, strict=True) if holder is not None
     }
@@ -106,8 +101,7 @@ async def _leased(
     async with contextlib.AsyncExitStack() as held:
 
         async def take() -> ForeignChannel:
-            host = connection.roster().posts[device.name].host
-            grant = await host.call(HostActor.lease_if_drained, device.name, user)
+            grant = await connection.lease_if_drained(device.name, user)
             channel = ForeignChannel(
                 grant or await _from_tracker(connection, device.name, device, options.priority, user)
             )
@@ -137,10 +131,9 @@ async def _leased(
 
 
 async def _from_tracker(connection: Connection, key: str, device: Device, priority: int, user: str) -> Grant:
-    roster = connection.roster()
     try:
-        address = dialable(await roster.trackers[device.site or ""].call(TrackerActor.address))
-        return await client.request(address, f"{roster.token}/{key}" if roster.token else key, user, priority)
+        address, token = await connection.tracker(device.site or "")
+        return await client.request(dialable(address), f"{token}/{key}" if token else key, user, priority)
     except client.Refused as refusal:
         raise FarmError(str(refusal)) from None
     except (WorkerLost, *wire.BROKEN) as error:

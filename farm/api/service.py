@@ -15,8 +15,11 @@ from pathlib import Path
 
 from farm import config
 from farm.api import discovery
-from farm.api.connection import OwnFarm
+from farm.api.connection import Connection
 from farm.api.fleet import Fleet
+from farm.api.joined_farm import ServedDevices
+from farm.api.own_farm import OwnFarm
+from farm.api.socket_calls import answer_calls
 from farm.cluster.supervisor import Settings
 from farm.core.device import Device, Inventory
 from farm.core.errors import FarmError, InputError, Status, suggestion
@@ -25,6 +28,7 @@ from farm.core.loop import Loop
 from farm.core.network import is_loopback
 from farm.core.status import DeviceState, DeviceStatus, FarmStatus
 from farm.engines.versions import software
+from farm.jobs.workers import Workers
 from farm.leasing.client import Address
 
 SHORTEST_TOKEN = 8
@@ -104,6 +108,7 @@ class Standing:
             self._fleet = Fleet(service.inventory, self._farm, self._loop, contextlib.ExitStack())
             self._loop.wait(self._start())
             stack.callback(self._stopping.set)
+            stack.enter_context(self._open_to_commands())
             path, cluster = service.inventory.path, self._farm.cluster
             inventory = str(path.resolve()) if path else None
             name = self._farm.supervisor.name
@@ -117,6 +122,26 @@ class Standing:
             if service.keep_seconds:
                 threading.Thread(target=self._prune, args=[service.keep_seconds], daemon=True).start()
             yield http
+
+    @contextlib.contextmanager
+    def _open_to_commands(self) -> Iterator[None]:
+        """Those that have joined are answered until the loop ends, so they learn how their runs ended."""
+
+        async def close() -> None:
+            server.close()
+
+        path, farm = discovery.socket_path(), self._farm
+        try:
+            server = self._loop.wait(
+                answer_calls(path, {Connection: farm, ServedDevices: farm, Workers: farm.workers})
+            )
+        except OSError as error:
+            raise FarmError(f"cannot listen on {path}: {error.strerror}; set FARM_HOME") from None
+        try:
+            yield
+        finally:
+            path.unlink(missing_ok=True)
+            self._loop.wait(close())
 
     async def _start(self) -> None:
         await self._farm.replace(_enabled(self._service.inventory))

@@ -70,7 +70,7 @@ class ActorCalls:
         return frozenset(+self._using.copy())
 
     def device(self, name: str) -> Device:
-        return self._post(name).device
+        return self.post(name).device
 
     @contextlib.contextmanager
     def using(self, name: str) -> Iterator[None]:
@@ -114,7 +114,7 @@ class ActorCalls:
     async def measure(self, claim: Claim, task: Task) -> LeaseOutcome:
         silent = silence(self.device(claim.device))
         return await outlasting(
-            lambda: self._lease(self._post(claim.device), claim, task),
+            lambda: self._lease(self.post(claim.device), claim, task),
             lambda error: Unreachable(silent.step, f"{silent.detail} ({error})"),
             self._check,
         )
@@ -139,7 +139,7 @@ class ActorCalls:
         if post := self._roster().posts.get(name):
             post.host.tell(HostActor.release, name, holder)
 
-    def _post(self, name: str) -> Post:
+    def post(self, name: str) -> Post:
         if (post := self._roster().posts.get(name)) is None:
             raise Unreachable("inventory", "the device is no longer in it")
         return post
@@ -147,7 +147,7 @@ class ActorCalls:
     async def _attempt(self, name: str) -> Readiness:
         wake = True
         while True:
-            post = self._post(name)
+            post = self.post(name)
             await _require_site(post.device)
             readiness = await post.host.call(HostActor.reach, name, wake)
             if readiness is None:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import secrets
-import time
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 from farm.cluster.actor import Actor
 from farm.cluster.actor_calls import ActorCalls
@@ -16,8 +15,6 @@ from farm.core.job import Plan, Progress
 from farm.jobs.active_run import ActiveRun
 
 REMEMBER_SECONDS = 60.0
-IN_USE_SECONDS = 5.0
-"""How long a client's word that it is using a device holds."""
 _OWNER = "coordinator-"
 
 
@@ -27,13 +24,6 @@ class CoordinatorActor(Actor[Roster]):
         self._owner = f"{_OWNER}{secrets.token_hex(4)}-"
         self._workers = ActorCalls(lambda: self.config, owner=self._owner)
         self._runs: dict[str, ActiveRun] = {}
-        self._used_by_clients: dict[str, float] = {}
-
-    async def roster(self, in_use: Collection[str]) -> Roster:
-        """`in_use` are the devices that the client is checking, profiling or tuning on."""
-        self._used_by_clients |= dict.fromkeys(in_use, time.monotonic() + IN_USE_SECONDS)
-        await self._configured.wait()
-        return self.config
 
     async def start(self, run_id: str, plan: Plan, user: str, reopen: bool) -> None:
         await self._configured.wait()
@@ -59,8 +49,7 @@ class CoordinatorActor(Actor[Roster]):
             host.tell(HostActor.end_orphans, _OWNER, self._owner)
 
     def _report(self) -> frozenset[str]:
-        now = time.monotonic()
-        return self._workers.in_use | {name for name, until in self._used_by_clients.items() if until > now}
+        return self._workers.in_use
 
     def _forget(self, run_id: str, run: ActiveRun) -> None:
         if self._runs.get(run_id) is run:

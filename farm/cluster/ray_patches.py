@@ -16,6 +16,18 @@ from farm.core.errors import FarmError
 
 _CONSTANTS = "ray._private.ray_constants"
 _NODE = "ray._private.node:Node"
+_SERVICES = "ray._private.services"
+_NO_AGENTS = {
+    # The raylet must have both, and dies with them. It holds their stdin open for as long as it lives.
+    "--dashboard_agent_command": '/bin/sh -c "read -r _"',
+    "--runtime_env_agent_command": '/bin/sh -c "read -r _"',
+    # With a port of 0, the raylet waits for an agent to choose one. Nothing listens on this one.
+    "--metrics-agent-port": "9",
+    "--metrics_export_port": "9",
+    "--runtime_env_agent_port": "9",
+    "--dashboard_agent_listen_port": "9",
+}
+"""The raylet's options, of which the last counts."""
 
 
 @contextlib.contextmanager
@@ -32,8 +44,18 @@ def offline(loopback: bool) -> Iterator[None]:
 
 
 def without_unused_processes() -> contextlib.ExitStack:
-    """Three Python processes that a farm has no use for, and that would double its time to start."""
-    return _without(_NODE, "start_monitor", "start_log_monitor", "start_api_server")
+    """Five Python processes that a farm has no use for, and that would double its time to start."""
+    stack = _without(_NODE, "start_monitor", "start_log_monitor", "start_api_server")
+    with contextlib.suppress(ImportError, AttributeError):
+        start = pkgutil.resolve_name(f"{_SERVICES}:start_ray_process")
+
+        def start_without_agents(command: list[str], *args: object, **kwargs: object) -> object:
+            if any(option.startswith("--dashboard_agent_command=") for option in command):
+                command = [*command, *(f"{option}={value}" for option, value in _NO_AGENTS.items())]
+            return start(command, *args, **kwargs)
+
+        _replace(stack, _SERVICES, "start_ray_process", start_without_agents)
+    return stack
 
 
 def without_error_listener() -> contextlib.ExitStack:

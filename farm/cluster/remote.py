@@ -26,10 +26,6 @@ T = TypeVar("T")
 class Remote(Generic[A]):
     _handle: Any
 
-    @classmethod
-    def named(cls, name: str, namespace: str) -> Remote[A]:
-        return cls(ray.get_actor(name, namespace))
-
     async def call(
         self, method: Callable[Concatenate[A, P], Awaitable[T]], *args: P.args, **kwargs: P.kwargs
     ) -> T:

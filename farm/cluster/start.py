@@ -44,6 +44,7 @@ _PRIVATE = {
     "RAY_worker_niceness": "0",
     # A model that fills the memory must end its own job, not an actor.
     "RAY_memory_monitor_refresh_ms": "0",
+    "RAY_enable_pipe_based_agent_to_parent_health_check": "1",  # ray_patches.py relies on it.
     "RAY_worker_maximum_startup_concurrency": "8",
     # Bookkeeping that nobody reads, and that keeps an idle farm busy.
     "RAY_enable_metrics_collection": "0",
@@ -87,13 +88,6 @@ def connected(wanted: Cluster | None = None) -> Iterator[Cluster]:
 def has_site(site: str) -> bool:
     """Whether a node of that site is alive. Ray takes about 15 s to notice that one has died."""
     return f"site:{site}" in ray.cluster_resources()
-
-
-def can_join(address: str) -> bool:
-    """False once this process is connected to another Ray."""
-    if _Shared.users:
-        return _Shared.cluster.address == address
-    return not ray.is_initialized()
 
 
 def node_environment(folder: Path) -> dict[str, str]:

@@ -13,7 +13,7 @@ import math
 import os
 import secrets
 from collections import Counter
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
@@ -80,7 +80,9 @@ class Member(Generic[A]):
 
 
 class Supervisor:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, in_use: Callable[[], Set[str]] = frozenset) -> None:
+        """`in_use` gives the devices that are in use outside the Coordinator's runs."""
+        self._in_use = in_use
         self.name = f"coordinator-{secrets.token_hex(8)}"
         self.members: list[Member[Any]] = []
         self._settings = settings
@@ -125,6 +127,9 @@ class Supervisor:
         """Returns once the actors of the controller's own node know of them."""
         self._wanted = {device.name: device for device in devices}
         self._reconcile()
+        await self.settled()
+
+    async def settled(self) -> None:
         versions = {member: member.wanted[0] for member in (self.coordinator, self._trackers[""])}
         try:
             async with asyncio.timeout(START_SECONDS):
@@ -150,11 +155,12 @@ class Supervisor:
     def _reconcile(self) -> None:
         """A device that a run is using keeps its connection settings until that run is done with it."""
         devices = dict(self._wanted)
-        for name in self.coordinator.report or ():
+        used = {*(self.coordinator.report or ()), *self._in_use()}
+        for name in used:
             old = self._posts[name].device if name in self._posts else None
             if old and not (name in devices and old.connects_like(devices[name])):
                 devices[name] = old
-        drained, added = control_files.drain_reasons(), self._add_runners(devices)
+        drained, added = control_files.drain_reasons(), self._add_runners(devices, used)
         placed = {name: post.device for name, post in self._posts.items()}
         if not added and drained == self._drained and devices == placed:
             return
@@ -176,9 +182,9 @@ class Supervisor:
                 member.wanted = (version + 1, now)
                 member.nudged.set()
 
-    def _add_runners(self, devices: Mapping[str, Device]) -> bool:
+    def _add_runners(self, devices: Mapping[str, Device], in_use: Set[str]) -> bool:
         """`farm serve` has one for each site until more are needed. Any other farm uses all its devices."""
-        used = (self.coordinator.report or ()) if self._settings.standing else devices
+        used = in_use if self._settings.standing else devices
         counts, before = (
             Counter(devices[name].site or "" for name in used if name in devices),
             len(self._runners),

@@ -20,10 +20,15 @@ from farm.workloads import snapshots
 
 
 async def read_inputs(
-    workers: Workers, suite: Suite, devices: Sequence[Device], options: RunOptions, run_id: str | None = None
+    workers: Workers,
+    suite: Suite,
+    devices: Sequence[Device],
+    options: RunOptions,
+    run_id: str | None = None,
+    warm: bool = False,
 ) -> Suite:
-    """Each workload with its snapshot."""
-    await _check(workers, suite.workloads, devices)
+    """Each workload with its snapshot. `warm` says that the farm's compiler has already started."""
+    await _check(workers, suite.workloads, devices, warm)
     return replace(suite, workloads=tuple(await read_sources(workers, suite.workloads, options, run_id)))
 
 
@@ -76,11 +81,14 @@ def _sources(workload: Workload) -> object:
     return workload.snapshot and (workload.snapshot.files, workload.snapshot.evaluation_digest)
 
 
-async def _check(workers: Workers, workloads: Sequence[Workload], devices: Sequence[Device]) -> None:
+async def _check(
+    workers: Workers, workloads: Sequence[Workload], devices: Sequence[Device], warm: bool
+) -> None:
     """What only TVM, onnx or the device can tell, before any job runs."""
 
     async def check_workload(workload: Workload) -> None:
-        if isinstance(workload.definition, Matmul | Conv2d | Network):  # A cached run needs no compiler.
+        # A cached run of these needs no compiler, so none is started for them.
+        if not warm and isinstance(workload.definition, Matmul | Conv2d | Network):
             await asyncio.to_thread(_check_built_in, workload)
             return
         # A file that crashes its checker will crash its own build too, and nobody else's.

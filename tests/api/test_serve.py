@@ -100,6 +100,27 @@ def test_a_joined_run_builds_in_its_own_environment_and_is_gated(served, tmp_pat
     assert (new["verified"], kept["verified"], kept["commit"]) == (True, True, "old")
 
 
+EDIT_AND_RUN = """
+import pathlib, sys, farm
+lab = pathlib.Path(sys.argv[1])
+before = lab.read_text()
+try:
+    lab.write_text(before.replace("local: true", "local: true\\n    threads: 1"))
+    with farm.connect(lab) as fleet:
+        options = farm.RunOptions(sampling=farm.Sampling(min_processes=1, max_processes=1))
+        (result,) = fleet.run(sys.argv[2], "here", options=options).results
+finally:
+    lab.write_text(before)
+print(fleet.joined, result.status, result.threads, {"ray", "tvm", "onnx"} & sys.modules.keys())
+"""
+
+
+def test_a_run_straight_after_an_edit_follows_it_and_imports_nothing_slow(served, tmp_path):
+    suite = write(tmp_path / "suite.yaml", workloads={"mm": SMALL_MATMUL})
+    command = [sys.executable, "-c", EDIT_AND_RUN, served.inventory, suite]
+    assert subprocess.check_output(command, env=served.env, text=True) == "True ok 1 set()\n"
+
+
 def test_a_second_serve_is_refused(served):
     assert "another `farm serve`" in cli("serve", env=served.env, status=2).stderr
 
