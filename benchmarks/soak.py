@@ -66,6 +66,7 @@ def one_run(served, suite, killers, kills):
 
 def main():
     random.seed(0)
+    errors = collections.Counter()
     kills, statuses, leases, faults = collections.Counter(), collections.Counter(), 0, 0
     with tempfile.TemporaryDirectory() as scratch, Sshd(Path(scratch, "sshd")) as sshd:
         devices = {f"d{n}": sshd.entry(exclusive=False, threads=1) for n in range(DEVICES)}
@@ -83,11 +84,13 @@ def main():
                 results = one_run(served, suite, killers, kills)
                 faults += [(result["device"], result["workload"]) for result in results] != expected
                 statuses.update(result["status"] for result in results)
+                errors.update(f"{r['status']}: {r['error']}" for r in results if r["status"] != "ok")
                 leases += sum(len(result["processes"]) for result in results)
                 print("| {} | {} | {} | {} |".format(leases, *usage(served, sshd)), flush=True)
             families = text_string_to_metric_families(served.get("/metrics").decode())
             stored = sum(s.value for family in families if family.name == "farm_jobs" for s in family.samples)
     print(f"\nKilled: {dict(kills)}\nResults: {dict(statuses)}")
+    print(*(f"{count} × {error}" for error, count in errors.most_common()), sep="\n")
     print(f"Runs with a lost or doubled result: {faults}. Stored: {stored:.0f} of {statuses.total()}.")
     raise SystemExit(bool(faults) or stored != statuses.total())
 
