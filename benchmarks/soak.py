@@ -90,7 +90,7 @@ def main():
             families = text_string_to_metric_families(served.get("/metrics").decode())
             stored = sum(s.value for family in families if family.name == "farm_jobs" for s in family.samples)
     print(f"\nKilled: {dict(kills)}\nResults: {dict(statuses)}")
-    print(*(f"{count} × {error}" for error, count in errors.most_common()), sep="\n")
+    print(*(f"{count} times {error}" for error, count in errors.most_common()), sep="\n")
     print(f"Runs with a lost or doubled result: {faults}. Stored: {stored:.0f} of {statuses.total()}.")
     raise SystemExit(bool(faults) or stored != statuses.total())
 

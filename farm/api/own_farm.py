@@ -30,6 +30,7 @@ class OwnFarm:
             return Supervisor(settings, lambda: self.workers.in_use)
 
         self.cluster = stack.enter_context(start.connected(start.Cluster(address) if address else None))
+        stack.callback(loop.cancel_all)  # Nothing may call Ray while it shuts down.
         self.workers: ActorCalls = ActorCalls(lambda: self.supervisor.roster(), self.check)
         self.supervisor: Supervisor = loop.wait(supervise())
         stack.callback(lambda: loop.wait(self.supervisor.stop()))

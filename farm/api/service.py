@@ -125,7 +125,7 @@ class Standing:
 
     @contextlib.contextmanager
     def _open_to_commands(self) -> Iterator[None]:
-        """Those that have joined are answered until the loop ends, so they learn how their runs ended."""
+        """Those that have joined are answered until the actors stop, so they learn how their runs ended."""
 
         async def close() -> None:
             server.close()

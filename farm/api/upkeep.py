@@ -15,6 +15,7 @@ from farm.core.job import RunOptions
 from farm.devices.files import pruning_script
 from farm.engines import kept
 from farm.jobs import control_files
+from farm.jobs.baselines import baselines_in_use
 from farm.results import Store
 from farm.results.logs import JobLog, read
 
@@ -45,7 +46,7 @@ def logs(run: str = "latest") -> list[JobLog]:
 
 
 def prune(older_than: float, dry_run: bool = False) -> Pruned:
-    """On the controller. A run stays while it is running, or is what its label stands for."""
+    """On the controller. A run stays while it runs or is timed against, or its label stands for it."""
     before = time.time() - older_than
     places = {
         "results": [*folders.home().glob("results.db*")],
@@ -56,7 +57,8 @@ def prune(older_than: float, dry_run: bool = False) -> Pruned:
     }
     sizes = {kind: _size(paths) for kind, paths in places.items()}
     with Store() as store:
-        old = [run_id for run_id in store.unnamed_runs(before) if not control_files.is_running(run_id)]
+        in_use = {*control_files.running_runs(), *baselines_in_use()}
+        old = [run_id for run_id in store.unnamed_runs(before) if run_id not in in_use]
         staying = {run.id for run in store.runs(2**62)} - set(old)
         old_logs = [
             f
@@ -69,9 +71,9 @@ def prune(older_than: float, dry_run: bool = False) -> Pruned:
             "logs": _size(old_logs),
         }
         if not dry_run:
-            store.remove(old, before)
             for folder in old_logs:
                 shutil.rmtree(folder)
+            store.remove(old, before)  # Last, since on a full disk it needs the room that the others left.
     return Pruned(
         tuple(old), {kind: Space(size, min(freed.get(kind, 0), size)) for kind, size in sizes.items()}
     )

@@ -130,7 +130,7 @@ def add(
     ] = None,
 ) -> None:
     """Probe a host, and append it to the inventory."""
-    path = config.inventory_file(inventory) or Path("inventory.yaml")
+    path = _file_to_edit(inventory) or Path("inventory.yaml")
     entry: dict[str, Any] = ({"ssh": login} if login else {}) | ({"local": True} if local else {})
     if (identity_file or known_hosts) and not login:
         raise InputError("--identity-file and --known-hosts go with a login")
@@ -159,6 +159,7 @@ def add(
             advice = found.error.replace("set allow_cpu_opencl: true", "pass --allow-cpu-opencl")
             raise FarmError(f"{name} is not added. {advice}")
         _print_probe(found)
+    farm.undrain(name)  # An earlier device may have had this name.
     config.append_device(path, name, entry)
     print_line(f"Added {name} to {path}.")
 
@@ -167,10 +168,9 @@ def remove(
     names: Annotated[list[str], typer.Argument(metavar="NAME...")], inventory: options.InventoryFile = None
 ) -> None:
     """Take devices out of the inventory. Their results stay."""
-    if (path := config.inventory_file(inventory)) is None:
+    if (path := _file_to_edit(inventory)) is None:
         raise InputError("there is no inventory here; name one with -i")
     config.remove_devices(path, names)
-    farm.undrain(names)
     print_line(f"Removed {', '.join(names)} from {path}.")
 
 
@@ -192,6 +192,12 @@ def undrain(selectors: Selectors, inventory: options.InventoryFile = None) -> No
     print_line(f"Undrained {', '.join(names)}.")
 
 
+def _file_to_edit(named: Path | None) -> Path | None:
+    """The one that the other commands read."""
+    served = farm.find_served(wait=False)
+    return config.inventory_file(named) or (Path(served.inventory) if served and served.inventory else None)
+
+
 def _set(entry: dict[str, Any], text: str) -> None:
     key, equals, value = text.partition("=")
     outer, _, inner = key.partition(".")
@@ -201,8 +207,10 @@ def _set(entry: dict[str, Any], text: str) -> None:
         parsed = config.parse_ssh(login)
         entry["ssh"] = {key: value for key in ("host", "port", "user") if (value := getattr(parsed, key))}
         _set(entry, text)
+    elif inner and not isinstance(entry.setdefault(outer, {}), dict):
+        raise InputError(f'"{outer}" is given both whole and in parts; set each part, as in {text}')
     elif inner:
-        entry.setdefault(outer, {})[inner] = value
+        entry[outer][inner] = value
     else:
         entry[outer] = {"true": True, "false": False}.get(value, int(value) if value.isdecimal() else value)
 

@@ -25,7 +25,7 @@ InventoryFile = Annotated[
     typer.Option(
         "--inventory",
         "-i",
-        help="Else FARM_INVENTORY, else ./inventory.yaml, else this machine alone.",
+        help="Else FARM_INVENTORY, ./inventory.yaml, that of `farm serve`, or this machine alone.",
         show_default=False,
     ),
 ]

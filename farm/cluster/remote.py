@@ -11,7 +11,7 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 
 from farm.cluster.actor import Actor
-from farm.core.errors import WorkerLost
+from farm.core.errors import FarmStopped, WorkerLost
 
 ASK_EVERY_SECONDS = 3.0
 SILENCE_SECONDS = 25.0
@@ -52,9 +52,7 @@ class Remote(Generic[A]):
     ) -> T:
         """As `call`, but it waits however long the actor is silent."""
         # Ray goes on to fill in the future that it made, and complains if that was cancelled.
-        future: asyncio.Future[T] = asyncio.wrap_future(
-            getattr(self._handle, method.__name__).remote(*args, **kwargs).future()
-        )
+        future: asyncio.Future[T] = asyncio.wrap_future(self._send(method.__name__, *args, **kwargs).future())
         future.add_done_callback(_retrieve)
         try:
             return await asyncio.shield(future)
@@ -67,10 +65,21 @@ class Remote(Generic[A]):
         self, method: Callable[Concatenate[A, P], Awaitable[object]], *args: P.args, **kwargs: P.kwargs
     ) -> None:
         """Without waiting for the answer."""
-        getattr(self._handle, method.__name__).remote(*args, **kwargs)
+        self._send(method.__name__, *args, **kwargs)
 
     def kill(self, restart: bool) -> None:
+        require_ray()
         ray.kill(self._handle, no_restart=not restart)
+
+    def _send(self, method: str, /, *args: object, **kwargs: object) -> Any:
+        require_ray()
+        return getattr(self._handle, method).remote(*args, **kwargs)
+
+
+def require_ray() -> None:
+    """A call after Ray has been shut down would start another, with none of the settings of start.py."""
+    if not ray.is_initialized():
+        raise FarmStopped("the farm has stopped; `farm resume` continues a run")
 
 
 def _retrieve(done: asyncio.Future[Any]) -> None:

@@ -22,6 +22,7 @@ import ray
 
 from farm.cluster import ray_patches
 from farm.cluster.actor import USER_HOME
+from farm.cluster.remote import require_ray
 from farm.cluster.watchdog import ended_with_us
 from farm.core import locks
 from farm.core.errors import FarmError, InputError
@@ -87,6 +88,7 @@ def connected(wanted: Cluster | None = None) -> Iterator[Cluster]:
 
 def has_site(site: str) -> bool:
     """Whether a node of that site is alive. Ray takes about 15 s to notice that one has died."""
+    require_ray()
     return f"site:{site}" in ray.cluster_resources()
 
 

@@ -39,8 +39,11 @@ class Loop:
         finally:
             future.cancel()
 
-    def close(self) -> None:
+    def cancel_all(self) -> None:
         self.wait(_cancel_others())
+
+    def close(self) -> None:
+        self.cancel_all()
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import os
 import posixpath
 import secrets
 import shlex
@@ -21,6 +22,8 @@ from farm.devices.install import exports
 from farm.devices.shell import ANSWER_SECONDS, Script, Transport, quote_path
 
 Listener = Callable[[bytes], object]
+
+_GREW = "file changed as we read it"
 
 # A hang-up ends the command and all that it started, so that nothing outlasts the lease.
 _WATCHED = """
@@ -49,23 +52,26 @@ async def run(transport: Transport, device: Device, command: str, out: Listener,
             )
             out(output[:start])
             held = output[start:] + found + status
-            if status.endswith(b"\n"):
+            number, ended, _ = status.partition(b"\n")  # What it left running may print on.
+            if ended:
                 await script.end()
-                return int(status)
+                return int(number)
     raise Unreachable("link", "the link to the device was lost")
 
 
 async def put(transport: Transport, source: Path, destination: str) -> None:
     """As `cp -r`: into a folder that exists, or else under that name."""
+    name = Path(os.path.abspath(source)).name  # noqa: PTH100 (`resolve` would name a link's target)
     text = f"""
         to={quote_path(destination)}
         case $to in */) mkdir -p "$to" || exit;; esac
-        [ ! -d "$to" ] || to=$to/{shlex.quote(source.resolve().name)}
+        [ ! -d "$to" ] || to=$to/{shlex.quote(name)}
         draft=$(mktemp -d "$(dirname "$to")/.farm-XXXXXX") || exit
         trap 'rm -rf "$draft"' EXIT
         tar -C "$draft" -xpof - || exit
-        if [ -d "$to" ] && [ -d "$draft/it" ]; then cp -Rp "$draft/it/." "$to"
-        else mv -f "$draft/it" "$to"
+        if [ ! -d "$to" ]; then mv -f "$draft/it" "$to"
+        elif [ -d "$draft/it" ]; then cp -Rp "$draft/it/." "$to"
+        else echo "$to is a folder, which a file cannot replace" >&2; exit 1
         fi"""
     with tempfile.TemporaryFile() as packed, contextlib.closing(Console(transport)) as console:
         with tarfile.open(fileobj=packed, mode="w") as archive:
@@ -80,14 +86,25 @@ async def put(transport: Transport, source: Path, destination: str) -> None:
 async def get(transport: Transport, device: Device, source: str, destination: Path) -> None:
     """As `put`, the other way."""
     folder, name = posixpath.split(source.rstrip("/"))
-    command, complaints = f"tar -C {quote_path(folder or '.')} -chf - {shlex.quote(f'./{name}')}", bytearray()
+    if name in ("", "..") or (folder, name) == ("", "~"):  # It has no name to land under.
+        folder, name = source, "."
+    elif source.startswith("/"):
+        folder = folder or "/"
+    command = f"LC_ALL=C tar -C {quote_path(folder or '.')} -chf - {shlex.quote(f'./{name}')}"
+    said = bytearray()
     with tempfile.TemporaryFile() as packed:
-        if await run(transport, device, command, packed.write, complaints.extend):
-            raise FarmError(" ".join(complaints.decode(errors="replace").split()))
+        status = await run(transport, device, command, packed.write, said.extend)
+        # A log that grows meanwhile is copied as far as it had come.
+        lines = [line for line in said.decode(errors="replace").splitlines() if _GREW not in line]
+        complaint = " ".join(lines) if said else f"tar ended with the status {status}"
         packed.seek(0)
-        await asyncio.to_thread(
-            _unpack, packed, name, destination / name if destination.is_dir() else destination
-        )
+        if not any(packed.read(tarfile.BLOCKSIZE)):
+            raise FarmError(complaint)
+        packed.seek(0)
+        target = destination / name if destination.is_dir() else destination
+        await asyncio.to_thread(_unpack, packed, name, target.resolve())
+    if status and complaint:
+        raise FarmError(f"copied only in part: {complaint}")
 
 
 def _unpack(packed: IO[bytes], name: str, target: Path) -> None:

@@ -73,7 +73,7 @@ def _list(bundle: Bundle, cache: str, user: str, rehash: bool) -> str:
         [ -d "$cache/{_IN_USE}" ] || mkdir -p "$cache/{_IN_USE}" || exit
         # On a full disk this fails, and making room must still be tried.
         echo {bundle.digest} >"$cache/{_IN_USE}/{user}"
-        [ -d "$folder" ] || mkdir -p "$folder" && cd "$folder" && {"touch ." if rehash else "true"} || exit
+        [ -d "$folder" ] || mkdir -p "$folder" && cd "$folder" && touch . || exit
         set --
         for file in {names}; do [ ! -f "$file" ] || set -- "$@" "$file"; done
         [ $# = 0 ] || {"sha256sum" if rehash else "wc -c"} "$@\""""

@@ -135,7 +135,7 @@ def linked(kept: Kept, job: Job, scratch: Path) -> Kept:
     return replace(kept, artifact=replace(kept.artifact, folder=folder).within(job.workload.tolerance))
 
 
-def prune(limit: float, current: str) -> None:
+def prune(limit: float, current: str, spared: Collection[str]) -> None:
     """Runs that a newer one of their label has replaced go first, and then the least recently used."""
     with locks.locked(folders.kept()):
         runs = {folder: _contents(folder) for folder in _run_folder(current).parent.iterdir()}
@@ -143,7 +143,8 @@ def prune(limit: float, current: str) -> None:
         staying: dict[str, int] = {}
         by_worth = sorted(runs, key=lambda f: (f.name == current, f in newest.values(), f.stat().st_mtime))
         for place, folder in enumerate(reversed(by_worth)):
-            if place and (place >= MOST_RUNS or sum((staying | runs[folder].sizes).values()) > limit):
+            fits = place < MOST_RUNS and sum((staying | runs[folder].sizes).values()) <= limit
+            if place and not fits and folder.name not in spared:
                 shutil.rmtree(folder)
             else:
                 staying |= runs[folder].sizes

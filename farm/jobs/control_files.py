@@ -70,6 +70,10 @@ def is_running(run_id: str) -> bool:
     return locks.is_locked(_run_file(run_id, "lock"))
 
 
+def running_runs() -> list[str]:
+    return [path.stem for path in (folders.home() / "running").glob("*.lock") if locks.is_locked(path)]
+
+
 def cancel_wanted(run_id: str) -> bool:
     return _run_file(run_id, "cancel").exists()
 

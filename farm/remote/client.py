@@ -10,6 +10,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -88,12 +89,14 @@ def _converse(link: Link, arguments: Sequence[str]) -> int:
         "FARM_COMMIT": current_commit() or "",
         "FARM_USER": os.environ.get("FARM_USER") or getpass.getuser(),
     }
+    around_outputs = [each for path in named.outputs for each in (path.parent, path)]
     link.send(
         "command",
         arguments=named.arguments,
         folder=str(Path.cwd()),
-        files=[[str(file), digest, os.access(file, os.X_OK)] for file, digest in hashes.items()],
-        folders=[str(each) for path in named.outputs for each in (path.parent, path) if each.is_dir()],
+        files=[[str(file), digest, file.stat().st_mode] for file, digest in hashes.items()],
+        links=[[str(path), str(path.readlink())] for path in named.links],
+        folders=[str(path) for path in (*named.folders, *around_outputs) if path.is_dir()],
         full=[str(path) for path in named.outputs if path.is_dir() and any(path.iterdir())],
         outputs=list(map(str, named.outputs)),
         variables=variables,
@@ -110,7 +113,7 @@ def _converse(link: Link, arguments: Sequence[str]) -> int:
         signal.signal(number, lambda number, _: link.send("signal", number=number))
     while (received := link.receive())[0]["kind"] != "exit":
         frame, data = received
-        if frame["kind"] == "file":
+        if frame["kind"] in ("file", "folder"):
             _receive(link, frame, named.outputs)
         else:
             stream = (sys.stdout if frame["stream"] == 1 else sys.stderr).buffer
@@ -124,8 +127,14 @@ def _receive(link: Link, frame: dict[str, Any], outputs: Sequence[Path]) -> None
     file = Path(os.path.normpath(frame["path"]))
     if not any(map(file.is_relative_to, outputs)):
         raise _Failed(f"it sent {file}, which the command does not name as an output")
+    if frame["kind"] == "folder":
+        file.mkdir(parents=True, exist_ok=True)
+        return
     file.parent.mkdir(parents=True, exist_ok=True)
-    with file.open("wb") as target:
-        link.receive_file(target)
+    with tempfile.TemporaryFile() as arrived:  # A lost connection leaves the earlier file as it was.
+        link.receive_file(arrived)
+        arrived.seek(0)
+        with file.open("wb") as target:
+            shutil.copyfileobj(arrived, target)
     if frame["executable"]:
         file.chmod(file.stat().st_mode | 0o111)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -17,6 +16,7 @@ CONTROLLERS_OPTIONS = ("-i", "--inventory", "--identity-file", "--known-hosts")
 _READING_COMMANDS = ("run", "profile", "explain", "tune", "export", "serve", "probe", "copy")
 _SUITES = (".yaml", ".yml", ".json")
 _CARRIED = (*_SUITES, ".onnx", ".pt2", ".tflite", ".npz", ".py", ".so")
+_OPTION_ALONE = re.compile(r"-\w|--[\w-]+")
 _WORDS = re.compile(r""""([^"\n]+)"|'([^'\n]+)'|([^\s"',\[\]{}]+)""")
 
 
@@ -28,6 +28,9 @@ class Named:
     """Each in pieces, between which that root belongs."""
     inputs: dict[Path, None] = field(default_factory=dict)
     outputs: list[Path] = field(default_factory=list)
+    folders: list[Path] = field(default_factory=list)
+    links: list[Path] = field(default_factory=list)
+    """Like `folders`, those within a folder that is taken along whole."""
 
 
 def named_in(arguments: Sequence[str]) -> Named:
@@ -54,11 +57,13 @@ def named_in(arguments: Sequence[str]) -> Named:
 
 
 def _is_destination(arguments: Sequence[str], place: int) -> bool:
-    """Of `copy`, whose source is on the devices."""
-    return any(
-        ":" in each.partition("/")[0] and "--" not in (each[:2], before[:2])
-        for before, each in itertools.pairwise(arguments[:place])
-    )
+    """Of `copy`, each of whose options takes a value."""
+    paths = [
+        each
+        for each in range(1, len(arguments))
+        if not arguments[each].startswith("-") and not _OPTION_ALONE.fullmatch(arguments[each - 1])
+    ]
+    return paths[1:] == [place]
 
 
 def _take(found: Named, command: str, option: str, value: str, is_last: bool) -> bool:
@@ -70,7 +75,13 @@ def _take(found: Named, command: str, option: str, value: str, is_last: bool) ->
     if option in _OUTPUT_OPTIONS or (is_copied and is_last):
         found.outputs.append(path)
     elif is_copied or option == "--from":
-        found.inputs |= dict.fromkeys(file for file in (path, *path.rglob("*")) if file.is_file())
+        for each in (path, *path.rglob("*")):
+            if is_copied and each != path and each.is_symlink():
+                found.links.append(each)
+            elif each.is_dir():
+                found.folders.append(each)
+            elif each.is_file():
+                found.inputs[each] = None
     elif command in _READING_COMMANDS and (file := _file_in(value, Path.cwd())):
         found.inputs |= dict.fromkeys(_with_its_own(file))
     else:

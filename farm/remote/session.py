@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import os
 import pty
+import select
 import shutil
 import signal
+import stat
 import subprocess
 import sys
 import tempfile
@@ -22,7 +24,7 @@ from farm.core.bundle import is_whole, store_copy
 from farm.remote.frames import GREETING, Link
 from farm.remote.named_files import CONTROLLERS_OPTIONS
 
-_LAST_OUTPUT_SECONDS = 30.0
+_QUIET_SECONDS = 0.5
 _NOT_EMPTY = ".farm-not-empty"
 """Stands for what the asker's folder holds, for a command that wants an empty one."""
 
@@ -42,7 +44,9 @@ def serve() -> int:
         status = _run(link, asked, root)
         for output in (Path(root + path) for path in asked["outputs"]):
             for file in (output, *sorted(output.rglob("*"))):
-                if file.is_file() and file.name != _NOT_EMPTY:
+                if file.is_dir():
+                    link.send("folder", path=str(file).removeprefix(root))
+                elif file.is_file() and file.name != _NOT_EMPTY:
                     link.send("file", path=str(file).removeprefix(root), executable=os.access(file, os.X_OK))
                     link.send_file(file)
         link.send("exit", status=status)
@@ -65,13 +69,15 @@ def _lay_out(link: Link, asked: dict[str, Any], root: str) -> None:
         Path(root + folder).mkdir(parents=True, exist_ok=True)
     for folder in asked["full"]:
         Path(root + folder, _NOT_EMPTY).touch()
-    for path, digest, executable in asked["files"]:
+    for path, digest, mode in asked["files"]:
         (file := Path(root + path)).parent.mkdir(parents=True, exist_ok=True)
         os.utime(store / digest)
-        if executable:
-            shutil.copyfile(store / digest, file).chmod(0o755)
+        if asked["arguments"][0] == ["copy"]:  # It passes on modes and hard links.
+            shutil.copyfile(store / digest, file).chmod(stat.S_IMODE(mode))
         else:
             file.hardlink_to(store / digest)
+    for path, target in asked["links"]:
+        Path(root + path).symlink_to(target)
 
 
 def _run(link: Link, asked: dict[str, Any], root: str) -> int:
@@ -88,7 +94,7 @@ def _run(link: Link, asked: dict[str, Any], root: str) -> int:
 
     def relay(stream: int, source: int) -> None:
         with contextlib.suppress(OSError):  # A terminal ends with an error.
-            while data := os.read(source, 1 << 16):
+            while data := _next_output(source, command):
                 with contextlib.suppress(BrokenPipeError):
                     link.send("output", data.replace(root.encode(), b""), stream=stream)
 
@@ -107,8 +113,18 @@ def _run(link: Link, asked: dict[str, Any], root: str) -> int:
         os.close(theirs)
     status = command.wait()
     for thread in relays:
-        thread.join(_LAST_OUTPUT_SECONDS)
+        thread.join()
     return status if status >= 0 else 128 - status
+
+
+def _next_output(source: int, command: subprocess.Popen[bytes]) -> bytes:
+    """Something that the command started may outlive it, and hold the stream open."""
+    while True:
+        ended = command.returncode is not None
+        if select.select([source], [], [], _QUIET_SECONDS)[0]:
+            return os.read(source, 1 << 16)
+        if ended:
+            return b""
 
 
 def _stream(is_terminal: bool, size: list[int]) -> tuple[int, int]:

@@ -11,7 +11,7 @@ import sqlite3
 import threading
 import time
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -230,9 +230,12 @@ class Store:
                     (r.workload, r.device, r.schedule, r.parameters)
                     = (series.workload, series.device, series.schedule, series.parameters))"""
             )
-        if run_ids:
-            with self._lock, self._explained():
-                self._db.executescript("VACUUM; PRAGMA wal_checkpoint(TRUNCATE)")
+        # Shrinking takes room for a second copy. Without it, later results reuse the freed pages.
+        with self._lock, suppress(sqlite3.OperationalError):
+            if run_ids or self._db.execute("PRAGMA freelist_count").fetchone()[0]:
+                self._db.execute("VACUUM")
+        with self._lock, self._explained():
+            self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
 
     def add_profile(self, profile: StoredProfile) -> None:
         with self._transaction(write=True) as db:

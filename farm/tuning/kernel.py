@@ -24,6 +24,7 @@ from farm.core.stages import sentence
 from farm.jobs.session import Deployment
 from farm.measure.tasks import TimingTask
 from farm.tuning import confirm, trials, worker
+from farm.tuning.kernel_source import KernelSource
 from farm.tuning.limits import Pace
 from farm.tuning.outcome import KernelTuning, RecordComparison
 from farm.tuning.pool import NoDevicesLeft, Pool
@@ -48,7 +49,7 @@ class Baseline:
 
 
 class TunedKernel:
-    def __init__(self, pool: Pool, source: worker.KernelSource, search: Search, scratch: Path) -> None:
+    def __init__(self, pool: Pool, source: KernelSource, search: Search, scratch: Path) -> None:
         self.source = source
         self.search = search
         self.choice = Choice(source.default_digest, reason=records.NOT_TUNED)

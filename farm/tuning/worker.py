@@ -6,7 +6,7 @@ Functions travel as TVM's JSON, because the actors that pass them on do not impo
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import tvm
@@ -22,22 +22,11 @@ from farm.core.platform import Platform
 from farm.core.stages import Stages
 from farm.core.variant import Variant
 from farm.core.workload import Workload
+from farm.tuning.kernel_source import KernelSource
 from farm.workloads import case_files, tensors
 from farm.workloads.case import Case
 
 _MOST_UNSCHEDULED_FLOPS = 1e9
-
-
-@dataclass(frozen=True)
-class KernelSource:
-    """A kernel before and after the default rule."""
-
-    name: str
-    calls: int
-    digest: str
-    unscheduled: str
-    default: str
-    default_digest: str
 
 
 def sources(

@@ -203,6 +203,8 @@ def test_a_joined_tuning_outlasts_its_devices_entry_and_ends_with_the_server(tmp
                 served.wait_for("other", "idle")
                 busy = served.devices()["here"]["busy_seconds"]
                 until(lambda: served.devices()["here"]["busy_seconds"] > busy + 0.5)
+                loaded = psutil.Process(served.process.pid).memory_maps()
+                assert not [each.path for each in loaded if "libtvm" in each.path]
                 served.stop()
                 assert "has stopped" in tuning.communicate(timeout=120)[1]
             finally:

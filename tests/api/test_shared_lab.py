@@ -233,6 +233,30 @@ def test_on_takes_files_along_once_and_brings_outputs_back(laptop, farm, tmp_pat
     assert not (tmp_path / "unused").exists()
 
 
+def test_on_copies_a_folder_as_it_is(laptop, tmp_path):
+    (tmp_path / "data/empty").mkdir(parents=True)
+    for name, mode in (("key", 0o600), ("twin", 0o644)):
+        (tmp_path / "data" / name).write_text("the same")
+        (tmp_path / "data" / name).chmod(mode)
+    (tmp_path / "data/link").symlink_to("key")
+    there = tmp_path / "there"
+    for line in (f"copy data pi:{there}", f"copy --timeout=60 pi:{there} back"):
+        with laptop(line) as process:
+            said = process.communicate(timeout=300)
+        assert process.returncode == 0, said
+    found = [(there / name).stat() for name in ("key", "twin")]
+    assert [(each.st_mode & 0o777, each.st_nlink) for each in found] == [(0o600, 1), (0o644, 1)]
+    assert (there / "link").readlink() == Path("key")
+    assert (tmp_path / "back/empty").is_dir() and (tmp_path / "back/twin").read_text() == "the same"
+
+
+def test_add_and_remove_edit_the_inventory_of_the_running_farm(served, farm, tmp_path):
+    farm("add spare --local --set enabled=false")
+    assert "spare" in served.inventory.read_text() and not (tmp_path / "inventory.yaml").exists()
+    farm("remove spare")
+    assert "spare" not in served.inventory.read_text()
+
+
 @pytest.mark.slow
 def test_on_passes_ctrl_c_and_returns_an_export(served, laptop, tmp_path):
     with laptop("run matmul -d pi --duration 300") as process:

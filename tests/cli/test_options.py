@@ -60,3 +60,12 @@ def test_runs_between_dates():
         run_id = made.stored(store, made.result())
     listed = [CliRunner().invoke(app, ["runs", "--until", when]).output for when in ("2999-01-01", "1d")]
     assert [run_id in text for text in listed] == [True, False]
+
+
+def test_a_removed_device_stays_drained_until_its_name_is_added_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("FARM_INVENTORY", str(tmp_path / "lab.yaml"))
+    keys = "--set target=llvm --set rpc=127.0.0.1"
+    lines = (f"add a {keys}:1", f"add b {keys}:2", "drain b", "remove b")
+    assert [CliRunner().invoke(app, line.split()).exit_code for line in lines] == [0] * 4
+    assert "b" in farm.drain_reasons()
+    assert CliRunner().invoke(app, lines[1].split()).exit_code == 0 and not farm.drain_reasons()

@@ -1,10 +1,14 @@
 import subprocess
+from unittest import mock
 
 import pytest
+import ray
 from ray._private import node, ray_constants
 
-from farm.cluster import ray_patches, watchdog
-from farm.core.errors import FarmError
+from farm.cluster import ray_patches, start, watchdog
+from farm.cluster.actor import Actor
+from farm.cluster.remote import Remote
+from farm.core.errors import FarmError, FarmStopped
 
 
 def test_a_patch_that_saves_time_is_skipped_when_its_name_is_gone(monkeypatch):
@@ -19,6 +23,18 @@ def test_ray_is_not_started_if_it_cannot_be_kept_off_the_network(monkeypatch):
     monkeypatch.delattr(ray_constants, "ENABLE_RAY_CLUSTER")
     with pytest.raises(FarmError, match="cannot keep it off the network"), ray_patches.offline(True):
         pass
+
+
+def test_nothing_calls_a_ray_that_has_stopped_which_would_start_a_default_one(monkeypatch):
+    monkeypatch.setattr(ray, "is_initialized", lambda: False)
+    stand_in = mock.Mock()
+    for name in ("kill", "cluster_resources"):
+        monkeypatch.setattr(ray, name, stand_in)
+    actor = Remote(stand_in)
+    for call in (lambda: actor.tell(Actor.pid), lambda: actor.kill(False), lambda: start.has_site("shed")):
+        with pytest.raises(FarmStopped):
+            call()
+    assert not stand_in.mock_calls
 
 
 def test_the_watchdog_spares_a_process_that_has_only_the_id_of_ours(monkeypatch):

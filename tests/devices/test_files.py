@@ -55,6 +55,13 @@ def test_a_file_cut_short_is_sent_again(tmp_path, rehash):
     assert there.read_bytes() == b"x" * 1000
 
 
+def test_a_bundle_that_is_used_without_hashing_is_not_old(tmp_path):
+    folder = Path(deliver(tmp_path, tmp_path / "cache", b"x").folder)
+    os.utime(folder, (1, 1))
+    deliver(tmp_path, tmp_path / "cache", b"x", rehash=False)
+    assert folder.stat().st_mtime > 1
+
+
 @pytest.mark.parametrize("content", [b"x" * 500, b"y" * 1000], ids=["cut short", "replaced"])
 def test_a_source_that_is_not_what_was_built_leaves_no_file(tmp_path, content):
     (tmp_path / "half").write_bytes(content)

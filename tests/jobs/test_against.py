@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from farm.api import planning
+from farm.api import planning, upkeep
 from farm.core import folders
 from farm.core.artifact import EXPECTED
 from farm.core.bundle import Bundle
@@ -18,6 +18,7 @@ from farm.core.job import Plan, RunOptions
 from farm.core.platform import Platform
 from farm.core.result import RunState
 from farm.core.workload import Matmul, Suite, Workload
+from farm.jobs import control_files
 from farm.results import Store, compare, layout, metrics_text, new_run_id, run_json, write_report
 from tests.jobs.fake import FACTS, MM, FakeWorkers, exactly, execute
 
@@ -178,6 +179,15 @@ def test_files_are_kept_once_and_within_the_limit_with_each_labels_newest_last(l
         planning.kept_run(superseded.id)
     (result,) = lab.run(5.0, "huge", room=10).results
     assert result.status == "ok" and "is not kept" in result.warnings[0]
+
+
+def test_what_a_running_run_is_timed_against_is_not_pruned(lab):
+    with Store() as store:
+        store.create_run(Plan((), against=lab.main.id), running := new_run_id())
+    with control_files.running(running, afresh=True):
+        lab.run(2.0, "main", room=len(WEIGHTS) + 10)
+        assert upkeep.prune(0).runs == () and planning.kept_run(lab.main.id) == lab.main
+    assert lab.main.id in upkeep.prune(0).runs
 
 
 def test_a_run_that_cannot_be_a_baseline_is_refused(lab):

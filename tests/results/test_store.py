@@ -2,6 +2,7 @@ import contextlib
 import dataclasses
 import json
 import math
+import shutil
 import sqlite3
 import subprocess
 import sys
@@ -19,6 +20,7 @@ from farm.core.result import RunState, Stopped
 from farm.core.telemetry import Telemetry
 from farm.results import Store, schema
 from tests.results import made
+from tests.support.programs import lacking
 
 ROOT = Path(__file__).parents[2]
 
@@ -289,3 +291,18 @@ def test_pruning_spares_the_newest_finished_run_of_each_label_and_drops_empty_se
         assert store.unnamed_runs(0) == [] and set(going) == {old, scratch}
         store.remove(going, 1e12)
         assert [run.id for run in store.runs()] == [cut, named] and store.workloads() == ["mm"]
+
+
+def test_pruning_on_a_disk_without_room_to_shrink_the_file_still_removes(tmp_path):
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=3m", "small-disk", tmp_path]).returncode:
+        lacking("mounting a small disk needs root")
+    try:
+        with Store(tmp_path / "results.db") as store:
+            going = made.stored(store, made.result())
+            staying = made.stored(store, made.failure(Status.CRASHED, workload="x" * 50_000))
+        (tmp_path / "other").write_bytes(bytes(shutil.disk_usage(tmp_path).free - 250_000))
+        with Store(tmp_path / "results.db") as store:
+            store.remove([going], 0)
+            assert [run.id for run in store.runs()] == [staying]
+    finally:
+        subprocess.run(["umount", "--lazy", tmp_path], check=True)
