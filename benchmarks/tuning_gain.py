@@ -22,8 +22,10 @@ def main():
     parser.add_argument("names", nargs="*")
     parser.add_argument("--folder", type=Path, default=Path("models"))
     chosen = models.chosen(parser, parser.parse_args())
-    print("| Model | Search, s | Options changed | Default, ms | Tuned, ms | Ratio | 95% interval |")
-    print(f"|---|{'--:|' * 6}")
+    print(
+        "| Model | Search, s | Options changed | Records used | Default, ms | Tuned, ms | Ratio | 95% interval |"
+    )
+    print(f"|---|{'--:|' * 7}")
     with tempfile.TemporaryDirectory() as home:
         os.environ["FARM_HOME"] = home
         with farm.connect() as fleet:
@@ -36,9 +38,10 @@ def main():
                 )
                 (pair,) = farm.results.compare_variants(run, "default").pairs
                 times = " | ".join(f"{result.median_seconds * 1e3:.3g}" for result in run.results)
+                records = sum(kernel.uses_record for kernel in tuning.kernels)
                 print(
-                    f"| {name} | {tuning.seconds:.0f} | {tuning.options} | {times} | {pair.ratio:.2f} | "
-                    f"{pair.interval[0]:.2f} to {pair.interval[1]:.2f} |",
+                    f"| {name} | {tuning.seconds:.0f} | {tuning.options} | {records} | {times} | "
+                    f"{pair.ratio:.2f} | {pair.interval[0]:.2f} to {pair.interval[1]:.2f} |",
                     flush=True,
                 )
 

@@ -251,8 +251,9 @@ class Fleet:
     ) -> upkeep.Pruned:
         """As `farm.prune`, and on the devices too."""
         chosen = config.select(self.inventory, devices)
+        here = upkeep.prune(older_than, dry_run)
         on_devices = upkeep.prune_devices(self, chosen, older_than, dry_run, options or RunOptions())
-        return replace(upkeep.prune(older_than, dry_run), devices=on_devices)
+        return replace(here, devices=on_devices)
 
     def release(self, devices: Names) -> dict[str, str]:
         """End the devices' present leases. Gives the holder of each that had one."""

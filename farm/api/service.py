@@ -191,6 +191,9 @@ class Standing:
                     each.freed_bytes for each in (*pruned.controller.values(), *pruned.devices.values())
                 )
                 log.info("pruned %d runs and %.1f MB", len(pruned.runs), freed / 1e6)
+                for name, space in pruned.devices.items():
+                    if space.error:
+                        log.warning("%s is not pruned: %s", name, space.error)
             except Exception as error:
                 if not self._stopping.is_set():
                     log.error("pruning failed: %s", error)

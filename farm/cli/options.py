@@ -7,16 +7,25 @@ import typer
 
 from farm.core.parsing import seconds_of
 
+OLDEST_DAYS = 10_000
 
-def seconds(text: str) -> float:
+
+def seconds(text: str, most_days: float = 365) -> float:
     try:
-        return seconds_of(text)
+        return seconds_of(text, most_days)
     except ValueError as error:
         raise typer.BadParameter(str(error)) from None
 
 
 def duration(help: str, *names: str) -> typer.models.OptionInfo:
     option: typer.models.OptionInfo = typer.Option(*names, parser=seconds, metavar="SECONDS", help=help)
+    return option
+
+
+def age(help: str) -> typer.models.OptionInfo:
+    option: typer.models.OptionInfo = typer.Option(
+        parser=lambda text: seconds(text, OLDEST_DAYS), metavar="AGE", help=help
+    )
     return option
 
 

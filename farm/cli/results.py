@@ -15,7 +15,7 @@ import typer
 
 import farm
 from farm import results
-from farm.cli.options import AsJson, FailOnRegression
+from farm.cli.options import OLDEST_DAYS, AsJson, FailOnRegression
 from farm.cli.progress import note
 from farm.cli.tables import print_comparison, print_json, print_line, print_run, print_table
 from farm.core.errors import FarmError, InputError, suggestion
@@ -42,7 +42,7 @@ def _moment(text: str) -> float:
     with contextlib.suppress(ValueError):
         return datetime.fromisoformat(text).timestamp()
     try:
-        return time.time() - seconds_of(text)
+        return time.time() - seconds_of(text, OLDEST_DAYS)
     except ValueError:
         raise typer.BadParameter(f'"{text}" is no date such as 2026-03-01, and no age such as 7d') from None
 
@@ -180,7 +180,7 @@ def compare(
                 "give either two runs, or one run and --baseline with a variant, workload or device"
             )
     if as_json:
-        print_json(results.comparison_json(comparison))
+        print_json(results.comparison_json(comparison, fail_on_regression))
     else:
         print_comparison(comparison)
     if fail_on_regression is not None:

@@ -35,7 +35,7 @@ def serve(
         typer.Option("--run", metavar="WORKLOAD", help="Run this on every device, again and again."),
     ] = None,
     every: Annotated[float, options.duration("The interval of --run, as in 90s, 15m or 2h.")] = 3600.0,
-    keep: Annotated[float | None, options.duration("Prune daily what is older, as in 90d.")] = None,
+    keep: Annotated[float | None, options.age("Prune daily what is older, as in 90d.")] = None,
     address: options.Address = None,
 ) -> None:
     """Keep the farm up, with a tracker for TVM clients, a status page and Prometheus metrics."""

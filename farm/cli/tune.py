@@ -35,7 +35,7 @@ def tune(
     address: options.Address = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Search for faster schedules with MetaSchedule, for `--schedule tuned` to use."""
+    """Search the rules' options and MetaSchedule for faster code, for `--schedule tuned` to use."""
     suite = farm.load_suite([workload], (), shapes or (), keys=keys or ())
     loaded = farm.current_inventory(inventory)
     config.select(loaded, devices or ())

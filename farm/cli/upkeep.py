@@ -105,9 +105,7 @@ def release(selectors: Selectors, inventory: options.InventoryFile = None) -> No
 
 
 def prune(
-    older_than: Annotated[
-        float | None, options.duration("As in 90d. Without it, nothing is removed.")
-    ] = None,
+    older_than: Annotated[float | None, options.age("As in 90d. Without it, nothing is removed.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what would be removed.")] = False,
     inventory: options.InventoryFile = None,
     devices: options.Devices = None,

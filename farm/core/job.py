@@ -46,6 +46,8 @@ class RunOptions:
         for name in ("timeout_seconds", "build_timeout_seconds"):
             if not getattr(self, name) > 0:
                 raise InputError(f"{name} must be above 0, not {getattr(self, name)}")
+        if self.max_wait_seconds > WAIT_SECONDS:
+            raise InputError(f"a wait for a device can last {WAIT_SECONDS / 3600:g} hours at the most")
 
 
 @dataclass(frozen=True)

@@ -26,13 +26,15 @@ def despite_other_threads(parse: Callable[[], T]) -> T:
     return parse()
 
 
-def seconds_of(text: object) -> float:
+def seconds_of(text: object, most_days: float = 365) -> float:
     """A positive number, or one with a unit, as in 90s, 15m, 2h."""
     found = re.fullmatch(r"([0-9.]+(?:e[-+]?[0-9]+)?) ?([smhd]?)", str(text).strip())
     try:
         value = float(found[1]) * _UNITS[found[2]] if found else math.nan
     except ValueError:
         value = math.nan
-    if not 0 < value <= 365 * 86400:
-        raise ValueError(f'"{text}" is no length of time; give seconds, or 90s, 15m, 2h')
+    if not 0 < value < math.inf:
+        raise ValueError(f'"{text}" is no length of time; give seconds above 0, or 90s, 15m, 2h')
+    if value > most_days * 86400:
+        raise ValueError(f'"{text}" is too long; the most is {most_days:g}d')
     return value

@@ -43,13 +43,8 @@ def run_json(run: Run) -> Json:
 
 
 def _against_json(run: Run) -> Json:
-    comparison = compare_kept(run)
-    whole = comparison_json(comparison)
-    gate = None if run.regression_percent is None else judge(comparison, run.regression_percent)
-    return {
-        **{key: whole[key] for key in ("comparisons", "skipped", "confidence", "geometric_mean")},
-        "gate": gate and {"outcome": gate.outcome.value, **_fields(gate)},
-    }
+    whole = comparison_json(compare_kept(run), run.regression_percent)
+    return {key: whole[key] for key in ("comparisons", "skipped", "confidence", "geometric_mean", "gate")}
 
 
 def result_json(result: Result) -> Json:
@@ -89,7 +84,8 @@ def history_json(history: Sequence[Series]) -> Json:
     return {"format": FORMAT, "series": [_series_json(series) for series in history]}
 
 
-def comparison_json(comparison: Comparison) -> Json:
+def comparison_json(comparison: Comparison, regression_percent: float | None = None) -> Json:
+    gate = None if regression_percent is None else judge(comparison, regression_percent)
     return {
         "format": FORMAT,
         "first": comparison.against or comparison.first.id,
@@ -99,6 +95,7 @@ def comparison_json(comparison: Comparison) -> Json:
         "geometric_mean": comparison.geometric_mean,
         "comparisons": [_pair_json(pair) for pair in comparison.pairs],
         "skipped": _plain(comparison.skipped),
+        "gate": gate and {"outcome": gate.outcome.value, **_fields(gate)},
     }
 
 

@@ -33,6 +33,8 @@ from farm.tuning.pool import Pool
 ROUND = 16
 """Trials of one kernel between two looks at the results."""
 ROUND_PER_DEVICE = 4
+LEAST_SECONDS = 1.0
+"""Of a budget that the options have used up, so that one round of trials still starts."""
 FEWEST_FOR_OPTIONS = 16
 """With fewer trials, a search leaves the rules' own options as they are."""
 
@@ -75,6 +77,9 @@ class TuningSession:
             self._scratch.mkdir()
             try:
                 self._search_options()
+                if budget := self._effort.seconds:
+                    left = max(budget - (time.monotonic() - self._started), min(budget, LEAST_SECONDS))
+                    self._effort = replace(self._effort, seconds=left)
                 self._start(opened)
                 self._search()
                 self._confirm()

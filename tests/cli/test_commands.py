@@ -51,6 +51,8 @@ def test_devices_lists_the_file_without_contacting_anything(tmp_path):
         (["run", "matmul", "--shape", "n=1"], "for model files"),
         (["run", "--shape", "n=0"], "NAME=SIZE"),
         (["add", "pi", "--set", "rpc=127.0.0.1:1", "--set", "rpc.key=k"], "both whole and in parts"),
+        (["run", "--timeout", "400d"], "too long"),
+        (["run", "--max-wait", "5h"], "4 hours"),
         (["resume"], "no run"),
         (["explain", "matmul", "-t", "mali"], "opencl -device=mali"),
         (["explain", "matmul", "-t", "llvm -mtriple=x86_64-linux-gnu -mcpu=cortex-a76"], "mtriple aarch64"),

@@ -45,8 +45,8 @@ def test_add(monkeypatch, tmp_path):
 
 
 def test_serve(monkeypatch):
-    given = called(monkeypatch, farm, "Service", "serve --keep 2d --site-tracker shed=127.0.0.1:1").args
-    assert (given[2], given[-1]) == ({"shed": ("127.0.0.1", 1)}, 2 * 86400)
+    given = called(monkeypatch, farm, "Service", "serve --keep 730d --site-tracker shed=127.0.0.1:1").args
+    assert (given[2], given[-1]) == ({"shed": ("127.0.0.1", 1)}, 730 * 86400)
 
 
 def test_explain_and_prune(monkeypatch):

@@ -114,7 +114,9 @@ def test_compare_variants():
 def test_the_gate_fails_after_printing_its_document(first, second, limit, problem):
     arguments = ["compare", stored(first), stored(second), "--json"]
     outcome = CliRunner().invoke(app, [*arguments, "--fail-on-regression", limit])
-    assert json.loads(outcome.stdout) == json.loads(farm(*arguments))
+    document = json.loads(outcome.stdout)
+    assert document | {"gate": None} == json.loads(farm(*arguments))
+    assert (document["gate"]["outcome"] == "failed") == bool(problem)
     if problem:
         assert type(outcome.exception) is FarmError
         assert problem in str(outcome.exception)

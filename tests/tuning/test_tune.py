@@ -2,6 +2,7 @@
 
 import math
 import os
+import time
 from pathlib import Path
 
 import numpy as np
@@ -113,6 +114,14 @@ def test_a_record_must_win_alone_and_in_the_whole_workload(fleet, suite, verdict
         (tuning,) = farm.tune(fleet, matmul, "here", trials=count)
         assert not verdicts and not any(kernel.uses_record for kernel in tuning.kernels)
         assert any(reason in rule for rule in run_tuned(fleet, matmul, "here").rules)
+
+
+@pytest.mark.slow
+def test_the_rules_options_and_the_trials_share_one_budget(fleet, suite, monkeypatch):
+    monkeypatch.setattr("farm.tuning.session.TuningSession._search_options", lambda _: time.sleep(20))
+    monkeypatch.setattr("farm.tuning.session.LEAST_SECONDS", 0.1)
+    (tuning,) = farm.tune(fleet, suite(SMALL_MATMUL | {"m": 48}), "here", trials=1000, budget=20)
+    assert tuning.trials == 16
 
 
 def test_an_interrupted_search_keeps_its_trials_and_the_next_goes_on(fleet, suite):
