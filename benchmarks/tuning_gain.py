@@ -23,7 +23,7 @@ def main():
     parser.add_argument("--folder", type=Path, default=Path("models"))
     chosen = models.chosen(parser, parser.parse_args())
     print(
-        "| Model | Search, s | Options changed | Records used | Default, ms | Tuned, ms | Ratio | 95% interval |"
+        "| Model | Search, s | Options | Records | Default, ms | Tuned, ms | Ratio | 95% interval |"
     )
     print(f"|---|{'--:|' * 7}")
     with tempfile.TemporaryDirectory() as home:
