@@ -22,9 +22,7 @@ def main():
     parser.add_argument("names", nargs="*")
     parser.add_argument("--folder", type=Path, default=Path("models"))
     chosen = models.chosen(parser, parser.parse_args())
-    print(
-        "| Model | Search, s | Options | Records | Default, ms | Tuned, ms | Ratio | 95% interval |"
-    )
+    print("| Model | Search, s | Options | Records | Default, ms | Tuned, ms | Ratio | 95% interval |")
     print(f"|---|{'--:|' * 7}")
     with tempfile.TemporaryDirectory() as home:
         os.environ["FARM_HOME"] = home

@@ -17,7 +17,7 @@ import farm
 from farm import results
 from farm.cli.options import OLDEST_DAYS, AsJson, FailOnRegression
 from farm.cli.progress import note
-from farm.cli.tables import print_comparison, print_json, print_line, print_run, print_table
+from farm.cli.tables import print_comparison, print_json, print_line, print_run, print_run_json, print_table
 from farm.core.errors import FarmError, InputError, suggestion
 from farm.core.parsing import seconds_of
 from farm.core.result import Run
@@ -128,7 +128,7 @@ def show(run: RunReference = "latest", as_json: AsJson = False) -> None:
     with Store() as store:
         found = store.run(run)
     if as_json:
-        print_json(results.run_json(found))
+        print_run_json(found)
     else:
         print_run(found)
 

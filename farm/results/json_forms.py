@@ -194,7 +194,11 @@ def _device_json(device: DeviceStatus) -> Json:
 
 
 def _fields(value: Any, *without: str) -> Json:
-    return {name: _plain(field) for name, field in vars(value).items() if name not in without}
+    return {
+        name: field if type(field) in _AS_THEY_ARE else _plain(field)
+        for name, field in vars(value).items()
+        if name not in without
+    }
 
 
 def _plain(value: Any) -> Any:
