@@ -1,6 +1,6 @@
 """How long a network takes from an ONNX file to a linked artifact, with an empty artifact cache.
 
-    python benchmarks/compile_time.py [--repeats N] [NETWORK ...]
+    python benchmarks/compile_time.py [--repeats N] [NETWORK | FILE.onnx ...]
 
 The times include running onnxruntime for the reference outputs. They leave out importing TVM and the linker's
 set-up for an architecture, which a farm pays once.
@@ -25,8 +25,6 @@ from farm.core.workload import NETWORKS, Definition, Matmul, Network, OnnxModel,
 from farm.engines.build import build
 from farm.workloads import networks
 
-TARGETS = {"resnet101": {"total": 25.0, "fold": 3.0}}
-
 
 def cold_build(definition: Definition) -> dict[str, float]:
     start = time.perf_counter()
@@ -41,22 +39,21 @@ def main() -> None:
     parser.add_argument("networks", nargs="*", default=["resnet101"], help=", ".join(NETWORKS))
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
-    if unknown := set(options.networks) - set(NETWORKS):
+    if unknown := {name for name in options.networks if not name.endswith(".onnx")} - set(NETWORKS):
         parser.error(f"no such network: {', '.join(sorted(unknown))}")
 
-    print("| Network | Stage | Median, s | Target |\n|---|---|--:|---|")
+    print("| Network | Stage | Median, s |\n|---|---|--:|")
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["FARM_CACHE"] = scratch
         cold_build(Matmul())
         for name in options.networks:
-            file = Path(scratch, f"{name}.onnx")
-            onnx.save(networks.model(Network(name)), file)
+            file = Path(scratch, f"{name}.onnx") if name in NETWORKS else Path(name).resolve()
+            if name in NETWORKS:
+                onnx.save(networks.model(Network(name)), file)
             builds = [cold_build(OnnxModel(file)) for _ in range(options.repeats)]
             for stage in builds[0]:
                 seconds = statistics.median(times[stage] for times in builds)
-                limit = TARGETS.get(name, {}).get(stage)
-                verdict = "" if limit is None else f"≤ {limit:g}: {'met' if seconds <= limit else 'missed'}"
-                print(f"| {name} | {stage} | {seconds:.2f} | {verdict} |", flush=True)
+                print(f"| {name} | {stage} | {seconds:.2f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -53,7 +53,7 @@ def write(subject: Subject, folder: Path) -> tuple[str, ...]:
     warnings += _add_engine(subject, folder)
     expected = _add_expected(artifact, folder / "expected")
     settings = (" ".join(" ".join(map(str, words)).splitlines()) for words in _settings(subject, libraries))
-    (folder / "model/model.txt").write_text("".join(f"{line}\n" for line in (*settings, *expected)))
+    (folder / "model/model.txt").write_text("".join(f"{line}\n" for line in (*settings, *expected)), "utf-8")
     _copy(_run_program(arch), folder / "run").chmod(0o755)
     for name in ("example.c", "farm_model.c", "farm_model.h"):
         _copy(SOURCES / name, folder / "src" / name)
@@ -63,8 +63,10 @@ def write(subject: Subject, folder: Path) -> tuple[str, ...]:
         for path in metadata.files(package) or ():
             if path.parent.name == "licenses" and path.parts[0].endswith(".dist-info"):
                 _copy(Path(path.locate()), folder / "licenses" / package / path.name)
-    template = jinja2.Template(Path(__file__).with_name("README.md.jinja").read_text(), trim_blocks=True)
-    (folder / "README.md").write_text(template.render(vars(subject), warnings=warnings) + "\n")
+    template = jinja2.Template(
+        Path(__file__).with_name("README.md.jinja").read_text("utf-8"), trim_blocks=True
+    )
+    (folder / "README.md").write_text(template.render(vars(subject), warnings=warnings) + "\n", "utf-8")
     return warnings
 
 

@@ -106,7 +106,7 @@ def _with_its_own(file: Path) -> Iterator[Path]:
     else:
         yield file
     # Not parsed, which would take PyYAML. An absolute path in a suite means the controller's own file.
-    for groups in _WORDS.findall(file.read_text(errors="replace")) if suffix in _SUITES else ():
+    for groups in _WORDS.findall(file.read_text("utf-8", errors="replace")) if suffix in _SUITES else ():
         word = "".join(groups)
         if (
             not word.startswith(("/", "~"))

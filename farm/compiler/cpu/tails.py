@@ -26,10 +26,16 @@ def _separated(lanes: tirx.For) -> tirx.Stmt:
         return lanes
     free = tvm_ffi.structural_map(body, (tirx.Min, lambda x: x.a if _runs_into_limit(x, variable) else x))
     whole = s.lanes(width, lambda i: s.substitute(free, {variable: i}))
-    tail = s.loop(width, lambda i: s.substitute(s.when([inner.predicate], body), {variable: i}))
+    tail = s.loop(width, lambda i: s.substitute(s.when([inner.predicate], _rebound(body)), {variable: i}))
     # Each of these holds up to some lane, and for none after it.
     fits = tirx.all(inner.predicate, *(each.a <= each.b for each in clamps))
     return tirx.IfThenElse(s.substitute(fits, {variable: width - 1}), whole, tail)
+
+
+def _rebound(body: tirx.Stmt) -> tirx.Stmt:
+    """A copy with variables of its own, such as ArgMax's sums bind. Each may be bound only once."""
+    fresh = {bind.var: tirx.Var(bind.var.name, bind.var.ty) for bind in find(body, tirx.Bind)}
+    return s.substitute(body, fresh)
 
 
 def _runs_into_limit(least: tirx.Min, lane: ir.Var) -> bool:

@@ -19,6 +19,7 @@ from farm.toolchain import wheels
 
 _LOG_CHARACTERS = 1500
 _FIRST_WITH_CACHE = (12, 9)
+_LC_GLOBAL_LOCALE = ctypes.c_void_p(-1)
 # TVM's source expects these from the host's headers, which NVRTC does not have.
 _PRELUDE = """\
 #include <cuda/std/cstdint>
@@ -92,6 +93,8 @@ class Nvrtc:
             return self._fetch(program, "nvrtcGetCUBIN"), log
         finally:
             self._library.nvrtcDestroyProgram(ctypes.byref(program))
+            # NVRTC 11 leaves this thread in the "C" locale, where Python reads text as ASCII.
+            ctypes.CDLL(None).uselocale(_LC_GLOBAL_LOCALE)
 
     def _fetch(self, program: ctypes.c_void_p, function: str) -> bytes:
         size = ctypes.c_size_t()

@@ -33,7 +33,7 @@ def pack(runtime: RuntimeDescription, request: BuildRequest, key: str, folder: P
     with stages("write"):
         settings = runtime.settings(_settings(runtime, request, case), request.platform.backend)
         lines = (case.model.name, len(case.args), *(f"{name}={value}" for name, value in settings.items()))
-        (folder / "engine.txt").write_text("".join(f"{line}\n" for line in lines))
+        (folder / "engine.txt").write_text("".join(f"{line}\n" for line in lines), "utf-8")
         bundle = case_files.write(folder, case)
     warnings = case.warnings
     if case.reference and case.reference.source.lower() == runtime.engine:

@@ -130,3 +130,13 @@ def test_built_in_networks_are_right_with_a_rule_for_every_kernel(network):
     assert {kernel.concern for kernel in artifact.kernels} == {None}
     assert any(kernel.calls > 1 for kernel in artifact.kernels), "identical kernels are compiled once"
     assert not any("batch_norm" in kernel.name or "sqrt" in kernel.name for kernel in artifact.kernels)
+
+
+@pytest.mark.parametrize("length", [5, 21, 64, 1001])
+def test_the_place_of_an_extreme_is_found_in_rows_of_any_length(tmp_path, length):
+    graph = (
+        f"(float[3, {length}] x) => (int64[3] a, int64[3] b) {{ r = Round(x) "
+        "a = ArgMax <axis = 1, keepdims = 0> (r) "
+        "b = ArgMin <axis = 1, keepdims = 0, select_last_index = 1> (r) }"
+    )
+    verified(OnnxModel(onnx_models.write(tmp_path / "m.onnx", graph)))

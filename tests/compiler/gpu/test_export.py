@@ -1,3 +1,4 @@
+import locale
 import math
 import struct
 import subprocess
@@ -182,6 +183,13 @@ def test_jetpack_5_and_thor_get_a_compiler_of_their_own(tmp_path, arch, driver, 
     assert str(cubin.choose_compiler(platform)) == compiler
     for definition in (Matmul(dtype="float16"), from_python("attention_pieces")):
         assert f"sm={arch[3:]}" in dumped(built_for(definition, platform), tmp_path, "--dump-elf")
+
+
+@pytest.mark.slow
+def test_an_old_compiler_leaves_the_locale_as_it_was():
+    before = locale.getencoding()
+    nvrtc.fetched(nvrtc.OTHER_RELEASES[0]).compile("__global__ void f() {}", "sm_72", [])
+    assert locale.getencoding() == before
 
 
 def test_a_compiler_that_cannot_be_fetched_says_how_to_supply_it(monkeypatch, tmp_path):
