@@ -3,16 +3,32 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from farm.core.artifact import Reference
 from farm.core.errors import WrongResult
 from farm.core.result import Accuracy
 
 Array = NDArray[Any]
+
+
+def measured(
+    reference: Reference,
+    outputs: Sequence[Array],
+    expected: Sequence[Array],
+    on_samples: Callable[[], list[Array]],
+    saved: Callable[[str], list[Array]],
+) -> Accuracy | None:
+    """Return the accuracy over the artifact's samples, or else that of the outputs that were verified."""
+    if not reference.samples:
+        return accuracy(outputs, expected, reference.is_network)
+    found = over_samples(on_samples(), saved("sample_out"), reference.is_network)
+    require(found, reference.least_accuracy)
+    return found
 
 
 def accuracy(outputs: Sequence[Array], expected: Sequence[Array], is_network: bool) -> Accuracy:

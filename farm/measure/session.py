@@ -22,7 +22,7 @@ from farm.core.errors import ArtifactLost, Unsupported, WrongResult
 from farm.core.parsing import despite_other_threads
 from farm.core.result import Accuracy
 from farm.core.workload import Tensor
-from farm.measure.accuracy import accuracy, over_samples, require
+from farm.measure.accuracy import measured
 from farm.measure.arguments import Arguments
 from farm.measure.footprint import FootprintMeter
 from farm.measure.tasks import Place
@@ -121,12 +121,7 @@ class Loaded:
         reference = self.artifact.reference
         if reference is None or not self._outputs:
             return None
-        if not reference.samples:
-            return accuracy(self._outputs, self._expected, reference.is_network)
-        outputs, expected = self._on_samples(), self._saved("sample_out")
-        found = over_samples(outputs, expected, reference.is_network)
-        require(found, reference.least_accuracy)
-        return found
+        return measured(reference, self._outputs, self._expected, self._on_samples, self._saved)
 
     def retire_outputs(self) -> None:
         """A model allocates its outputs. While these are held, no later call finds them ready in its own."""
