@@ -11,6 +11,8 @@ services:
     build:
       context: ..
       dockerfile: deploy/Dockerfile
+    # Prometheus reaches it as "farm". Under any other name but localhost, it does not answer.
+    command: [serve, --listen, "0.0.0.0:9890", --allow-host, farm]
     # Something must reap the processes that Ray leaves.
     init: true
     # Ray keeps its objects in /dev/shm, of which Docker gives 64 MB.

@@ -30,9 +30,6 @@ log = logging.getLogger("farm")
 class Served:
     pid: int
     inventory: str | None
-    ray_address: str
-    ray_token_file: str | None
-    coordinator: str
     http_host: str
     http_port: int
     software: str

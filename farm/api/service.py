@@ -109,14 +109,8 @@ class Standing:
             self._loop.wait(self._start())
             stack.callback(self._stopping.set)
             stack.enter_context(self._open_to_commands())
-            path, cluster = service.inventory.path, self._farm.cluster
-            inventory = str(path.resolve()) if path else None
-            name = self._farm.supervisor.name
-            announce(
-                discovery.Served(
-                    os.getpid(), inventory, cluster.address, cluster.token_file, name, *http, build
-                )
-            )
+            inventory = str(service.inventory.path.resolve()) if service.inventory.path else None
+            announce(discovery.Served(os.getpid(), inventory, *http, build))
             if service.workloads:
                 threading.Thread(target=self._repeat, name="farm-repeat", daemon=True).start()
             if service.keep_seconds:

@@ -23,8 +23,12 @@ def serve(
     listen: Annotated[
         str, typer.Option(metavar="HOST:PORT", help="For the pages and /metrics.")
     ] = "127.0.0.1:9890",
+    allowed_hosts: Annotated[
+        list[str] | None,
+        typer.Option("--allow-host", metavar="NAME", help="A name of the pages, such as a reverse proxy's."),
+    ] = None,
     tracker: Annotated[
-        str, typer.Option(metavar="HOST:PORT", help="For TVM clients. Beyond loopback it needs FARM_TOKEN.")
+        str, typer.Option(metavar="HOST:PORT", help="For TVM clients. Other accounts need FARM_TOKEN.")
     ] = "127.0.0.1:9190",
     site_trackers: Annotated[
         list[str] | None,
@@ -57,7 +61,7 @@ def serve(
     terminated = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: terminated.set())
     standing = farm.Standing(service)
-    with standing.running(functools.partial(serve_http, *http)) as bound:
+    with standing.running(functools.partial(serve_http, *http, allowed_hosts=allowed_hosts or ())) as bound:
         tracking = format_address(standing.status().trackers[""])
         log.info("serving http://%s, tracker at %s", format_address(bound), tracking)
         if not is_loopback(bound[0]):

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
+import stat
 import sys
+import tempfile
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NoReturn
 
 from farm.cluster.start import OBJECT_STORE_BYTES, node_environment
@@ -22,6 +26,9 @@ def run_node(head: str, own_host: str | None, sites: Sequence[str]) -> NoReturn:
             "whoever reaches Ray can run code on it, so every node and command needs the same secret: "
             "write `openssl rand -hex 32` to a file, and name that in RAY_AUTH_TOKEN_PATH"
         )
+    if token := os.environ.get("RAY_AUTH_TOKEN_PATH"):
+        with contextlib.suppress(OSError):  # Ray says so if it is missing, and it may not be ours to change.
+            Path(token).chmod(Path(token).stat().st_mode & ~stat.S_IRWXO)
     home = folders.home() / "ray"
     home.mkdir(parents=True, exist_ok=True)
     environment = os.environ | node_environment(home)
@@ -34,6 +41,8 @@ def run_node(head: str, own_host: str | None, sites: Sequence[str]) -> NoReturn:
         *(sys.executable, "-m", "ray.scripts.scripts", "start", "--block", "--disable-usage-stats"),
         *role,
         *("--node-ip-address", own_host or host, "--num-cpus=0", "--num-gpus=0"),
+        # Ray opens its folder, with its logs and sockets, to everyone, so that lies inside a private one.
+        *("--temp-dir", tempfile.mkdtemp(prefix="tvm-farm-node-", dir="/tmp") + "/ray"),
         *("--object-store-memory", str(OBJECT_STORE_BYTES)),
         *("--resources", json.dumps({f"site:{site}": 1 for site in sites})),
     ]

@@ -32,6 +32,8 @@ NAMESPACE = "tvm-farm"
 OBJECT_STORE_BYTES = 256 * 1024 * 1024
 
 _FOLDER_PREFIX = "tvm-farm-ray-"
+_RAY_FILES = "ray"
+"""Ray opens the folder that it is given to everyone, so it gets this one inside a private one."""
 _QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
@@ -109,6 +111,7 @@ def _private() -> Iterator[Cluster]:
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(_temporary_folder())
         token = folder / "token"
+        token.touch(0o600)
         token.write_text(secrets.token_hex(32))
         stack.enter_context(_settings(str(token), loopback=True))
         stack.callback(_shut_down, folder)
@@ -119,7 +122,7 @@ def _private() -> Iterator[Cluster]:
                 num_cpus=0,
                 num_gpus=0,
                 object_store_memory=OBJECT_STORE_BYTES,
-                _temp_dir=str(folder),
+                _temp_dir=str(folder / _RAY_FILES),
             )
         stack.enter_context(ended_with_us(process.pid for process in _started(folder)))
         yield Cluster(context.address_info["gcs_address"], str(token))

@@ -83,7 +83,6 @@ class Supervisor:
     def __init__(self, settings: Settings, in_use: Callable[[], Set[str]] = frozenset) -> None:
         """`in_use` gives the devices that are in use outside the Coordinator's runs."""
         self._in_use = in_use
-        self.name = f"coordinator-{secrets.token_hex(8)}"
         self.members: list[Member[Any]] = []
         self._settings = settings
         self._secret = secrets.token_hex(16)
@@ -98,7 +97,7 @@ class Supervisor:
         self._trackers: dict[str, Member[TrackerActor]] = {}
         self._hosts: list[Member[HostActor]] = []
         self._runners: list[Member[RunnerActor]] = []
-        self.coordinator = self._create(CoordinatorActor, "", lambda _: self.roster(), name=self.name)
+        self.coordinator = self._create(CoordinatorActor, "", lambda _: self.roster())
         self._builder = self._create(BuilderActor, "", lambda _: settings.standing)
         self._tracker_of("")
         self._reconfigure()
@@ -229,10 +228,9 @@ class Supervisor:
             self._settings.policy,
         )
 
-    def _create(
-        self, kind: type[A], site: str, config: Callable[[Member[A]], object], **options: Any
-    ) -> Member[A]:
+    def _create(self, kind: type[A], site: str, config: Callable[[Member[A]], object]) -> Member[A]:
         environment = {}
+        options: dict[str, Any] = {}
         if site:
             options["resources"] = {f"site:{site}": 0.001}
         else:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import stat
 from pathlib import Path
 
 import platformdirs
@@ -12,6 +13,7 @@ from farm.core.errors import InputError
 
 MACHINE_LOCK = "/tmp/tvm-farm.lock"
 """On devices and the controller alike. A fixed path, so that it holds across logins and farms."""
+_OTHER_ACCOUNTS = stat.S_IRWXG | stat.S_IRWXO
 
 
 def home() -> Path:
@@ -59,4 +61,20 @@ def limit_bytes(variable: str, default_gigabytes: float) -> float:
 
 
 def _folder(variable: str, default: Path) -> Path:
-    return Path(os.environ.get(variable) or default).expanduser().absolute()
+    """Return the folder, created and closed to other accounts, since it holds models and their data."""
+    path = Path(os.environ.get(variable) or default).expanduser().absolute()
+    try:
+        path.mkdir(0o700, parents=True, exist_ok=True)
+        found = path.stat()
+    except OSError:
+        return path  # Whoever writes there says what is wrong, and of which file.
+    shared = found.st_mode & stat.S_ISVTX
+    if found.st_mode & _OTHER_ACCOUNTS and found.st_uid == os.geteuid() and not shared:
+        with contextlib.suppress(OSError):
+            path.chmod(stat.S_IMODE(found.st_mode) & ~_OTHER_ACCOUNTS)
+    if path.stat().st_mode & stat.S_IRWXO and os.access(path, os.W_OK):
+        raise InputError(
+            f"{variable} is {path}, which every account can read, and the farm cannot close it. "
+            f"Set {variable} to a folder of your own, such as {path / 'tvm-farm'}"
+        )
+    return path

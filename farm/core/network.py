@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ipaddress
+from urllib.parse import urlsplit
 
 from farm.core.errors import InputError
 
@@ -18,6 +19,14 @@ def parse_address(text: str, option: str) -> tuple[str, int]:
 def format_address(address: tuple[str, int]) -> str:
     host, port = address
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def host_name(authority: str) -> str:
+    """Return the host of `HOST` or `HOST:PORT` in lower case, or an empty string if there is none."""
+    try:
+        return (urlsplit(f"//{authority}").hostname or "").removesuffix(".")
+    except ValueError:
+        return ""
 
 
 def is_loopback(host: str) -> bool:

@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import hmac
 import ipaddress
+import os
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -17,7 +19,7 @@ from typing import Any
 
 from farm.core.channel import WAIT_SECONDS
 from farm.core.errors import suggestion
-from farm.leasing import wire
+from farm.leasing import accounts, wire
 from farm.leasing.queue import Grant, LeaseQueue, Offer, Request
 from farm.leasing.wire import Code, ProtocolError
 
@@ -40,6 +42,14 @@ class _Peer:
     def host(self) -> str:
         return str(self.writer.get_extra_info("peername")[0])
 
+    @functools.cached_property
+    def is_own_user(self) -> bool:
+        ends = (self.writer.get_extra_info(end)[:2] for end in ("peername", "sockname"))
+        try:
+            return accounts.uid_of(*ends) == os.geteuid()
+        except OSError as error:
+            raise ProtocolError(f"the tracker cannot tell who you are ({error}); set FARM_TOKEN") from None
+
     def send(self, message: object) -> None:
         if self.writer.transport.get_write_buffer_size() > MAX_UNREAD_BYTES:
             self.writer.transport.abort()
@@ -57,7 +67,10 @@ class _Peer:
 
 class Tracker:
     def __init__(self, secret: str, token: str | None = None) -> None:
-        """DeviceHosts prove themselves with `secret`. With a `token`, every key is `TOKEN/key`."""
+        """DeviceHosts prove themselves with `secret`.
+
+        With a `token`, every key is `TOKEN/key`. Without one, only this process's own user is served.
+        """
         self.queue = LeaseQueue()
         self._secret = secret
         self._token = token
@@ -129,11 +142,11 @@ class Tracker:
             case [Code.STOP, *_]:
                 peer.send(Code.FAIL)
             case [Code.UPDATE_INFO, {"key": str(key), "addr": [str() | None as host, int(port)]}]:
-                peer.server = (self._bare(key.removeprefix("server:")), host or peer.host, port)
+                peer.server = (self._bare(peer, key.removeprefix("server:")), host or peer.host, port)
                 peer.send(Code.SUCCESS)
             case [Code.PUT, str(key), [int(port), str(ticket)], *custom]:
                 host = custom[0] if custom and isinstance(custom[0], str) else peer.host
-                self._put(peer, self._bare(key), Grant(host, port, ticket))
+                self._put(peer, self._bare(peer, key), Grant(host, port, ticket))
             case [Code.GET_PENDING_MATCHKEYS]:
                 peer.send(list(peer.offers))
             case [Code.HOST, str(secret), int(port)] if _same(secret, self._secret):
@@ -144,11 +157,17 @@ class Tracker:
             case _:
                 raise ProtocolError("not a message of TVM's tracker protocol")
 
-    def _bare(self, key: str) -> str:
+    def _bare(self, peer: _Peer, key: str) -> str:
+        """Return the key without its token, if the peer may use it."""
         if self._token is not None:
             token, _, key = key.partition("/")
             if not _same(token, self._token):
                 raise ProtocolError("this tracker needs its token: give the key as TOKEN/key")
+        elif not peer.is_own_user:
+            raise ProtocolError(
+                "this tracker serves only the account that runs it. For other accounts, "
+                "start farm serve with FARM_TOKEN set, and give the key as TOKEN/key"
+            )
         if ":" in key:
             # Stock clients split a summary's keys at the colon, so one such key would break them all.
             raise ProtocolError("a key cannot hold a colon")
@@ -184,7 +203,7 @@ class Tracker:
 
         self._end_request(peer)
         try:
-            key = self._bare(key)
+            key = self._bare(peer, key)
             refusal = self._hopeless(key)
         except ProtocolError as error:
             refusal = str(error)

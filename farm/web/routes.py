@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import TypeVar
 
 from aiohttp import web
@@ -12,6 +12,7 @@ from aiohttp.typedefs import Handler
 
 from farm import results
 from farm.core.errors import FarmError, InputError
+from farm.core.network import host_name, is_loopback
 from farm.core.status import FarmStatus
 from farm.results import Store
 from farm.web.overview import STALE_SECONDS, overview
@@ -19,6 +20,7 @@ from farm.web.overview import STALE_SECONDS, overview
 Answer = TypeVar("Answer")
 
 _STATUS = web.AppKey[Callable[[], FarmStatus]]("status")
+_HOSTS = web.AppKey[Collection[str] | None]("hosts")
 _REPORTING = web.AppKey("reporting", asyncio.Lock)
 _HEADERS = {
     "Cache-Control": "no-store",
@@ -29,8 +31,10 @@ _HEADERS = {
 }
 
 
-def application(status: Callable[[], FarmStatus]) -> web.Application:
-    app = web.Application(middlewares=[_guarded])
+def application(status: Callable[[], FarmStatus], hosts: Collection[str] | None = ()) -> web.Application:
+    """It answers under the names in `hosts` and under its own address. With None, it answers under any."""
+    app = web.Application(middlewares=[_known_host, _guarded])
+    app[_HOSTS] = hosts
     app[_STATUS] = status
     app[_REPORTING] = asyncio.Lock()
     app.router.add_get("/", _overview)
@@ -41,6 +45,18 @@ def application(status: Callable[[], FarmStatus]) -> web.Application:
     app.router.add_get("/api/runs/{run}", _run)
     app.router.add_get("/runs/{run}", _report)
     return app
+
+
+@web.middleware
+async def _known_host(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """A web page can point its own name at this machine, and its browser then lets it read the answers."""
+    hosts, own = request.app[_HOSTS], request.get_extra_info("sockname", [""])[0]
+    asked = host_name(request.headers["Host"]) if "Host" in request.headers else own
+    if hosts is not None and asked not in (*hosts, own) and not is_loopback(asked):
+        raise web.HTTPForbidden(
+            text="the farm does not answer under this name; see farm serve --allow-host\n"
+        )
+    return await handler(request)
 
 
 @web.middleware

@@ -5,13 +5,14 @@ from __future__ import annotations
 import asyncio
 import errno
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 
 from aiohttp import web
 
 from farm.core.errors import InputError
 from farm.core.loop import Loop
+from farm.core.network import host_name, is_loopback
 from farm.core.status import FarmStatus
 from farm.web.routes import application
 
@@ -19,12 +20,24 @@ _SHUTDOWN_SECONDS = 1.0
 
 
 @contextmanager
-def serve_http(host: str, port: int, status: Callable[[], FarmStatus]) -> Iterator[tuple[str, int]]:
-    """Serve until the block ends, and yield the address bound. `status` must not block."""
+def serve_http(
+    host: str, port: int, status: Callable[[], FarmStatus], allowed_hosts: Sequence[str] = ()
+) -> Iterator[tuple[str, int]]:
+    """Serve until the block ends, and yield the address bound. `status` must not block.
+
+    Beyond loopback its names cannot be known, so it answers under any unless `allowed_hosts` lists them.
+    """
+    for name in allowed_hosts:
+        if "/" in name or "*" in name or not host_name(name):
+            raise InputError(f'--allow-host takes one host\'s name, as in farm.example.com, not "{name}"')
     with ExitStack() as stack:
         listener = stack.enter_context(_listen(host, port))
         loop = stack.enter_context(closing(Loop("farm-http")))
-        runner = web.AppRunner(application(status), access_log=None, shutdown_timeout=_SHUTDOWN_SECONDS)
+        limited = allowed_hosts or is_loopback(listener.getsockname()[0])
+        hosts = {host_name(name) for name in (host, *allowed_hosts)} - {""} if limited else None
+        runner = web.AppRunner(
+            application(status, hosts), access_log=None, shutdown_timeout=_SHUTDOWN_SECONDS
+        )
         loop.wait(runner.setup())
         stack.callback(lambda: loop.wait(_stop(runner)))
         loop.wait(web.SockSite(runner, listener).start())

@@ -1,4 +1,5 @@
 import subprocess
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -46,3 +47,9 @@ def test_the_watchdog_spares_a_process_that_has_only_the_id_of_ours(monkeypatch)
             watching.wait(30)
         stranger.terminate()
         assert (ours.wait(30), stranger.wait(30)) == (-9, -15)
+
+
+def test_no_other_account_can_reach_rays_token_logs_or_sockets(shared_ray):
+    token = Path(shared_ray.token_file)
+    assert [path.stat().st_mode & 0o777 for path in (token, token.parent)] == [0o600, 0o700]
+    assert token.parent in Path(ray.get_runtime_context().get_temp_dir()).parents

@@ -70,7 +70,6 @@ def test_a_farm_that_is_still_starting_is_not_healthy_and_lists_its_devices():
 
 
 def test_a_damaged_store_fails_the_scrape_but_not_the_device_page(address):
-    folders.home().mkdir()
     (folders.home() / "results.db").write_text("not a database " * 100)
     code, text = fetch(address, "/metrics")
     assert (code, "results.db" in text) == (500, True)
@@ -96,3 +95,23 @@ def test_a_silent_client_delays_nobody_and_stopping_leaves_nothing_behind():
         assert set(threading.enumerate()) <= threads
         with serve_http(*address, made.status) as again:
             assert fetch(again, "/healthz") == (200, "ok\n")
+
+
+def status_under(address, host):
+    with socket.create_connection(address, timeout=30) as connection:
+        connection.sendall(f"GET /api/devices HTTP/1.1\r\nHost: {host}\r\n\r\n".encode())
+        return int(connection.recv(4096).split()[1])
+
+
+def test_it_answers_only_under_its_own_names(address):
+    for host in ("localhost", "LOCALHOST.:9890", "127.0.0.1:1", "[::1]:9890"):
+        assert status_under(address, host) == 200, host
+    for host in ("page.example", "localhost.page.example", "127.0.0.1.page.example:9890", "[", ""):
+        assert status_under(address, host) in (400, 403), host
+
+
+def test_a_reverse_proxy_names_its_host():
+    with serve_http("127.0.0.1", 0, made.status, ["Farm.example:443"]) as address:
+        assert [status_under(address, h) for h in ("farm.example", "a.farm.example")] == [200, 403]
+    with pytest.raises(InputError, match="one host's name"), serve_http("127.0.0.1", 0, dict, ["https://a"]):
+        pass
