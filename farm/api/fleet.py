@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from farm import config
-from farm.api import discovery, leases, planning, upkeep
+from farm.api import discovery, leases, own_leases, planning, upkeep
 from farm.api.arguments import Names, Workloads, check_label, load_suite
 from farm.api.connection import Connection
 from farm.api.following import Follower
@@ -140,7 +140,7 @@ class Fleet:
         )
         options = options or RunOptions()
         options = options if timeout is None else replace(options, timeout_seconds=timeout)
-        options, chosen = planning.options_for(suite.usage, options), self._use(devices)
+        options, chosen = planning.options_for(suite.usage, options), self._use_for_jobs(devices)
         run_id = new_run_id()
         suite = self._loop.wait(read_inputs(self._workers, suite, chosen, options, run_id, self.joined))
         inventory = str(self.inventory.path.resolve()) if self.inventory.path else None
@@ -165,10 +165,15 @@ class Fleet:
             run_id = store.resolve(run)
             plan = store.plan(run_id)
             done = {r.job for r in store.run(run_id).results if not r.is_unfinished}
+        if left := {job.device for job in plan.jobs if job.number not in done}:
+            own_leases.refuse_compiling()
         plan = self._loop.wait(for_resuming(self._workers, plan, done))
         names = {job.device for job in plan.jobs}
         self._loop.wait(
             self._connection.include([d for d in self.inventory.devices if d.name in names and d.enabled])
+        )
+        own_leases.refuse_waiting(
+            [d for d in self.inventory.devices if d.name in left and d.enabled], self._machine
         )
         return self._follow(run_id, plan, True, on_progress)
 
@@ -182,13 +187,14 @@ class Fleet:
         from farm.measure.session import close
 
         chosen = self._use(key)
-        request = leases.request(
-            self._connection, key, chosen, RunOptions(priority=priority, max_wait_seconds=max_wait)
-        )
+        options = RunOptions(priority=priority, max_wait_seconds=max_wait)
+        obtainable = own_leases.obtainable(chosen, self._machine)
+        request = leases.request(self._connection, key, chosen, obtainable, options)
         grant = self._loop.wait(watched(request, self._connection.check))
         remote = rpc.connect(grant.host, grant.port, grant.ticket, session_timeout=timeout or 0)
         try:
-            yield remote
+            with own_leases.holding(leases.granted(grant, chosen), remote, self._machine):
+                yield remote
         finally:
             close(remote)
 
@@ -251,6 +257,7 @@ class Fleet:
     ) -> upkeep.Pruned:
         """As `farm.prune`, and on the devices too."""
         chosen = config.select(self.inventory, devices)
+        own_leases.refuse_waiting(self._use(devices, drained_too=True), self._machine)
         here = upkeep.prune(older_than, dry_run)
         on_devices = upkeep.prune_devices(self, chosen, older_than, dry_run, options or RunOptions())
         return replace(here, devices=on_devices)
@@ -265,7 +272,7 @@ class Fleet:
 
     def check(self, devices: Names = ()) -> list[Checkup]:
         """Walk each device through every step of a job, and stop at the first that fails."""
-        return self._loop.wait(checkup.check(self._workers, self._use(devices, drained_too=True)))
+        return self._loop.wait(checkup.check(self._workers, self._use_for_jobs(devices, drained_too=True)))
 
     def profile(
         self,
@@ -277,19 +284,20 @@ class Fleet:
         timeout: float | None = None,
     ) -> list[Profile]:
         """Time per operator, measured on each device."""
-        suite, chosen = load_suite(workload, schedules, computes=computes), self._use(devices)
+        suite, chosen = load_suite(workload, schedules, computes=computes), self._use_for_jobs(devices)
         options = RunOptions() if timeout is None else RunOptions(timeout_seconds=timeout)
         suite = self._loop.wait(read_inputs(self._workers, suite, chosen, options))
         return self._loop.wait(profiling.profile(self._workers, suite, chosen, options))
 
     def workers(self, devices: Names = ()) -> tuple[Workers, Loop, tuple[Device, ...]]:
         """For `farm.tuning`, which drives builds and leases itself. Not part of the stable API."""
-        return self._workers, self._loop, self._use(devices)
+        return self._workers, self._loop, self._use_for_jobs(devices)
 
     def _on_each(
         self, devices: Names, errand: leases.Errand, options: RunOptions | None
     ) -> list[CommandResult]:
         chosen = self._use(devices, drained_too=True)
+        own_leases.refuse_waiting(chosen, self._machine)
         return self._loop.wait(leases.on_each(self._connection, chosen, errand, options or RunOptions()))
 
     def _use(self, selectors: Names, drained_too: bool = False) -> tuple[Device, ...]:
@@ -298,6 +306,15 @@ class Fleet:
             chosen = in_service(chosen, selectors)
         self._loop.wait(self._connection.include(chosen))
         return chosen
+
+    def _use_for_jobs(self, selectors: Names, drained_too: bool = False) -> tuple[Device, ...]:
+        chosen = self._use(selectors, drained_too)
+        own_leases.refuse_waiting(chosen, self._machine)
+        own_leases.refuse_compiling()
+        return chosen
+
+    def _machine(self, device: Device) -> str:
+        return self._loop.wait(self._workers.reach(device.name, despite_drain=True)).machine
 
     def _follow(
         self, run_id: str, plan: Plan, reopen: bool, on_progress: Callable[[Progress], None] | None

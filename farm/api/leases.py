@@ -23,6 +23,7 @@ from farm.core.errors import (
 )
 from farm.core.job import RunOptions
 from farm.core.network import dialable
+from farm.devices.install import file_name
 from farm.devices.managed import open_transport
 from farm.devices.shell import Transport
 from farm.jobs.session import user_name
@@ -51,18 +52,32 @@ class CommandResult:
         return self.status == 0
 
 
-async def request(connection: Connection, key: str, devices: Sequence[Device], options: RunOptions) -> Grant:
-    """Of the first of the devices that is free."""
+async def request(
+    connection: Connection,
+    key: str,
+    devices: Sequence[Device],
+    obtainable: Sequence[Device],
+    options: RunOptions,
+) -> Grant:
+    """Lease the first free one of the devices that `key` selects, among those that are `obtainable`."""
     if not all(key in device.keys for device in devices):
         pools = {device.pool for device in devices}
         if len(devices) > 1 and not (key.startswith("pool=") and len(pools) == 1):
             raise InputError(f'"{key}" selects several devices; lease one by its name, or a pool')
         key = devices[0].name if len(devices) == 1 else key.removeprefix("pool=")
-    up = await _first_ready(connection.workers, devices)
+    up = await _first_ready(connection.workers, obtainable)
+    if len(obtainable) < len(devices):
+        key = up.name  # A tracker has no key for a part of a pool.
     return await Wait(options).through(
         _from_tracker(connection, key, up, options.priority, user_name()),
         lambda: connection.workers.hindrance(up.name, ""),
     )
+
+
+def granted(grant: Grant, devices: Sequence[Device]) -> Device:
+    """Return the device that was granted. A standing farm's pool may have gained it since `connect`."""
+    unknown = Device("a new device", exclusive=False)
+    return next((each for each in devices if grant.ticket.endswith(file_name(each))), unknown)
 
 
 async def on_each(

@@ -6,6 +6,7 @@ import atexit
 import contextlib
 from typing import TypeVar
 
+from farm.api import own_leases
 from farm.core.device import Target
 from farm.core.loop import Loop
 from farm.core.platform import Platform
@@ -24,5 +25,7 @@ def resolve_target(target: Target | str, probed: Platform | None) -> Platform:
 
 def in_compiler(work: Work[T]) -> T:
     """In another process, where TVM can crash, hang and log without taking the caller with it."""
+    if work.heavy:
+        own_leases.refuse_compiling()
     with contextlib.closing(Loop()) as loop:
         return loop.wait(_fork_server.do(work))

@@ -33,6 +33,9 @@ class Loop:
 
     def wait(self, work: Coroutine[Any, Any, T]) -> T:
         """Ctrl-C cancels the work."""
+        if threading.current_thread() is self._thread:
+            work.close()
+            raise FarmError("a Fleet cannot be called from `on_output`, which its command is waiting for")
         future = self.start(work)
         try:
             return future.result()

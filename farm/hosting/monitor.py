@@ -16,6 +16,7 @@ from farm.core.platform import Facts
 from farm.core.status import DeviceState, DeviceStatus
 from farm.core.telemetry import Telemetry
 from farm.devices.health import Health, Policy, power_cycle
+from farm.devices.install import file_name
 from farm.devices.managed import ManagedDevice
 from farm.hosting.lease import Lease
 from farm.leasing import rpc
@@ -159,7 +160,7 @@ class Monitor:
             await asyncio.shield(self.lease.ended)
         if self._holder != holder or self.lease or not self._endpoint or self._drained or self._retiring:
             return None
-        return self._begin_lease(self._endpoint, _new_ticket(), user)
+        return self._begin_lease(self._endpoint, _new_ticket(self.device), user)
 
     @property
     def is_drained(self) -> bool:
@@ -171,7 +172,7 @@ class Monitor:
             await asyncio.shield(self.lease.ended)
         if self._endpoint is None:
             raise self.fault or Unreachable("connect", "it is not connected yet")
-        return self._begin_lease(self._endpoint, _new_ticket(), user)
+        return self._begin_lease(self._endpoint, _new_ticket(self.device), user)
 
     def renew_ticket(self) -> None:
         self.ticket = None
@@ -208,7 +209,7 @@ class Monitor:
         free = self._endpoint and not (self.lease or self._drained or self._holder or self._retiring)
         if self._endpoint and not (self.lease or self._holder):
             self._endpoint.rest(self.check_every_seconds / KEEPALIVES_PER_CHECK)
-        self.ticket = (self.ticket or _new_ticket()) if free else None
+        self.ticket = (self.ticket or _new_ticket(self.device)) if free else None
         if state is not DeviceState.BUSY and (state, reason) != self._logged:
             why = reason or ("undrained" if self._logged[0] is DeviceState.DRAINED else "its check passed")
             self._log(f"{self.device.name}: {self._logged[0]} -> {state}: {why}")
@@ -319,5 +320,6 @@ class Monitor:
                 await self.poll()
 
 
-def _new_ticket() -> str:
-    return f"farm:{secrets.token_hex(16)}"
+def _new_ticket(device: Device) -> str:
+    """Return a one-time key whose end tells the client of a pool which device it got."""
+    return f"farm:{secrets.token_hex(16)}{file_name(device)}"
