@@ -122,11 +122,11 @@ class Fleet:
     ) -> Run:
         """Every workload and variant on every device. A job's failure is in its result, not raised.
 
-        With a `label` it keeps its artifacts, and `against` names a run whose kept ones are timed too.
+        With a `label` it keeps its artifacts. The kept ones of the label or run `against` are timed too.
         Ctrl-C cancels the run and raises `Interrupted`, which holds what had finished.
         """
         check_label(label)
-        earlier, room = planning.kept_run(against, fail_on_regression), kept.limit_bytes() if label else 0.0
+        earlier, room = planning.baselines(against, fail_on_regression), kept.limit_bytes() if label else 0.0
         commit = commit or current_commit()
         suite = load_suite(
             workloads,
@@ -144,19 +144,18 @@ class Fleet:
         run_id = new_run_id()
         suite = self._loop.wait(read_inputs(self._workers, suite, chosen, options, run_id, self.joined))
         inventory = str(self.inventory.path.resolve()) if self.inventory.path else None
-        jobs = planning.jobs_of(suite, chosen, earlier)
         plan = Plan(
-            jobs,
+            planning.jobs_of(suite, chosen),
             options,
             label,
             inventory,
             commit,
-            earlier.id if earlier else None,
-            fail_on_regression,
-            room,
-            suite.usage,
-            suite.engine_settings,
+            regression_percent=fail_on_regression,
+            kept_limit_bytes=room,
+            usage=suite.usage,
+            engine_settings=suite.engine_settings,
         )
+        plan = planning.timed_against(plan, earlier) if earlier else plan
         return self._follow(run_id, plan, False, on_progress)
 
     def resume(self, run: str = "latest", *, on_progress: Callable[[Progress], None] | None = None) -> Run:

@@ -14,8 +14,7 @@ from farm.core.device import Device
 from farm.core.job import RunOptions
 from farm.devices.files import pruning_script
 from farm.engines import kept
-from farm.jobs import control_files
-from farm.jobs.baselines import baselines_in_use
+from farm.jobs.baselines import runs_in_use
 from farm.results import Store
 from farm.results.logs import JobLog, read
 
@@ -46,7 +45,7 @@ def logs(run: str = "latest") -> list[JobLog]:
 
 
 def prune(older_than: float, dry_run: bool = False) -> Pruned:
-    """On the controller. A run stays while it runs or is timed against, or its label stands for it."""
+    """On the controller. A run stays while it runs or is timed against, or a gate may need it."""
     before = time.time() - older_than
     places = {
         "results": [*folders.home().glob("results.db*")],
@@ -57,7 +56,7 @@ def prune(older_than: float, dry_run: bool = False) -> Pruned:
     }
     sizes = {kind: _size(paths) for kind, paths in places.items()}
     with Store() as store:
-        in_use = {*control_files.running_runs(), *baselines_in_use()}
+        in_use = runs_in_use(store)
         old = [run_id for run_id in store.unnamed_runs(before) if run_id not in in_use]
         staying = {run.id for run in store.runs(2**62)} - set(old)
         old_logs = [

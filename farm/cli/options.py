@@ -78,3 +78,6 @@ FailOnRegression = Annotated[
     float | None,
     typer.Option(metavar="PERCENT", help="Exit 1 if anything is slower by this much, or now fails."),
 ]
+AllowUndecided = Annotated[
+    bool, typer.Option("--allow-undecided", help="Exit with 0, not 3, if the gate cannot decide.")
+]

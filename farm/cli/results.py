@@ -15,7 +15,7 @@ import typer
 
 import farm
 from farm import results
-from farm.cli.options import OLDEST_DAYS, AsJson, FailOnRegression
+from farm.cli.options import OLDEST_DAYS, AllowUndecided, AsJson, FailOnRegression
 from farm.cli.progress import note
 from farm.cli.tables import print_comparison, print_json, print_line, print_run, print_run_json, print_table
 from farm.core.errors import FarmError, InputError, suggestion
@@ -23,8 +23,10 @@ from farm.core.parsing import seconds_of
 from farm.core.result import Run
 from farm.core.workload import MODEL_SUFFIXES
 from farm.results import Comparison, Series, Store, layout, wording
+from farm.results.gate import gate_of
 from farm.results.logs import JobLog
 
+UNDECIDED_STATUS = 3
 _RUN_HELP = "An id or its start, a label, or latest; LABEL~1 and latest~1 are the ones before."
 RunReference = Annotated[str, typer.Argument(metavar="RUN", help=_RUN_HELP)]
 Limit = Annotated[
@@ -75,10 +77,12 @@ def runs(
             sys.stdout.write(results.times_csv(store, only))
             return
         found = store.runs(limit, only)
+        gated = [run.id for run in found if run.regression_percent is not None and run.finished_at]
+        gates = {each: gate.outcome.value for each in gated if (gate := gate_of(store.run(each)))}
     if as_json:
-        print_json(results.runs_json(found))
+        print_json(results.runs_json(found, gates))
     elif found:
-        _print(layout.runs_table(found))
+        _print(layout.runs_table(found, gates))
     else:
         print_line(
             "No run matches."
@@ -158,6 +162,7 @@ def compare(
     second: Annotated[str | None, typer.Argument(metavar="[RUN]", help="The run to judge.")] = None,
     baseline: Baseline = None,
     fail_on_regression: FailOnRegression = None,
+    allow_undecided: AllowUndecided = False,
     drift: Annotated[
         float | None,
         typer.Option(metavar="PERCENT", help="How much two runs of the same thing typically differ."),
@@ -184,7 +189,7 @@ def compare(
     else:
         print_comparison(comparison)
     if fail_on_regression is not None:
-        enforce_gate(comparison, fail_on_regression)
+        enforce_gate(comparison, fail_on_regression, allow_undecided)
 
 
 def history(
@@ -237,14 +242,16 @@ def _print(table: layout.Table) -> None:
     print_table(table.headers, table.rows)
 
 
-def enforce_gate(comparison: Comparison, percent: float) -> None:
-    """One that could not decide says so, and passes: noise alone should not fail a build."""
+def enforce_gate(comparison: Comparison, percent: float, allow_undecided: bool) -> None:
+    """Say how the gate went, and end the command unless it lets the change through."""
     gate = results.judge(comparison, percent)
     said = "\n".join(map(wording.printable, (*gate.failures, *gate.undecided, f"{gate.headline}.")))
     sys.stdout.flush()
     if gate.failures:
         raise FarmError(said)
     note(said)
+    if gate.undecided and not allow_undecided:
+        raise typer.Exit(UNDECIDED_STATUS)
 
 
 def _selected(found: list[Series], patterns: list[str], schedule: str | None) -> list[Series]:

@@ -52,9 +52,10 @@ def run(
         str | None, typer.Option(help="A name to find the run by. It then keeps its artifacts.")
     ] = None,
     against: Annotated[
-        str | None, typer.Option(metavar="RUN", help="Time this run's kept artifacts beside the new ones.")
+        str | None, typer.Option(metavar="RUN", help="Time the kept artifacts of this label or run too.")
     ] = None,
     fail_on_regression: options.FailOnRegression = None,
+    allow_undecided: options.AllowUndecided = False,
     commit: Annotated[
         str | None, typer.Option(help="The commit to record. Else the working folder's.")
     ] = None,
@@ -73,7 +74,8 @@ def run(
         typer.Option(min=0, max=100, metavar="PERCENT", help="Stop once the median is known this well."),
     ] = Sampling.precision * 100,
     processes: Annotated[
-        int | None, typer.Option(min=1, max=1000, help="Time in exactly this many fresh processes instead.")
+        int | None,
+        typer.Option(min=1, max=1000, help="Time in this many fresh processes; a gate may add more."),
     ] = None,
     cold_cache: Annotated[
         bool, typer.Option("--cold-cache", help="Flush the caches before each call.")
@@ -117,11 +119,13 @@ def run(
         sampling=sampling,
         rebuild=rebuild,
         max_wait_seconds=max_wait,
+        allow_undecided=allow_undecided,
     )
     _carry_out(
         loaded,
         address,
         as_json,
+        allow_undecided,
         lambda fleet, display: fleet.run(
             suite,
             devices or (),
@@ -140,16 +144,22 @@ def resume(
     inventory: Annotated[
         Path | None, typer.Option("--inventory", "-i", help="Else the one that the run was started with.")
     ] = None,
+    allow_undecided: options.AllowUndecided = False,
     address: options.Address = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Do the jobs of a run that are missing, cut short or unreachable."""
     with farm.Store() as store:
         run_id = store.resolve(run)
-        path = inventory or store.plan(run_id).inventory
+        plan = store.plan(run_id)
+    path = inventory or plan.inventory
     loaded = farm.current_inventory(path) if path else THIS_MACHINE
     _carry_out(
-        loaded, address, as_json, lambda fleet, display: fleet.resume(run_id, on_progress=display.on_run)
+        loaded,
+        address,
+        as_json,
+        allow_undecided or plan.options.allow_undecided,
+        lambda fleet, display: fleet.resume(run_id, on_progress=display.on_run),
     )
 
 
@@ -169,7 +179,11 @@ def cancel(run: Annotated[str, typer.Argument(metavar="RUN", help="An id, a labe
 
 
 def _carry_out(
-    inventory: Inventory, address: str | None, as_json: bool, start: "Callable[[farm.Fleet, Display], Run]"
+    inventory: Inventory,
+    address: str | None,
+    as_json: bool,
+    allow_undecided: bool,
+    start: "Callable[[farm.Fleet, Display], Run]",
 ) -> None:
     with contextlib.ExitStack() as farm_open:
         try:
@@ -191,5 +205,5 @@ def _carry_out(
         if done.state is RunState.CANCELLED and any(result.is_unfinished for result in done.results):
             note(f"`farm resume {done.id}` does the rest.")
     if done.regression_percent is not None and status != 130:
-        enforce_gate(results.compare_kept(done), done.regression_percent)
+        enforce_gate(results.compare_kept(done), done.regression_percent, allow_undecided or not done.ok)
     raise typer.Exit(status)

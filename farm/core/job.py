@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from farm.core.channel import WAIT_SECONDS
 from farm.core.errors import InputError
-from farm.core.result import Result
+from farm.core.result import Result, Unpaired
 from farm.core.variant import Variant
 from farm.core.workload import Schedule, Usage, Workload
 
@@ -25,6 +25,11 @@ class Sampling:
     max_processes: int = 40
     cold_cache: bool = False
 
+    @property
+    def is_exact(self) -> bool:
+        """Whether it asks for a certain number of processes. A gate takes that as the least."""
+        return self.min_processes == self.max_processes
+
 
 @dataclass(frozen=True)
 class RunOptions:
@@ -41,6 +46,8 @@ class RunOptions:
     """Whether to compile what the cache already has."""
     max_wait_seconds: float = WAIT_SECONDS
     """The longest that a job waits at a stretch for a device that someone else is using."""
+    allow_undecided: bool = False
+    """Whether the command exits with 0 if its gate cannot decide."""
 
     def __post_init__(self) -> None:
         for name in ("timeout_seconds", "build_timeout_seconds"):
@@ -77,13 +84,14 @@ class Plan:
     """The inventory file's absolute path."""
     commit: str | None = None
     against: str | None = None
-    """The run whose kept artifacts are timed beside the new ones."""
+    """The newest of the runs whose kept artifacts are timed beside the new ones."""
     regression_percent: float | None = None
     """How much slower than those a job may be."""
     kept_limit_bytes: float = 0.0
     """The room for all kept artifacts. With none, this run keeps none."""
     usage: Usage = field(default_factory=Usage)
     engine_settings: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    unpaired: Unpaired = field(default_factory=Unpaired)
 
 
 @dataclass(frozen=True)

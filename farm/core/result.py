@@ -11,6 +11,9 @@ from farm.core.device import Backend, Target
 from farm.core.errors import Status
 from farm.core.telemetry import Telemetry
 
+JobName = tuple[str, str, str]
+"""A device, a workload and a variant."""
+
 
 class Stopped(StrEnum):
     """Why sampling ended."""
@@ -171,6 +174,11 @@ class Result:
         return str(self.schedule)
 
     @property
+    def job_name(self) -> JobName:
+        """A kept artifact has the name of the job that it is timed beside."""
+        return self.device, self.workload, self.variant.partition("@")[0]
+
+    @property
     def is_kept(self) -> bool:
         """Whether it timed an earlier run's artifact."""
         return "@" in self.schedule
@@ -188,6 +196,16 @@ class Result:
 
 
 @dataclass(frozen=True)
+class Unpaired:
+    """The jobs of the runs that a run is timed against, for which it has no pair."""
+
+    vanished: tuple[JobName, ...] = ()
+    """This run does not have them."""
+    never_good: tuple[JobName, ...] = ()
+    """This run has them too, but none of those runs could time them."""
+
+
+@dataclass(frozen=True)
 class Run:
     id: str
     label: str | None
@@ -200,6 +218,7 @@ class Run:
     commit: str | None = None
     against: str | None = None
     regression_percent: float | None = None
+    unpaired: Unpaired = Unpaired()
 
     @property
     def ok(self) -> bool:

@@ -9,7 +9,8 @@ import contextlib
 import json
 import os
 import shutil
-from collections.abc import Collection, Mapping
+import time
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -27,6 +28,9 @@ FORMAT = 1
 LIMIT_VARIABLE = "FARM_KEPT_LIMIT_GB"
 DEFAULT_LIMIT_GB = 5.0
 MOST_RUNS = 100
+IDLE_SECONDS = 30 * 86400
+"""The limit may remove a baseline that nothing has been timed against for this long. Otherwise a new label
+for each commit would fill the disk."""
 
 
 class NotKept(FarmError):
@@ -63,6 +67,17 @@ class Kept:
     artifact: Artifact
 
 
+@dataclass(frozen=True)
+class Needs:
+    """Which runs' artifacts are still wanted. Each field holds run ids."""
+
+    in_use: Collection[str]
+    baselines: Collection[str]
+    """The runs that are the newest of their label in which some job was good."""
+    proposals: Collection[str]
+    """The baselines that were themselves timed against another label, as a pull request's run is."""
+
+
 _MANIFESTS = TypeAdapter(Kept)
 
 
@@ -85,7 +100,7 @@ def keep(run_id: str, plan: Plan, job: Job, artifact: Artifact, facts: Facts) ->
         sizes = {sha256: (artifact.folder / name).stat().st_size for name, sha256 in files.items()}
         folders.kept().mkdir(parents=True, exist_ok=True)
         with locks.locked(folders.kept(), shared=True):
-            if sum((_contents(_run_folder(run_id)).sizes | sizes).values()) > plan.kept_limit_bytes:
+            if sum((_sizes(_run_folder(run_id)) | sizes).values()) > plan.kept_limit_bytes:
                 raise NotKept(f"this run's artifacts alone pass {LIMIT_VARIABLE}")
             for name, sha256 in files.items():
                 if (
@@ -135,19 +150,21 @@ def linked(kept: Kept, job: Job, scratch: Path) -> Kept:
     return replace(kept, artifact=replace(kept.artifact, folder=folder).within(job.workload.tolerance))
 
 
-def prune(limit: float, current: str, spared: Collection[str]) -> None:
-    """Runs that a newer one of their label has replaced go first, and then the least recently used."""
+def prune(limit: float, find_needs: Callable[[], Needs]) -> None:
+    """Remove runs that are no baseline first, and then the least recently used of those that may go."""
     with locks.locked(folders.kept()):
-        runs = {folder: _contents(folder) for folder in _run_folder(current).parent.iterdir()}
-        newest = {run.label: folder for folder, run in sorted(runs.items(), key=lambda item: item[1].made_at)}
+        needs = find_needs()  # Under the lock, so that no run keeps anything in between.
+        used_at = {folder.name: folder.stat().st_mtime for folder in (folders.kept() / "runs").glob("*")}
+        recent = [run for run in used_at if used_at[run] > time.time() - IDLE_SECONDS]
+        spared = {*needs.in_use, *(r for r in recent if r in needs.baselines and r not in needs.proposals)}
+        by_worth = sorted(used_at, key=lambda run: (run in spared, run in needs.baselines, used_at[run]))
         staying: dict[str, int] = {}
-        by_worth = sorted(runs, key=lambda f: (f.name == current, f in newest.values(), f.stat().st_mtime))
-        for place, folder in enumerate(reversed(by_worth)):
-            fits = place < MOST_RUNS and sum((staying | runs[folder].sizes).values()) <= limit
-            if place and not fits and folder.name not in spared:
-                shutil.rmtree(folder)
+        for place, run in enumerate(reversed(by_worth)):
+            sizes = _sizes(_run_folder(run))
+            if run in spared or (place < MOST_RUNS and sum((staying | sizes).values()) <= limit):
+                staying |= sizes
             else:
-                staying |= runs[folder].sizes
+                shutil.rmtree(_run_folder(run))
         for file in (folders.kept() / "files").glob("*"):
             if file.name not in staying:
                 file.unlink()
@@ -158,7 +175,7 @@ def remove(run_ids: Collection[str], dry_run: bool) -> int:
     if not folders.kept().exists():
         return 0
     with locks.locked(folders.kept()):
-        runs = {folder: _contents(folder).sizes for folder in (folders.kept() / "runs").glob("*")}
+        runs = {folder: _sizes(folder) for folder in (folders.kept() / "runs").glob("*")}
         staying = {name for folder, sizes in runs.items() if folder.name not in run_ids for name in sizes}
         going = {name: size for sizes in runs.values() for name, size in sizes.items() if name not in staying}
         if not dry_run:
@@ -169,22 +186,13 @@ def remove(run_ids: Collection[str], dry_run: bool) -> int:
         return sum(going.values())
 
 
-@dataclass
-class _Contents:
-    sizes: dict[str, int]
-    label: str = ""
-    made_at: float = 0.0
-
-
-def _contents(folder: Path) -> _Contents:
-    """Every format has `label` and `files`, so that no release removes the files of another."""
-    found = _Contents({})
+def _sizes(folder: Path) -> dict[str, int]:
+    """Every format has `files`, so that no release removes the files of another."""
+    found: dict[str, int] = {}
     for manifest in folder.glob("*.json"):
         with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
-            described = json.loads(manifest.read_bytes())
-            found.label, found.made_at = str(described["label"]), max(found.made_at, manifest.stat().st_mtime)
-            files = filter(Path.exists, map(_file, described["files"].values()))
-            found.sizes |= {file.name: file.stat().st_size for file in files}
+            files = filter(Path.exists, map(_file, json.loads(manifest.read_bytes())["files"].values()))
+            found |= {file.name: file.stat().st_size for file in files}
     return found
 
 

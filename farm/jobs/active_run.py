@@ -19,6 +19,7 @@ from farm.core.errors import FarmError
 from farm.core.job import Plan, Progress
 from farm.core.result import Result, Run, RunState
 from farm.jobs import control_files
+from farm.jobs.baselines import enforce_kept_limit
 from farm.jobs.execution import Execution
 from farm.jobs.workers import Workers
 from farm.results.store import Store, StoreBusy
@@ -90,6 +91,9 @@ class ActiveRun:
                 work.result()
             state = RunState.CANCELLED if work.cancelled() else RunState.FINISHED
             await self._patiently(lambda: store.set_state(self._id, state))
+            if limit := self._plan.kept_limit_bytes:
+                with contextlib.suppress(OSError):  # Nothing was kept, or the results say why not.
+                    await self._patiently(lambda: enforce_kept_limit(store, limit))
 
     def _open(self, store: Store, reopen: bool) -> Run:
         store.create_run(self._plan, self._id)

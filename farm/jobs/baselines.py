@@ -1,16 +1,28 @@
-"""The earlier runs that running ones are being timed against, and that must therefore stay."""
+"""The runs whose kept artifacts a gate may need, and that must therefore stay."""
 
 import contextlib
 
 from farm.core.errors import FarmError
+from farm.engines import kept
 from farm.jobs import control_files
 from farm.results import Store
 
 
-def baselines_in_use() -> set[str]:
-    found = set()
-    for run_id in control_files.running_runs():
-        with contextlib.suppress(FarmError), Store() as store:  # It may not be stored yet.
-            if against := store.plan(run_id).against:
-                found.add(against)
+def runs_in_use(store: Store) -> set[str]:
+    """Return the runs that are running, and those whose artifacts they are timing."""
+    found = set(control_files.running_runs())
+    for run_id in list(found):
+        with contextlib.suppress(FarmError):  # It may not be stored yet.
+            found |= {job.variant.kept for job in store.plan(run_id).jobs if job.variant.kept}
     return found
+
+
+def enforce_kept_limit(store: Store, limit_bytes: float) -> None:
+    """Remove kept artifacts until the rest fit, or until only those are left that a gate may need."""
+
+    def needs() -> kept.Needs:
+        in_use = runs_in_use(store)  # First, so that a run that ends meanwhile is among the baselines.
+        good = [job for job in store.labelled_jobs() if job.ok]
+        return kept.Needs(in_use, {j.run for j in good}, {j.run for j in good if j.against_other_label})
+
+    kept.prune(limit_bytes, needs)

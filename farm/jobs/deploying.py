@@ -16,7 +16,6 @@ from farm.core.job import Job, Plan
 from farm.core.platform import Facts
 from farm.core.workload import Engine, Schedule
 from farm.engines import kept
-from farm.jobs.baselines import baselines_in_use
 from farm.jobs.job_state import JobState
 from farm.jobs.session import Deployment, DeviceSession
 from farm.jobs.workers import Workers
@@ -94,16 +93,11 @@ class Deployer:
                 state.warnings += (f"its artifact is not kept, so no run can be timed against it: {error}",)
         state.start(deployment)
 
-    async def close(self) -> None:
+    def close(self) -> None:
         self._held.close()
         for task in self._tasks.values():
             if not task.cancel() and not task.cancelled():
                 task.exception()
-        if self._plan.kept_limit_bytes:
-            with contextlib.suppress(OSError):  # Nothing was kept, or the results say why not.
-                await asyncio.to_thread(
-                    lambda: kept.prune(self._plan.kept_limit_bytes, self._run_id, baselines_in_use())
-                )
 
     def _refusal(self, job: Job, device: Device) -> str | None:
         """What the device's entry rules out, which no build knows."""

@@ -87,7 +87,7 @@ class Execution:
                 self._close(state.finished(Stopped.INTERRUPTED) if state.processes else cancelled)
             raise
         finally:
-            await self._deployer.close()
+            self._deployer.close()
 
     def _close(self, result: Result) -> None:
         del self._open[result.job]
@@ -146,15 +146,14 @@ class Execution:
 
     def _leaving(self, active: list[JobState]) -> list[Stopped | None]:
         """A new artifact and its kept one leave together, once their comparison is settled."""
-        sampling = self._plan.options.sampling
+        sampling, percent = self._plan.options.sampling, self._plan.regression_percent
         found = leaving([state.processes for state in active], sampling)
         reasons = {state.job.number: reason for state, reason in zip(active, found, strict=True)}
         for new, kept in _new_and_kept(active):
             reason = reasons[kept.job.number] and reasons[new.job.number]
             if new.rounds != kept.rounds:
                 reason = None
-            elif reason and sampling.min_processes < sampling.max_processes:
-                percent = self._plan.regression_percent
+            elif reason and (percent is not None or not sampling.is_exact):
                 reason = pair_leaving(kept.processes, new.processes, sampling, percent, self._ratios)
             reasons[new.job.number] = reasons[kept.job.number] = reason
         return list(reasons.values())

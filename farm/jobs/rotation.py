@@ -78,4 +78,5 @@ async def _measure(
     finally:
         if side.deployment.artifact.digest != binary:  # It was built again, and came out differently.
             side.outcomes.clear()
-    return outcome
+    # A new binary starts afresh, since only a first process measures the accuracy.
+    return outcome if side.deployment.artifact.digest == binary else None

@@ -6,7 +6,7 @@ import math
 import operator
 import statistics
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 from farm.core.errors import InputError, Status, suggestion
@@ -23,6 +23,7 @@ SINGLE_MISS = 0.01
 NEGLIGIBLE = 0.01
 SAME_WITHIN = 0.05
 _DRIFT_HISTORY = 50
+_VANISHED = "this run does not have it"
 _AXES = ("schedule", "workload", "device")
 """What a baseline can be, in the order in which a name is looked up."""
 
@@ -62,6 +63,10 @@ class Skipped:
     broken: bool
     """Whether the first has a timing, and the second should have had one too."""
     parameters: Mapping[str, str] = field(default_factory=dict)
+    new: bool = False
+    """Whether only the second has this job, and timed it."""
+    vanished: bool = False
+    """Whether only the first has this job."""
 
 
 @dataclass(frozen=True)
@@ -75,9 +80,15 @@ class Comparison:
     confidence: float
     """Of each interval, after correcting for their number."""
     against: str | None = None
-    """The run whose kept artifacts a single run timed beside its own."""
+    """The newest of the runs whose kept artifacts a single run timed beside its own."""
     varied: str = "variant"
     """`device`, where the baseline is one."""
+
+    @property
+    def baseline_runs(self) -> tuple[str, ...]:
+        """The ids of the runs that the first side's results or kept artifacts come from."""
+        kept = (result.variant.partition("@")[2] for result in self.second.results if result.is_kept)
+        return tuple(dict.fromkeys((self.against, *kept))) if self.against else (self.first.id,)
 
     @property
     def geometric_mean(self) -> float | None:
@@ -106,11 +117,10 @@ def compare(first: Run, second: Run, store: Store | None = None, drift: float | 
             f"runs {first.id} and {second.id} have no device, workload and schedule in common. To compare "
             "workloads or schedules with each other, put them in one run and use --baseline."
         )
-    unfinished = len(second.results) < second.jobs
     couples, skipped = _sorted_out(
         [(firsts.get(key), seconds.get(key)) for key in firsts | seconds],
         ("the first run", "the second run"),
-        absence_is_failure=unfinished,
+        complete=(len(first.results) >= first.jobs, len(second.results) >= second.jobs),
     )
     miss = miss_among(len(couples))
     pairs = tuple(
@@ -123,15 +133,20 @@ def compare_kept(run: Run) -> Comparison:
     """Set each result of a run that was made `against` another against that one's kept artifact."""
     if run.against is None:
         raise InputError(f"run {run.id} timed no kept artifacts; run it with --against")
-    kept, new = (
-        {(r.device, r.workload, r.schedule.partition("@")[0]): r for r in run.results if r.is_kept is wanted}
-        for wanted in (True, False)
-    )
+    kept, new = ({r.job_name: r for r in run.results if r.is_kept is wanted} for wanted in (True, False))
     couples, skipped = _sorted_out(
         [(kept.get(key), new.get(key)) for key in new | kept],
         ("the kept artifact", "the new one"),
-        absence_is_failure=True,
+        complete=(len(run.results) >= run.jobs, False),
     )
+    never_good = set(run.unpaired.never_good)
+    skipped = tuple(
+        replace(job, new=False, reason="no earlier run could time it")
+        if (job.device, job.workload, job.schedule) in never_good
+        else job
+        for job in skipped
+    )
+    skipped += tuple(Skipped(*name, _VANISHED, False, vanished=True) for name in run.unpaired.vanished)
     miss = miss_among(len(kept))
     pairs = tuple(
         _pair(a, b, (1.0, (1.0, 1.0)), None)
@@ -197,8 +212,9 @@ def miss_among(count: int) -> float:
 def _sorted_out(
     candidates: Sequence[tuple[Result | None, Result | None]],
     sides: tuple[str, str],
-    absence_is_failure: bool = False,
+    complete: tuple[bool, bool] = (False, True),
 ) -> tuple[list[tuple[Result, Result]], tuple[Skipped, ...]]:
+    """Where a side is `complete`, a job without a result there was never meant to have one."""
     couples, skipped = [], []
     for first, second in candidates:
         lacks = _lack(first), _lack(second)
@@ -206,10 +222,10 @@ def _sorted_out(
             couples.append((first, second))
         elif named := second or first:
             reason = "; ".join(f"{side}: {lack}" for side, lack in zip(sides, lacks, strict=True) if lack)
-            broken = not lacks[0] and (second is not None or absence_is_failure)
-            skipped.append(
-                Skipped(named.device, named.workload, named.schedule, reason, broken, named.parameters)
-            )
+            new, vanished = first is None and complete[0] and not lacks[1], second is None and complete[1]
+            broken = not lacks[0] and not vanished
+            names = (named.device, named.workload, named.schedule)
+            skipped.append(Skipped(*names, reason, broken, named.parameters, new, vanished))
     return couples, tuple(skipped)
 
 

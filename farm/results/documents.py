@@ -8,7 +8,7 @@ from enum import StrEnum
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from farm.core.job import Plan
-from farm.core.result import Result
+from farm.core.result import Result, Unpaired
 from farm.results.profiles import StoredProfile
 
 if TYPE_CHECKING:
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Word = TypeVar("Word", bound=StrEnum)
-Stored = TypeVar("Stored", Plan, Result, StoredProfile)
+Stored = TypeVar("Stored", Plan, Result, StoredProfile, Unpaired)
 
 
 class Unreadable(Exception):

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
 from farm.core.errors import Status
+from farm.core.result import Run
 from farm.results import layout, ratios
-from farm.results.comparison import SINGLE_MISS, Comparison, Pair, Verdict, least_regression
+from farm.results.comparison import SINGLE_MISS, Comparison, Pair, Verdict, compare_kept, least_regression
 from farm.results.wording import counted, duration, size
 
 _SIZES = {
@@ -20,6 +22,7 @@ _SIZES = {
 _TIMES = {"load_seconds": "loading", "first_call_seconds": "the first call"}
 _LEAST_SECONDS = 0.01
 _FEWEST_PAIRS = 5
+_MOST_NAMED = 5
 
 
 class GateOutcome(StrEnum):
@@ -34,6 +37,9 @@ class Gate:
     failures: tuple[str, ...]
     undecided: tuple[str, ...]
     """Each a sentence about one job."""
+    new: tuple[str, ...] = ()
+    vanished: tuple[str, ...] = ()
+    """The names of the jobs that only the new side has, and of those that only the old side has."""
 
     @property
     def outcome(self) -> GateOutcome:
@@ -43,33 +49,50 @@ class Gate:
 
     @property
     def headline(self) -> str:
-        return {
+        verdict = {
             GateOutcome.FAILED: f"The gate failed: {counted(len(self.failures), 'problem')}",
             GateOutcome.UNDECIDED: f"The gate could not decide on {counted(len(self.undecided), 'job')}",
             GateOutcome.PASSED: f"The gate passed: nothing is {self.percent:g}% slower",
         }[self.outcome]
+        return verdict + _named(self.new, "new job") + _named(self.vanished, "vanished job")
 
 
 def judge(comparison: Comparison, percent: float) -> Gate:
+    """It passes only if every job was compared and is within the limit, or is new."""
     judged = [judge_pair(pair, percent) for pair in comparison.pairs]
     failures = [sentence for outcome, sentence in judged if outcome is GateOutcome.FAILED]
-    failures += [
-        f"regression: {layout.job_title(job)}: {job.reason}" for job in comparison.skipped if job.broken
-    ]
-    if comparison.against:
-        named = {layout.job_name(job) for job in comparison.skipped if job.broken}
-        for result in comparison.second.results:
-            if (
-                result.status is not Status.OK
-                and result.same_as is None
-                and layout.job_name(result) not in named
-            ):
-                what = "not compared" if result.is_kept else "failed"
-                failures.append(f"{what}: {layout.job_title(result)}: {layout.failure(result)}")
-    if not failures and all(pair.different_work for pair in comparison.pairs):
-        failures = ["nothing could be compared, so a regression cannot be ruled out"]
     undecided = [sentence for outcome, sentence in judged if outcome is GateOutcome.UNDECIDED]
-    return Gate(percent, tuple(failures), tuple(undecided))
+    run, failed = comparison.second, set()
+    if comparison.against:
+        broken = {layout.job_name(job) for job in comparison.skipped if job.broken}
+        for result in run.results:
+            if result.status is not Status.OK and result.same_as is None:
+                failed.add(result.job_name)
+                if layout.job_name(result) not in broken:
+                    what = "not compared" if result.is_kept else "failed"
+                    failures.append(f"{what}: {layout.job_title(result)}: {layout.failure(result)}")
+    for job in comparison.skipped:
+        if job.broken:
+            failures.append(f"regression: {layout.job_title(job)}: {job.reason}")
+        elif not (job.new or job.vanished or (job.device, job.workload, job.schedule) in failed):
+            undecided.append(f"undecided: {layout.job_title(job)} was not compared: {job.reason}")
+    if not failures and len(run.results) < run.jobs:
+        failures.append(f"run {run.id} has no result for {counted(run.jobs - len(run.results), 'job')}")
+    if not failures and not comparison.pairs:
+        failures.append("nothing could be compared, so a regression cannot be ruled out")
+    new = tuple(layout.job_title(job) for job in comparison.skipped if job.new)
+    vanished = tuple(layout.job_title(job) for job in comparison.skipped if job.vanished)
+    return Gate(percent, tuple(failures), tuple(undecided), new, vanished)
+
+
+def gate_of(run: Run) -> Gate | None:
+    """Judge a run that was given a limit against its kept artifacts."""
+    return None if run.regression_percent is None else judge(compare_kept(run), run.regression_percent)
+
+
+def _named(jobs: Sequence[str], kind: str) -> str:
+    more = f" and {len(jobs) - _MOST_NAMED} more" if len(jobs) > _MOST_NAMED else ""
+    return f"; {counted(len(jobs), kind)}: {', '.join(jobs[:_MOST_NAMED])}{more}" if jobs else ""
 
 
 def judge_pair(pair: Pair, percent: float) -> tuple[GateOutcome, str]:

@@ -17,6 +17,10 @@ COMPARISON_BUDGETS = 6
 """A new artifact and its kept one may spend this many budgets between them."""
 FEWEST_PAIRS_TO_PASS = 8
 FEWEST_PAIRS_TO_FAIL = 20
+FEWEST_SLOW_PAIRS = 5
+"""A gate goes on past those budgets, and from then on this many pairs are enough for either verdict."""
+GATE_LIMITS = ((24, 40), (720, FEWEST_SLOW_PAIRS))
+"""A gate gives up once it has spent the budgets, and also timed the pairs, of any one of these."""
 
 
 def should_stop(processes: Sequence[Process], sampling: Sampling) -> Stopped | None:
@@ -41,23 +45,32 @@ def leaving(group: Sequence[Sequence[Process]], sampling: Sampling) -> list[Stop
 def pair_leaving(
     kept: Sequence[Process], new: Sequence[Process], sampling: Sampling, percent: float | None, count: int
 ) -> Stopped | None:
-    """For one of `count` comparisons, whose jobs each have enough processes for their own sakes."""
-    spent = sum(process.device_seconds for process in (*kept, *new))
-    if (
-        spent * (1 + 2 / len(new)) >= COMPARISON_BUDGETS * sampling.budget_seconds
-    ):  # With room for a slow round.
-        return Stopped.BUDGET
-    steps = paired_steps(kept, new)
-    if len(steps) < FEWEST_PAIRS_TO_PASS or not (interval := ratios.paired(steps, miss_among(count))[1]):
-        return None
+    """Return why a new artifact and its kept one need no further pair, or None to time another.
+
+    It is one of `count` comparisons, and both jobs have enough processes for their own sakes.
+    """
+    budget = Sampling.budget_seconds if sampling.is_exact else sampling.budget_seconds
+    rounds = len(new)
+    # With room for a slow round.
+    spent = sum(process.device_seconds for process in (*kept, *new)) * (1 + 2 / rounds)
+    overtime = spent >= COMPARISON_BUDGETS * budget
+    if _is_settled(paired_steps(kept, new), percent, count, overtime):
+        return Stopped.DECIDED
+    limits = ((COMPARISON_BUDGETS, 0),) if percent is None else GATE_LIMITS
+    exhausted = any(spent >= budgets * budget and rounds >= pairs for budgets, pairs in limits)
+    return Stopped.BUDGET if exhausted else None
+
+
+def _is_settled(steps: Sequence[float], percent: float | None, count: int, overtime: bool) -> bool:
+    if len(steps) < (FEWEST_SLOW_PAIRS if overtime else FEWEST_PAIRS_TO_PASS):
+        return False
+    if not (interval := ratios.paired(steps, miss_among(count))[1]):
+        return False
     if interval[0] > least_regression(percent or 0):
-        return Stopped.DECIDED if len(steps) >= FEWEST_PAIRS_TO_FAIL else None
-    clear = (
-        verdict(interval) is not Verdict.INCONCLUSIVE
-        if percent is None
-        else interval[1] < least_regression(percent)
-    )
-    return Stopped.DECIDED if clear else None
+        return overtime or len(steps) >= FEWEST_PAIRS_TO_FAIL
+    if percent is None:
+        return verdict(interval) is not Verdict.INCONCLUSIVE
+    return interval[1] < least_regression(percent)
 
 
 def _limit_reached(processes: Sequence[Process], sampling: Sampling) -> Stopped | None:

@@ -19,7 +19,7 @@ from typing import Any, Self
 from farm.core import folders
 from farm.core.errors import FarmError, InputError, Status, suggestion
 from farm.core.job import Plan
-from farm.core.result import Result, Run, RunState
+from farm.core.result import JobName, Result, Run, RunState, Unpaired
 from farm.results import counters, schema
 from farm.results.conditions import conditions, marks
 from farm.results.counters import Counters
@@ -61,6 +61,18 @@ class RunSummary:
     failed: int
     cancelled: int = 0
     """With `ok` and `failed`, the jobs that have a result."""
+    regression_percent: float | None = None
+    """The limit of its gate, if it had one."""
+
+
+@dataclass(frozen=True)
+class LabelledJob:
+    """The newest run of a label in which a job was good, or the newest in which it was not."""
+
+    run: str
+    name: JobName
+    ok: bool
+    against_other_label: bool
 
 
 def new_run_id() -> str:
@@ -166,13 +178,16 @@ class Store:
     def run(self, reference: str) -> Run:
         with self._transaction() as db:
             run_id = self._resolve(storable(reference))
-            label, state, started_at, finished_at, jobs, *gate = db.execute(
-                """SELECT label, state, started_at, finished_at, jobs, git_commit, against, regression_percent
+            label, state, started_at, finished_at, jobs, commit, against, percent, unpaired = db.execute(
+                """SELECT label, state, started_at, finished_at, jobs, git_commit, against,
+                    regression_percent,
+                    CASE WHEN against IS NOT NULL THEN json_extract(plan, '$.unpaired') END
                 FROM runs WHERE id = ?""",
                 (run_id,),
             ).fetchone()
             rows = db.execute("SELECT result, parameters FROM results WHERE run = ? ORDER BY job", (run_id,))
             results = tuple(_result(*row) for row in rows)
+            gate = (commit, against, percent, decode(Unpaired, unpaired or "{}"))
         return Run(run_id, label, word(RunState, state), started_at, finished_at, jobs, results, *gate)
 
     def runs(self, limit: int = 20, only: RunFilter | None = None) -> list[RunSummary]:
@@ -185,7 +200,8 @@ class Store:
                 f"""SELECT id, label, state, started_at, finished_at, jobs,
                     (SELECT count(*) FROM results WHERE run = id AND status = 'ok'),
                     (SELECT count(*) FROM results WHERE run = id AND status NOT IN ('ok', 'cancelled')),
-                    (SELECT count(*) FROM results WHERE run = id AND status = 'cancelled')
+                    (SELECT count(*) FROM results WHERE run = id AND status = 'cancelled'),
+                    regression_percent
                 FROM runs WHERE {of_runs} AND {having} ORDER BY number DESC LIMIT ?""",
                 (*first, *second, limit),
             )
@@ -202,15 +218,33 @@ class Store:
                 (*first, *second),
             ).fetchall()
 
+    def labelled_jobs(self, label: str | None = None) -> list[LabelledJob]:
+        """Return those of one label, or of all labels, with the newest first."""
+        with self._transaction() as db:
+            rows = db.execute(
+                """SELECT id, device, workload, schedule, status = 'ok' AS ok, max(number) AS newest,
+                    (SELECT label != runs.label FROM runs AS other WHERE other.id = runs.against)
+                FROM runs JOIN results ON id = run
+                WHERE label = coalesce(?, label) AND schedule NOT LIKE '%@%'
+                GROUP BY label, device, workload, schedule, ok ORDER BY newest DESC""",
+                (label,),
+            )
+            return [LabelledJob(row[0], row[1:4], bool(row[4]), bool(row[6])) for row in rows]
+
     def unnamed_runs(self, before: float) -> list[str]:
-        """Those that are older, except each label's newest finished run and any of that label after it."""
+        """Return the runs that are older, except those that a label may stand for.
+
+        Those are its newest finished run, any later one, and the newest in which each job was good.
+        """
         with self._transaction():
-            return self._ids(
+            old = self._ids(
                 """WHERE coalesce(finished_at, started_at) < ? AND (label IS NULL OR number < (
                     SELECT coalesce(max(number) FILTER (WHERE state = 'finished'), max(number))
                     FROM runs AS alike WHERE alike.label = runs.label))""",
                 before,
             )
+        baselines = {job.run for job in self.labelled_jobs() if job.ok}
+        return [run_id for run_id in old if run_id not in baselines]
 
     def bytes_of(self, run_ids: Collection[str]) -> int:
         """About how much of the file they take."""

@@ -4,6 +4,7 @@ import pty
 import subprocess
 import sys
 from contextlib import suppress
+from dataclasses import replace
 
 import pytest
 import typer
@@ -12,6 +13,7 @@ from typer.testing import CliRunner
 from farm.cli import results as commands
 from farm.cli.tables import print_table
 from farm.core.errors import FarmError, InputError, Status
+from farm.core.result import RunState
 from farm.results import Store, wording
 from tests.results import made
 
@@ -121,7 +123,33 @@ def test_the_gate_fails_after_printing_its_document(first, second, limit, proble
         assert type(outcome.exception) is FarmError
         assert problem in str(outcome.exception)
     else:
-        assert outcome.exit_code == 0
+        assert outcome.exit_code == {"passed": 0, "undecided": 3}[document["gate"]["outcome"]]
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        (made.failure(Status.UNREACHABLE, 1, "orin"), made.result(2.0, 1, "orin")),
+        (made.result(1.0, 1, "orin", parameters={"m": "8"}), made.result(1.0, 1, "orin")),
+        (made.result(1.0, 1, "orin"), made.result(1.0, 1, "orin", processes=made.processes([4.3]))),
+    ],
+)
+def test_a_gate_that_has_not_judged_every_job_exits_with_3_unless_that_is_allowed(first, second):
+    runs = [stored(made.result(1.0), other) for other in (first, second)]
+    arguments = ["compare", *runs, "--fail-on-regression", "50"]
+    assert CliRunner().invoke(app, arguments).exit_code == 3
+    assert CliRunner().invoke(app, [*arguments, "--allow-undecided"]).exit_code == 0
+
+
+def test_the_list_of_runs_shows_each_gate():
+    earlier = stored(made.result(1.0))
+    with Store() as store:
+        store.create_run(replace(made.plan(2), against=earlier, regression_percent=3), "gated")
+        store.add_result("gated", made.result(2.0))
+        store.add_result("gated", made.result(1.0, 1, schedule=f"default@{earlier}"))
+        store.set_state("gated", RunState.FINISHED)
+    assert [run["gate"] for run in json.loads(farm("runs", "--json"))["runs"]] == ["failed", None]
+    assert [line.split()[-1] for line in farm("runs").splitlines()[:2]] == ["gate", "failed"]
 
 
 def test_history():

@@ -50,6 +50,7 @@ class FakeWorkers:
         self.reproducible = True
         self.intruded = set()
         self.claims = []
+        self.tasks = []
         self.timed = []
         self.in_use = Counter()
         self.reserved = False
@@ -94,6 +95,7 @@ class FakeWorkers:
         if claim.artifact.build_id and claim.artifact.key not in self.cache:
             raise ArtifactLost("it has left the cache")
         self.reserved = True
+        self.tasks.append(task)
         self.timed.append(claim.artifact)
         seconds = self.seconds(claim.artifact)
         process = Process((seconds,), after=Telemetry(load_average=0.0))

@@ -1,7 +1,9 @@
 """New artifacts against kept ones, on a device whose noise is known."""
 
 import json
+import os
 import random
+import re
 import shutil
 from dataclasses import replace
 from xml.etree import ElementTree
@@ -13,16 +15,19 @@ from farm.core import folders
 from farm.core.artifact import EXPECTED
 from farm.core.bundle import Bundle
 from farm.core.device import Device
-from farm.core.errors import InputError
+from farm.core.errors import BuildFailed, InputError
 from farm.core.job import Plan, RunOptions
 from farm.core.platform import Platform
 from farm.core.result import RunState
-from farm.core.workload import Matmul, Suite, Workload
+from farm.core.workload import Matmul, Suite, Usage, Workload
+from farm.engines import kept
 from farm.jobs import control_files
+from farm.jobs.baselines import enforce_kept_limit
 from farm.results import Store, compare, layout, metrics_text, new_run_id, run_json, write_report
-from tests.jobs.fake import FACTS, MM, FakeWorkers, exactly, execute
+from tests.jobs.fake import FACTS, MM, FakeWorkers, exactly, execute, jobs
 
 WEIGHTS = bytes(100_000)
+OTHER, THIRD = Workload("other", Matmul(m=4)), Workload("third", Matmul(m=2))
 
 
 class Lab(FakeWorkers):
@@ -31,11 +36,14 @@ class Lab(FakeWorkers):
     def __init__(self, folder):
         super().__init__()
         self.folder, self.noise, self.random = folder, 0.002, random.Random(0)
+        self.failing, self.usage, self.process_seconds = set(), Usage(), 0.25
         self.seconds = lambda artifact: (
             float((artifact.folder / "library.so").read_text()) * self.random.lognormvariate(0, self.noise)
         )
 
     async def build(self, request, seconds):
+        if request.workload.name in self.failing:
+            raise BuildFailed("broken")
         self.folder.mkdir(exist_ok=True)
         files = {"library.so": str(self.code).encode(), "weights": WEIGHTS}
         for name, content in (files | {EXPECTED: b"outputs"}).items():
@@ -43,18 +51,26 @@ class Lab(FakeWorkers):
         bundle = Bundle.of(self.folder / name for name in files)
         return replace(await super().build(request, seconds), folder=self.folder, bundle=bundle)
 
-    def run(self, code, label=None, against=None, percent=3, room=1e9, workload=MM, options=None):
+    async def measure(self, claim, task):
+        return replace(await super().measure(claim, task), seconds=self.process_seconds)
+
+    def run(self, code, label=None, against=None, percent=3, room=1e9, workload=MM, more=(), options=None):
         shutil.rmtree(self.folder, ignore_errors=True)
         self.code, self.timed, run_id = code, [], new_run_id()
-        earlier = planning.kept_run(against)
-        jobs = planning.jobs_of(Suite((workload,)), [Device("pi")], earlier)
-        gate = (earlier.id, percent) if earlier else (None, None)
-        plan = Plan(jobs, options or RunOptions(), label, None, f"commit-{code}", *gate, room if label else 0)
-        with Store() as store:
+        jobs = planning.jobs_of(Suite((workload, *more)), [Device("pi")])
+        plan = Plan(jobs, options or RunOptions(), label, None, f"commit-{code}", usage=self.usage)
+        plan = replace(plan, kept_limit_bytes=room if label else 0)
+        if against:
+            plan = replace(
+                planning.timed_against(plan, planning.baselines(against)), regression_percent=percent
+            )
+        with Store() as store, control_files.running(run_id, afresh=True):
             store.create_run(plan, run_id)
             for result in execute(self, plan, run_id):
                 store.add_result(run_id, result)
             store.set_state(run_id, RunState.FINISHED)
+            if label:
+                enforce_kept_limit(store, room)
             return store.run(run_id)
 
     def gate(self, code, **arguments):
@@ -92,12 +108,30 @@ def test_noise_gets_more_pairs_within_the_budget_and_what_stays_open_is_said(lab
     lab.noise = 0.3
     found = lab.gate(1.03)
     assert found["gate"]["outcome"] == "undecided" and "raise --budget" in found["gate"]["undecided"][0]
-    assert 28 < sum(p["device_seconds"] for result in found["results"] for p in result["processes"]) <= 30
+    assert 118 < sum(p["device_seconds"] for result in found["results"] for p in result["processes"]) <= 120
 
 
-def test_an_exact_number_of_processes_is_kept_to(lab):
-    lab.gate(1.05, options=exactly(3))
+def test_an_exact_number_of_processes_is_kept_to_except_by_a_gate(lab):
+    lab.gate(1.05, options=exactly(3), percent=None)
     assert len(lab.timed) == 6
+    lab.noise = 0.5
+    assert lab.gate(4.3, options=exactly(3))["gate"]["outcome"] == "failed"
+
+
+@pytest.mark.parametrize(("code", "outcome"), [(1.3, "failed"), (1.0001, "passed")])
+def test_a_slow_kernel_gets_the_pairs_that_its_verdict_needs(lab, code, outcome):
+    lab.noise, lab.process_seconds = 0.02, 12
+    assert [lab.gate(code)["gate"]["outcome"] for _ in range(10)] == [outcome] * 10
+
+
+def test_a_duration_is_repeated_until_the_gate_can_decide(lab):
+    lab.usage, lab.process_seconds = Usage(duration_seconds=600), 600
+    options = planning.options_for(lab.usage, RunOptions())
+    assert lab.gate(2.0, options=options)["gate"]["outcome"] == "failed"
+    assert len(lab.timed) == 10
+    lab.noise = 0.3
+    assert lab.gate(1.03, options=options)["gate"]["outcome"] == "undecided"
+    assert len(lab.timed) == 10
 
 
 def test_the_same_artifact_is_the_same_and_timed_once(lab):
@@ -111,7 +145,7 @@ def test_other_work_under_the_same_name_gets_no_verdict(lab):
     run = lab.run(2.0, against="main", workload=Workload("mm", Matmul(m=16)))
     (pair,) = run_json(run)["comparisons"]
     assert (pair["verdict"], pair["different_work"]) == ("inconclusive", "m=8 -> m=16")
-    assert "nothing could be compared" in run_json(run)["gate"]["failures"][0]
+    assert run_json(run)["gate"]["outcome"] == "undecided"
     assert [row[-1] for row in layout.results_table(run).rows] == ["m=16", "m=8"]
     with Store() as store:
         assert [series.parameters for series in store.history("mm")] == [{"m": "8"}, {"m": "16"}]
@@ -183,7 +217,7 @@ def test_files_are_kept_once_and_within_the_limit_with_each_labels_newest_last(l
 
 def test_what_a_running_run_is_timed_against_is_not_pruned(lab):
     with Store() as store:
-        store.create_run(Plan((), against=lab.main.id), running := new_run_id())
+        store.create_run(Plan(jobs(f"default@{lab.main.id}")), running := new_run_id())
     with control_files.running(running, afresh=True):
         lab.run(2.0, "main", room=len(WEIGHTS) + 10)
         assert upkeep.prune(0).runs == () and planning.kept_run(lab.main.id) == lab.main
@@ -199,10 +233,61 @@ def test_a_run_that_cannot_be_a_baseline_is_refused(lab):
         planning.kept_run(None, 3)
 
 
-def test_a_label_stands_for_its_newest_finished_run(lab):
+def test_each_job_is_timed_against_the_newest_run_in_which_it_was_good(lab):
+    both = lab.run(1.0, "main", more=[OTHER])
+    lab.failing = {"other"}
+    newer = lab.run(2.0, "main", more=[OTHER], room=len(WEIGHTS) + 10)
+    lab.failing = {"mm", "other"}
+    broken = lab.run(2.0, "main", more=[OTHER], room=1)
+    assert upkeep.prune(0).runs == (lab.main.id,) and planning.kept_run("main") == newer != broken
+    lab.failing = set()
+    found = lab.gate(2.0, more=[OTHER])
+    assert [r["variant"] for r in found["results"]][1::2] == [f"default@{newer.id}", f"default@{both.id}"]
+    assert [pair["verdict"] for pair in found["comparisons"]] == ["same", "slower"]
+    assert (found["gate"]["outcome"], found["against"]) == ("failed", newer.id)
+
+
+def test_a_job_that_was_never_good_is_not_new(lab):
+    lab.failing = {"other"}
+    lab.run(1.0, "main", more=[OTHER])
+    lab.failing = set()
+    gate = lab.gate(1.0, more=[OTHER])["gate"]
+    assert (gate["outcome"], gate["new"]) == ("undecided", [])
+    assert "no earlier run could time it" in gate["undecided"][0]
+
+
+def test_new_and_vanished_jobs_are_named(lab, tmp_path):
+    lab.run(1.0, "main", more=[OTHER])
+    lab.run(1.0, "main", workload=Workload("another suite", Matmul()))
+    run = lab.run(1.0, against="main", more=[THIRD])
     with Store() as store:
-        store.set_state(lab.run(2.0, "main").id, RunState.CANCELLED)
-    assert planning.kept_run("main") == lab.main
+        for name in ("r.xml", "r.md"):
+            write_report(tmp_path / name, store, run)
+    headline = (tmp_path / "r.md").read_text().splitlines()[0]
+    assert re.fullmatch(r"### The gate passed.*; 1 new job: .*third.*; 1 vanished job: .*other.*", headline)
+    root = ElementTree.parse(tmp_path / "r.xml").getroot()
+    said = {c.get("name").split()[0]: s.get("message") for c in root[0] for s in c.iter("skipped")}
+    assert {name: text.partition(":")[0] for name, text in said.items()} == {
+        "third": "new",
+        "other": "vanished",
+    }
+    assert set(root.attrib) == {"tests", "failures", "errors"}
+
+
+def test_a_run_that_was_killed_does_not_pass(lab):
+    run = lab.run(1.0, against="main")
+    assert run_json(replace(run, jobs=run.jobs + 2))["gate"]["outcome"] == "failed"
+
+
+def test_the_limit_spares_baselines_and_running_runs_but_not_proposals_or_idle_labels(lab):
+    room = len(WEIGHTS) + 10
+    proposal, idle = lab.run(2.0, "pr-1", against="main"), lab.run(3.0, "release")
+    os.utime(folders.kept() / "runs" / idle.id, (0, 0))
+    concurrent = lab.run(4.0, "pr-2", against="main")
+    with control_files.running(concurrent.id, afresh=True):
+        other = lab.run(5.0, "other", room=room)
+    runs = (lab.main, proposal, idle, concurrent, other)
+    assert [kept.has_artifacts(run.id) for run in runs] == [True, False, False, True, True]
 
 
 def test_reports_and_compare_use_the_interleaved_pairs(lab, tmp_path):

@@ -40,7 +40,7 @@ def test_a_pair_that_a_reboot_came_between_is_no_pair():
     assert shared_turns(execute(workers, PAIR)) == 3
 
 
-@pytest.mark.parametrize(("reproducible", "leases"), [(True, 4), (False, 6)])
+@pytest.mark.parametrize(("reproducible", "leases"), [(True, 4), (False, 7)])
 def test_a_result_is_of_one_binary_whatever_a_rebuild_gives(reproducible, leases):
     workers = FakeWorkers()
     workers.reproducible = reproducible
@@ -48,6 +48,7 @@ def test_a_result_is_of_one_binary_whatever_a_rebuild_gives(reproducible, leases
     (result,) = execute(workers, Plan(jobs(), exactly(4)))
     assert (len(result.processes), len(workers.timed)) == (4, leases)
     assert {artifact.digest for artifact in workers.timed[-4:]} == {result.artifact}
+    assert workers.tasks[-4].call_seconds is None, "none of its processes measured the accuracy"
 
 
 def test_a_run_waits_for_a_locked_store_says_so_and_says_what_it_timed(monkeypatch):

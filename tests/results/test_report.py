@@ -5,7 +5,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from farm.core.errors import InputError, Status
-from farm.results import Store, compare_variants, wording, write_report
+from farm.results import Store, compare, compare_variants, wording, write_report
 from tests.results import made
 
 
@@ -78,3 +78,16 @@ def test_runs_with_next_to_nothing_in_them(store, tmp_path, name, results):
 def test_a_bad_destination(store, tmp_path, name, message):
     with pytest.raises(InputError, match=message):
         written(store, tmp_path / name)
+
+
+def test_markdown_fits_a_comment_and_keeps_the_slowest_job(store, tmp_path):
+    before, after = (
+        made.run(*(made.result(1 + slope * job, job, f"board-{job}") for job in range(600)))
+        for slope in (0, 1)
+    )
+    for count in (200, 600):  # Cut inside the folded details, and before them.
+        comparison = compare(before, later := made.run(*after.results[:count]))
+        write_report(tmp_path / "r.md", store, later, comparison)
+        text = (tmp_path / "r.md").read_text()
+        assert 60_000 < len(text) <= 65_536 and f"board-{count - 1} " in text
+        assert text.count("<details>") == text.count("</details>") and text.endswith("have it all.\n")

@@ -4,6 +4,7 @@ from farm.results.layout.comparisons import (
     comparison_headline,
     comparison_notes,
     comparison_table,
+    skipped_reason,
     verdict_name,
 )
 from farm.results.layout.durations import TRACES, sustained_note, sustained_notes
@@ -45,6 +46,7 @@ __all__ = [
     "runs_table",
     "sampling_note",
     "sampling_notes",
+    "skipped_reason",
     "step_notes",
     "sustained_note",
     "sustained_notes",

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 
-from farm.results.comparison import Comparison, Pair
+from farm.results.comparison import Comparison, Pair, Skipped
 from farm.results.conditions import marks
 from farm.results.figures import Interval
 from farm.results.layout.runs import (
@@ -31,7 +31,8 @@ _DRIFT_SOURCES = {"given": "as given", "history": "measured from earlier runs", 
 def comparison_headline(comparison: Comparison) -> str:
     second = run_name(comparison.second)
     if comparison.against:
-        return f"The time of each new artifact divided by that of the one kept from run {comparison.against}"
+        runs = " or ".join(comparison.baseline_runs)
+        return f"The time of each new artifact divided by that of the one kept from run {runs}"
     if comparison.baseline is not None:
         return f'Run {second}: each {comparison.varied}\'s time divided by that of "{comparison.baseline}"'
     return f"The time in run {second} divided by that in run {run_name(comparison.first)}"
@@ -78,7 +79,11 @@ def comparison_notes(comparison: Comparison) -> list[str]:
         notes += _method_notes(pairs)
     changed = ((str(change), job_name(pair.second)) for pair in pairs for change in pair.differences)
     notes += [f"Differs for {note}" for note in gathered(changed, len(pairs))]
-    return notes + [f"Not compared: {job_name(job)}: {job.reason}" for job in comparison.skipped]
+    return notes + [f"Not compared: {job_name(job)}: {skipped_reason(job)}" for job in comparison.skipped]
+
+
+def skipped_reason(job: Skipped) -> str:
+    return f"{'new: ' * job.new}{'vanished: ' * job.vanished}{job.reason}"
 
 
 def _method_notes(pairs: Sequence[Pair]) -> list[str]:

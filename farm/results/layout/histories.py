@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from farm.results.figures import reach
 from farm.results.layout.runs import (
@@ -20,7 +20,8 @@ from farm.results.wording import (
 )
 
 
-def runs_table(runs: Sequence[RunSummary]) -> Table:
+def runs_table(runs: Sequence[RunSummary], gates: Mapping[str, str] | None = None) -> Table:
+    """`gates` holds the outcome of each run that had a gate, by the run's id."""
     rows = [
         (
             run.id,
@@ -29,10 +30,12 @@ def runs_table(runs: Sequence[RunSummary]) -> Table:
             ABSENT if run.finished_at is None else f"{run.finished_at - run.started_at:.0f} s",
             run.state.value,
             *map(str, (run.jobs, run.ok, run.failed, run.cancelled)),
+            *([gates.get(run.id, ABSENT)] if gates else []),
         )
         for run in runs
     ]
-    return Table(("run", "label", "started", "took", "state", "jobs", "ok", "failed", "cancelled"), rows)
+    headers = ("run", "label", "started", "took", "state", "jobs", "ok", "failed", "cancelled")
+    return Table((*headers, "gate") if gates else headers, rows)
 
 
 def history_table(series: Series) -> Table:

@@ -18,6 +18,10 @@ from farm.results.report import contents
 from farm.results.store import Store
 from farm.results.wording import ABSENT, duration, marked, moment, printable, short_commit
 
+COMMENT_CHARACTERS = 65_000
+"""GitHub refuses a comment of more than 65,536, and a workflow may add a line of its own."""
+_CUT = "The rest does not fit in a comment. The HTML and CSV reports have it all.\n"
+_FOLD, _FOLD_END = "<details><summary>Details</summary>", "</details>"
 # An underscore inside a word means nothing, so `wrong_result` stays readable as source.
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])|^[-+](?= )|:(?=\w+:)")
 
@@ -26,11 +30,11 @@ def markdown_report(store: Store, run: Run, comparison: Comparison | None = None
     """A run that is set against an earlier one leads with the verdict, and folds the rest away."""
     if comparison and comparison.baseline is None:
         details = [
-            "<details><summary>Details</summary>",
+            _FOLD,
             *_details(run, [comparison], tables=False),
-            "</details>",
+            _FOLD_END,
         ]
-        return "\n\n".join(filter(None, _verdict(run, comparison) + details)) + "\n"
+        return _within_a_comment(_verdict(run, comparison) + details)
     comparisons = (
         [comparison] if comparison else contents.usual_comparisons(store, run, contents.histories(store, run))
     )
@@ -45,7 +49,16 @@ def markdown_report(store: Store, run: Run, comparison: Comparison | None = None
     blocks += _section("Medians", _table(medians)) + _details(run, comparisons)
     for headline, table, warnings in contents.profiles(store, run):
         blocks += _section(headline, _table(table), _list(warnings))
-    return "\n\n".join(blocks) + "\n"
+    return _within_a_comment(blocks)
+
+
+def _within_a_comment(blocks: Iterable[str]) -> str:
+    """Join the blocks, and cut whole lines from the end, where the least important ones stand."""
+    text = "\n\n".join(filter(None, blocks)) + "\n"
+    if len(text) <= COMMENT_CHARACTERS:
+        return text
+    start = text[: COMMENT_CHARACTERS - len(_FOLD_END + _CUT) - 4].rpartition("\n")[0]
+    return "\n\n".join([start, *[_FOLD_END] * (_FOLD in start and _FOLD_END not in start), _CUT])
 
 
 def _verdict(run: Run, comparison: Comparison) -> list[str]:
@@ -55,7 +68,7 @@ def _verdict(run: Run, comparison: Comparison) -> list[str]:
     gate = contents.gate_of(run, comparison)
     broken = [f"{layout.job_title(job)}: {job.reason}" for job in comparison.skipped if job.broken]
     before = next((pair.first.commit for pair in pairs), None)
-    earlier = comparison.against or comparison.first.id
+    earlier = " and ".join(comparison.baseline_runs)
     sides = f"Run {layout.run_name(run)}{_at(run.commit)}, against run {earlier}{_at(before)}"
     return [
         f"### {_text(gate.headline if gate else 'Benchmarks')}",
