@@ -71,6 +71,7 @@ def _list(bundle: Bundle, cache: str, user: str, rehash: bool) -> str:
         cache={shlex.quote(cache)}
         folder=$cache/{bundle.digest}
         [ -d "$cache/{_IN_USE}" ] || mkdir -p "$cache/{_IN_USE}" || exit
+        [ -O "$cache" ] || {{ echo "another account owns it" >&2; exit 1; }}
         # On a full disk this fails, and making room must still be tried.
         echo {bundle.digest} >"$cache/{_IN_USE}/{user}"
         [ -d "$folder" ] || mkdir -p "$folder" && cd "$folder" && touch . || exit

@@ -15,6 +15,7 @@ from farm.devices import cpu, files, gpu, snapshot, telemetry
 from farm.devices.console import Console, ScriptFailed
 from farm.devices.shell import ANSWER_SECONDS, quote_path
 from farm.devices.snapshot import Snapshot
+from farm.devices.workdir import guard, preparing_script
 from farm.toolchain import runtime
 
 RUNTIME_CACHE_BYTES = 128 * 1024 * 1024
@@ -78,7 +79,8 @@ async def install(console: Console, device: Device) -> Installation:
         raise Unreachable(
             "probe", f"the inventory says {arch}, but the device is {native_arch}; set `emulator`"
         )
-    workdir = await _make_workdir(console, device)
+    prepared = await _step("disk", console, preparing_script(device.workdir))
+    workdir = prepared.decode(errors="surrogateescape").removesuffix("\n")
     try:
         needed = await asyncio.to_thread(runtime.runtime, arch, device.backend, bool(device.runtime_dir))
     except FarmError as error:
@@ -111,12 +113,11 @@ async def install(console: Console, device: Device) -> Installation:
     own_lock = f"{workdir}/leases/{file_name(device)}.lock"
     lock = MACHINE_LOCK if device.exclusive else own_lock
     serve = program(runtime.AGENT, "serve", lock, f"{workdir}/leases", ",".join(map(str, facts.cores)))
-    reserve = f"{exports(device)}exec {program(runtime.AGENT, 'reserve', lock)}" if device.exclusive else None
+    reserve = f"{guard(workdir)}{exports(device)}exec {program(runtime.AGENT, 'reserve', lock)}"
     if device.backend is Backend.OPENCL and facts.platform.gpu and not facts.platform.gpu.is_cpu:
         libraries = f"export FARM_GPU_CACHE={shlex.quote(f'{workdir}/kernels')}\n{libraries}"
-    return Installation(
-        facts, workdir, f'{exports(device, facts.threads)}{libraries}exec {serve} "$@"', reserve
-    )
+    agent = f'{guard(workdir)}{exports(device, facts.threads)}{libraries}exec {serve} "$@"'
+    return Installation(facts, workdir, agent, reserve if device.exclusive else None)
 
 
 def exports(device: Device, threads: int | None = None) -> str:
@@ -126,16 +127,6 @@ def exports(device: Device, threads: int | None = None) -> str:
         variables |= gpu.environment(device)
     variables |= device.env
     return "".join(f"export {shlex.quote(f'{name}={value}')}\n" for name, value in variables.items())
-
-
-async def _make_workdir(console: Console, device: Device) -> str:
-    folder = quote_path(device.workdir)
-    # An agent removes its own uploads, unless the device lost power first.
-    text = f"""
-        mkdir -p {folder}/leases && cd {folder} || exit
-        find leases -type d -name '[0-9]*-[0-9]*' -prune -mtime +1 -exec rm -rf {{}} +
-        pwd"""
-    return (await _step("disk", console, text)).decode(errors="surrogateescape").removesuffix("\n")
 
 
 async def _step(step: FailedStep, console: Console, text: str) -> bytes:
