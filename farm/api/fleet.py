@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
+import os
 import secrets
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -25,9 +26,10 @@ from farm.core.device import Device, Inventory
 from farm.core.errors import InputError
 from farm.core.job import Plan, Progress, RunOptions
 from farm.core.loop import Loop
+from farm.core.placing import wants_folder
 from farm.core.result import Interrupted, Run
 from farm.core.status import FarmStatus
-from farm.devices import commands
+from farm.devices import commands, copying
 from farm.devices.shell import Transport
 from farm.engines import kept
 from farm.engines.versions import software
@@ -222,11 +224,11 @@ class Fleet:
         self, source: str | Path, destination: str, devices: Names = (), *, options: RunOptions | None = None
     ) -> list[CommandResult]:
         """Copy a file or a folder to each device."""
-        if not Path(source).exists():
+        if not os.path.exists(source):  # noqa: PTH110 (pathlib would take `file/` for `file`)
             raise InputError(f"{source}: no such file")
 
         async def errand(transport: Transport, device: Device) -> CommandResult:
-            await commands.put(transport, Path(source), destination)
+            await copying.put(transport, source, destination)
             return CommandResult(device.name)
 
         return self._on_each(devices, errand, options)
@@ -239,9 +241,9 @@ class Fleet:
 
         async def errand(transport: Transport, device: Device) -> CommandResult:
             place = Path(destination, device.name.replace("/", "_")) if several else Path(destination)
-            if several or str(destination).endswith("/"):
+            if several or wants_folder(str(destination)):
                 place.mkdir(parents=True, exist_ok=True)
-            await commands.get(transport, device, source, place)
+            await copying.get(transport, device, source, place)
             return CommandResult(device.name)
 
         return self._on_each(devices, errand, options)

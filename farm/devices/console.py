@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from farm.core.errors import Unreachable
 from farm.devices.shell import ANSWER_SECONDS, Script, Transport
 
-_TOOLS = 'PATH="$PATH:/usr/bin:/bin"; LC_ALL=C; export LC_ALL; umask 077'
+_TOOLS = 'PATH="$PATH:/usr/bin:/bin"; LC_ALL=C; export LC_ALL; login_umask=$(umask); umask 077'
 
 
 class ScriptFailed(Exception):
@@ -56,6 +56,10 @@ class Console:
                 raise Unreachable("link", "an upload has stalled", timed_out=True) from None
             except EOFError:
                 raise Unreachable("link", "the link to the device was lost") from None
+
+    async def login_umask(self) -> int:
+        """Return the mask for the user's own files. The farm's scripts run under a stricter one."""
+        return int(await self.run("echo $login_umask"), 8)
 
     def close(self) -> None:
         if self._idle:
