@@ -31,7 +31,7 @@ def test_a_damaged_file_and_a_missing_extra_are_named(tmp_path, monkeypatch):
     with zipfile.ZipFile(program := tmp_path / "m.pt2", "w") as archive:
         archive.writestr("m/models/model.json", "{}")
     monkeypatch.setitem(extras.MODULES, "torch", ("absent_package",))
-    with pytest.raises(InputError, match=r"pip install 'tvm-farm\[torch\]'"):
+    with pytest.raises(InputError, match="`pip install torch onnxscript`"):
         torch_file.check(program)
 
 
