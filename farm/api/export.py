@@ -1,4 +1,4 @@
-"""Exporting a build or a stored run's artifact, which needs no running farm."""
+"""Exporting a build or a stored run's artifact."""
 
 from __future__ import annotations
 
@@ -12,20 +12,27 @@ from typing import Any
 from farm.api.own_compiler import in_compiler, resolve_target
 from farm.api.requests import build_request
 from farm.config import run_keys
-from farm.core.artifact import LIBRARY, Reuse
-from farm.core.device import Backend, Device, Target
-from farm.core.errors import BuildFailed, InputError, Unsupported, suggestion
+from farm.core.artifact import LIBRARY, Artifact, BuildRequest, Reuse
+from farm.core.device import Backend, Device, Inventory, Target
+from farm.core.errors import BuildFailed, InputError, Status, Unsupported, WrongResult, suggestion
 from farm.core.job import RunOptions
-from farm.core.result import Result, Run
+from farm.core.result import Accuracy, Result, Run
 from farm.core.variant import Variant
-from farm.core.workload import MODEL_SUFFIXES, Compute, Engine, Schedule, Workload
+from farm.core.workload import MODEL_SUFFIXES, Compute, Engine, ModelFile, Network, Schedule, Workload
 from farm.devices import gpu
 from farm.engines import cache, kept
 from farm.engines.work import building
-from farm.exporting import contents, destination
+from farm.exporting import contents, destination, trials
+from farm.measure.accuracy import judged
+from farm.measure.verify import saved_arrays
 from farm.results import Store, wording
+from farm.workloads.precision import holding_out
 
-_CARRIED_VARIABLES = ("FARM_GPU_", "TVM_", "CUDA_", "RUSTICL_")
+_CARRIED_VARIABLES = frozenset(
+    {"CUDA_DEVICE_ORDER", "CUDA_MODULE_LOADING", "CUDA_VISIBLE_DEVICES", "RUSTICL_ENABLE", "RUSTICL_FEATURES"}
+    | {"FARM_GPU_CACHE", "FARM_GPU_INDEX", "FARM_GPU_LIBRARY"}
+    | {"TVM_BIND_THREADS", "TVM_NUM_THREADS", "TVM_THREAD_POOL_SPIN_COUNT"}
+)
 """Of a device's `env`. The rest may hold secrets, which an export would pass on."""
 
 
@@ -48,8 +55,13 @@ def export(
     engine: str = Engine.TVM,
     settings: Mapping[str, str] | None = None,
     compute: str = Compute.FLOAT32,
+    with_inputs: bool = False,
 ) -> Export:
-    """Write what a run would time on a device, or on a bare target, with all that it needs to run there."""
+    """Write what a run would time on a device, or on a bare target, with all that it needs to run there.
+
+    It holds seeded inputs, or `with_inputs` the workload's own. A workload's own tolerance is checked first,
+    on the device if there is one, and a variant that misses it is refused.
+    """
     destination.check(Path(folder))
     request, facts = build_request(workload, where, schedule, compute)
     ((known, checked),) = run_keys.given_keys(engines={engine: settings}).engines.items()
@@ -60,31 +72,47 @@ def export(
             settings=checked,
             records=None,
         )
+    chosen = request.workload
+    holding_out.check(chosen, [request.variant.compute])
     artifact = in_compiler(building(replace(request, reuse=Reuse.HASHED), RunOptions.build_timeout_seconds))
     if artifact.reference_failure:
         raise BuildFailed(f"it could not be verified: {artifact.reference_failure}")
     if isinstance(where, Device):
-        own = {name: value for name, value in where.env.items() if name.startswith(_CARRIED_VARIABLES)}
+        own = {name: value for name, value in where.env.items() if name in _CARRIED_VARIABLES}
         place, variables = where.name, gpu.environment(where) | own
     else:
         place = str(facts.platform.target.get("arch") or facts.model or facts.platform.backend)
         variables = gpu.environment(Device(place, backend=facts.platform.backend, allow_cpu_opencl=True))
-    chosen = request.workload
     title = _title(chosen.name, request.variant.name, place, chosen.parameters)
     artifact = artifact.within(chosen.tolerance)
+    _refuse_assumptions(title, artifact)
+    trial = trials.chosen(artifact, _has_own_inputs(chosen, chosen.parameters), with_inputs)
+    try:
+        if isinstance(where, Device) and chosen.tolerance is not None:
+            accuracy = _described(artifact, _measured_on(where, artifact, request), f"on {place}")
+        else:
+            accuracy = _described(artifact, _estimated(artifact), "as estimated without the device")
+    except WrongResult as error:
+        raise WrongResult(f"{title} is not exported: {error}") from None
     own_engine = facts.platform.backend is not Backend.CPU or bool(
         isinstance(where, Device) and where.own_runtime(known)
     )
     subject = contents.Subject(
-        title, artifact, facts.platform, facts.threads, facts.cores, variables, own_engine
+        title, artifact, facts.platform, facts.threads, facts.cores, variables, own_engine, accuracy
     )
-    return _write(subject, folder)
+    return _write(subject, trial, folder)
 
 
 def export_stored(
-    run: str, workload: str, folder: Path | str, device: str | None = None, schedule: str | None = None
+    run: str,
+    workload: str,
+    folder: Path | str,
+    device: str | None = None,
+    schedule: str | None = None,
+    *,
+    with_inputs: bool = False,
 ) -> Export:
-    """Write the very files that a run timed. Nothing is compiled."""
+    """Write the very code and weights that a run timed, without compiling. The rest is as in `export`."""
     destination.check(Path(folder))
     with Store() as store:
         found = store.run(run)
@@ -102,12 +130,87 @@ def export_stored(
         entry = Device(result.device, backend=result.backend, allow_cpu_opencl=result.cpu_opencl)
         title = _title(result.workload, result.schedule, result.device, result.parameters)
         own_engine = result.backend is not Backend.CPU or result.engine_version != artifact.engine_version
+        _refuse_assumptions(title, artifact)
+        _refuse_unproven(title, artifact, result)
+        trial = trials.chosen(artifact, _has_own_inputs(job.workload, result.parameters), with_inputs)
+        accuracy = _described(artifact, result.accuracy, f"on {result.device}")
         subject = contents.Subject(
-            title, artifact, platform, result.threads, result.cores, gpu.environment(entry), own_engine
+            title,
+            artifact,
+            platform,
+            result.threads,
+            result.cores,
+            gpu.environment(entry),
+            own_engine,
+            accuracy,
         )
         return _write(
-            subject, folder, *([f"its job was {result.status}: {result.error}"] if result.error else [])
+            subject,
+            trial,
+            folder,
+            *([f"its job was {result.status}: {result.error}"] if result.error else []),
         )
+
+
+def _has_own_inputs(workload: Workload, parameters: Mapping[str, str]) -> bool:
+    """A kept artifact's `parameters` are those of the run that built it, which the workload's may not be."""
+    return isinstance(workload.definition, Network | ModelFile) and bool(
+        parameters.keys() & {"inputs", "samples"}
+    )
+
+
+def _refuse_assumptions(title: str, artifact: Artifact) -> None:
+    if artifact.assumptions:
+        raise Unsupported(
+            f"{title} is not exported, because other inputs would get wrong outputs: "
+            f"{'; '.join(artifact.assumptions)}. Export the part of the model that comes before that"
+        )
+
+
+def _refuse_unproven(title: str, artifact: Artifact, result: Result) -> None:
+    if result.status is Status.WRONG_RESULT:
+        raise WrongResult(f"{title} is not exported, because its job was {result.status}: {result.error}")
+    reference = artifact.reference
+    if reference and reference.least_accuracy is not None and not (reference.held_out and result.accuracy):
+        raise WrongResult(
+            f"{title} is not exported, because that run did not measure on held-out samples whether it has "
+            f"a cosine of {reference.least_accuracy:g}; run it again, with `samples`"
+        )
+
+
+def _measured_on(device: Device, artifact: Artifact, request: BuildRequest) -> Accuracy | None:
+    """Verify it as a run's first process does, but store no result."""
+    from farm.api.fleet import connect  # Only an export with a tolerance needs a farm.
+    from farm.jobs.session import DeviceSession
+    from farm.measure.tasks import TimingTask
+
+    with connect(Inventory((device,))) as fleet:
+        workers, loop, _ = fleet.workers()
+
+        async def measure() -> Accuracy | None:
+            with DeviceSession(workers, device.name, RunOptions()) as session:
+                await session.ready()
+                outcome = await session.measure(session.deploy(artifact, request), TimingTask())
+                return outcome.measured.accuracy
+
+        return loop.wait(measure())
+
+
+def _estimated(artifact: Artifact) -> Accuracy | None:
+    """Judge what the build computed for a lower precision's samples, on the machine that compiles."""
+    if not (artifact.reference and artifact.reference.held_out):
+        return None
+    return judged(artifact.reference, saved_arrays(artifact, "rounded"), saved_arrays(artifact, "sample_out"))
+
+
+def _described(artifact: Artifact, accuracy: Accuracy | None, where: str) -> str:
+    if not (artifact.reference and artifact.reference.from_float):
+        return ""
+    if not (count := len(artifact.reference.held_out)) or accuracy is None or accuracy.cosine is None:
+        return "not measured"
+    return (
+        f"cosine {accuracy.cosine:.6g} to the float model on the worst of {count} held-out samples, {where}"
+    )
 
 
 def _result(run: Run, workload: str, device: str | None, schedule: str | None) -> Result:
@@ -132,10 +235,10 @@ def _title(workload: str, schedule: str, place: str, parameters: Mapping[str, st
     return wording.with_parameters(f"{workload} ({schedule}) for {place}", parameters)
 
 
-def _write(subject: contents.Subject, folder: Path | str, *warnings: str) -> Export:
+def _write(subject: contents.Subject, trial: trials.Trial, folder: Path | str, *warnings: str) -> Export:
     folder = Path(folder).absolute()
     with destination.replacing(folder) as draft:
-        warnings += subject.artifact.warnings + contents.write(subject, draft)
+        warnings += subject.artifact.warnings + contents.write(subject, trial, draft)
     size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
     return Export(folder, subject.title, subject.artifact.digest, size, warnings)
 

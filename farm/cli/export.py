@@ -38,6 +38,9 @@ def export(
     ] = None,
     shapes: options.Shapes = None,
     keys: options.Keys = None,
+    with_inputs: Annotated[
+        bool, typer.Option("--with-inputs", help="Ship the workload's own input in place of a seeded one.")
+    ] = False,
     as_json: options.AsJson = False,
 ) -> None:
     """Write a folder with the compiled model, its runtime, a C example, and a program that checks it."""
@@ -46,7 +49,9 @@ def export(
     if run and (target or shapes or keys):
         raise InputError("--run takes what was timed, so it takes no --target, --shape or --set")
     if run:
-        written = farm.export_stored(run, workload, output, device, _variant(schedule, engine, compute))
+        written = farm.export_stored(
+            run, workload, output, device, _variant(schedule, engine, compute), with_inputs=with_inputs
+        )
     else:
         suite = farm.load_suite(
             [workload],
@@ -73,6 +78,7 @@ def export(
                 engine=chosen,
                 settings=settings,
                 compute=suite.computes[0],
+                with_inputs=with_inputs,
             )
     for warning in written.warnings:
         note(f"warning: {warning}")

@@ -8,7 +8,9 @@ Its folder holds:
   argument N (those in `outputs` are left out) and `p_N` is a model's weight N. Absent with no tensors;
 - for another engine than TVM, its model and `engine.txt`. LIBRARY is then the shim that runs them;
 - EXPECTED, where there is a reference: `out_0`, `out_1`… in the order of the outputs. Where accuracy is
-  measured on samples, `sample_in_N` and `sample_out_N` hold them and the float model's outputs, stacked.
+  measured on samples, `sample_in_N` and `sample_out_N` hold them and the float model's outputs, stacked,
+  and `rounded_N` what a lower precision gave for them on the controller. With a `StandIn`, `seeded_in_N` and
+  `seeded_out_N` are its inputs and outputs.
 """
 
 from __future__ import annotations
@@ -22,6 +24,7 @@ from pathlib import Path
 from typing import Literal
 
 from farm.core.bundle import Bundle, Wheel
+from farm.core.errors import BuildFailed
 from farm.core.platform import Platform
 from farm.core.variant import Variant
 from farm.core.workload import Cosine, Engine, Tensor, Workload, shapes_text
@@ -30,6 +33,11 @@ LIBRARY = "library.so"
 TENSOR_INDEX = "tensor-cache.json"
 KERNELS = "kernels.so"
 EXPECTED = "expected.npz"
+
+# A warning with one of these says that the build took something for granted. Kept artifacts hold them too,
+# so they cannot be reworded.
+ONLY_ALIKE = "the code is right only for inputs that decide it alike"
+SAME_NUMBERS = "gives the same numbers on every call"
 
 
 class Reuse(Enum):
@@ -77,6 +85,16 @@ class Kernel:
 
 
 @dataclass(frozen=True)
+class StandIn:
+    """Seeded inputs that an export ships in place of the user's own. The fields are as in `Reference`."""
+
+    source: str = ""
+    noise: tuple[tuple[float, ...], ...] = ()
+    failure: str = ""
+    """Why the model has no reference on them."""
+
+
+@dataclass(frozen=True)
 class Reference:
     """Where the expected outputs come from, and how near they must be. `farm.measure.verify` has the rule."""
 
@@ -98,6 +116,12 @@ class Reference:
     """Whether the farm lowered the precision of a float model, which accuracy is then measured against."""
     least_accuracy: float | None = None
     """The cosine to that model that is required."""
+    # A Python workload is identified by its case's repr, which these would change for nothing.
+    held_out: tuple[int, ...] = field(default=(), repr=False)
+    """Which of a lower precision's samples did not calibrate it."""
+    lacking: str = field(default="", repr=False)
+    """What a lower precision must be given before its accuracy can be measured."""
+    stand_in: StandIn | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)
@@ -176,8 +200,18 @@ class Artifact:
         inputs = (arg for number, arg in enumerate(self.args) if number not in self.outputs)
         return self.bundle.size - index - sum(arg.size_bytes for arg in inputs)
 
+    @property
+    def assumptions(self) -> tuple[str, ...]:
+        """The warnings that say why it is not right for every input of its shapes."""
+        return tuple(each for each in self.warnings if ONLY_ALIKE in each or SAME_NUMBERS in each)
+
     def within(self, tolerance: float | Cosine | None) -> Artifact:
-        """With a workload's own tolerance, which needs no new build."""
+        """Return it with a workload's own tolerance, or raise if nothing could show that it meets that."""
+        if isinstance(tolerance, Cosine) and not self.reference_failure:
+            if self.reference is None:
+                raise BuildFailed(f"it has no reference, so it cannot meet a cosine of {tolerance.cosine:g}")
+            if self.reference.lacking:
+                raise BuildFailed(unmeasurable(tolerance, self.reference.lacking))
         if self.reference is None or tolerance is None:
             return self
         if isinstance(tolerance, Cosine) and self.reference.from_float:
@@ -185,6 +219,13 @@ class Artifact:
         if isinstance(tolerance, Cosine):
             return replace(self, reference=replace(self.reference, least_cosine=tolerance.cosine))
         return replace(self, reference=replace(self.reference, tolerance=tolerance, least_cosine=None))
+
+
+def unmeasurable(tolerance: Cosine, lacking: str) -> str:
+    """Return the refusal of a lower precision whose required accuracy cannot be measured."""
+    return (
+        f"its tolerance is a cosine of {tolerance.cosine:g}, but its accuracy cannot be measured: {lacking}"
+    )
 
 
 @dataclass(frozen=True)

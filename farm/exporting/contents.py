@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import json
 import math
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,7 +19,8 @@ from farm.core.bundle import file_sha256
 from farm.core.device import Backend
 from farm.core.errors import FarmError
 from farm.core.platform import Platform
-from farm.measure.verify import Array, saved_arrays, small_scale
+from farm.exporting.trials import Trial
+from farm.measure.verify import Array, small_scale
 from farm.toolchain import engines, plugins, runtime, wheels, zig
 
 SOURCES = zig.NATIVE / "export"
@@ -41,17 +44,17 @@ class Subject:
     variables: Mapping[str, str] = field(default_factory=dict)
     own_engine: bool = False
     """Whether its engine's libraries are the device's own, which the farm does not have."""
+    accuracy: str = ""
+    """For a lower precision, what is known of its accuracy, which `run` cannot check."""
 
 
-def write(subject: Subject, folder: Path) -> tuple[str, ...]:
+def write(subject: Subject, trial: Trial, folder: Path) -> tuple[str, ...]:
     """Fills an empty folder, and returns what is left for the user to do."""
     artifact, arch = subject.artifact, subject.platform.arch
-    for file in artifact.bundle.files:
-        if file_sha256(_copy(artifact.folder / file.name, folder / "model" / file.name)) != file.sha256:
-            raise FarmError(f"{artifact.folder / file.name} has changed since it was built; export again")
+    _add_model(artifact, trial.inputs, folder / "model")
     libraries, warnings = _add_runtime(subject.platform, folder / "lib")
     warnings += _add_engine(subject, folder)
-    expected = _add_expected(artifact, folder / "expected")
+    expected = _add_expected(trial, folder / "expected")
     settings = (" ".join(" ".join(map(str, words)).splitlines()) for words in _settings(subject, libraries))
     (folder / "model/model.txt").write_text("".join(f"{line}\n" for line in (*settings, *expected)), "utf-8")
     _copy(_run_program(arch), folder / "run").chmod(0o755)
@@ -66,7 +69,9 @@ def write(subject: Subject, folder: Path) -> tuple[str, ...]:
     template = jinja2.Template(
         Path(__file__).with_name("README.md.jinja").read_text("utf-8"), trim_blocks=True
     )
-    (folder / "README.md").write_text(template.render(vars(subject), warnings=warnings) + "\n", "utf-8")
+    (folder / "README.md").write_text(
+        template.render(vars(subject), trial=trial, warnings=warnings) + "\n", "utf-8"
+    )
     return warnings
 
 
@@ -97,22 +102,40 @@ def _settings(subject: Subject, libraries: Sequence[str]) -> Iterator[tuple[obje
     for index, tensor in enumerate(artifact.args):
         role = "out" if index in artifact.outputs else "inout" if index in artifact.updated else "in"
         yield "argument", role, tensor.dtype, *tensor.shape
-    if artifact.reference:
-        yield "reference", artifact.reference.source
+    if subject.accuracy:
+        yield "accuracy", subject.accuracy
 
 
-def _add_expected(artifact: Artifact, folder: Path) -> list[str]:
-    if artifact.reference is None:
+def _add_model(artifact: Artifact, inputs: Mapping[int, Array], folder: Path) -> None:
+    """Copy the bundle with these inputs in place of its own, which not even a draft may hold."""
+    replaced = {f"in_{index}": array for index, array in inputs.items()}
+    shards = json.loads((artifact.folder / TENSOR_INDEX).read_bytes())["records"] if inputs else ()
+    places = {shard["dataPath"]: [r for r in shard["records"] if r["name"] in replaced] for shard in shards}
+    folder.mkdir()
+    for file in artifact.bundle.files:
+        source = artifact.folder / file.name
+        if records := places.get(file.name):
+            data = bytearray(source.read_bytes())
+            sha256 = hashlib.sha256(data).hexdigest()
+            for record in records:
+                start = record["byteOffset"]
+                memoryview(data)[start : start + record["nbytes"]] = replaced[record["name"]].tobytes()
+            (folder / file.name).write_bytes(data)
+        else:
+            sha256 = file_sha256(_copy(source, folder / file.name))
+        if sha256 != file.sha256:
+            raise FarmError(f"{source} has changed since it was built; export again")
+
+
+def _add_expected(trial: Trial, folder: Path) -> list[str]:
+    if (reference := trial.reference) is None:
         return []
     folder.mkdir()
-    lines = []
-    for index, array in enumerate(saved_arrays(artifact)):
+    lines = [f"reference {reference.source}"]
+    for index, array in enumerate(trial.expected):
         array.tofile(folder / f"{index}.bin")
-        lines.append(
-            f"expected {expectation(array, artifact.reference.tolerance, artifact.reference.least_cosine)}"
-        )
-    lines += [f"noise {' '.join(map(str, limits))}" for limits in artifact.reference.noise]
-    return lines
+        lines.append(f"expected {expectation(array, reference.tolerance, reference.least_cosine)}")
+    return lines + [f"noise {' '.join(map(str, limits))}" for limits in reference.noise]
 
 
 def _add_runtime(platform: Platform, folder: Path) -> tuple[Sequence[str], tuple[str, ...]]:

@@ -94,7 +94,7 @@ def _verify(name: str, got: Array, want: Array, reference: Reference) -> float:
 
 
 def _verify_cosine(name: str, got: Array, want: Array, source: str, least: float) -> None:
-    if (found := cosine(got, want) or 0.0) < least:
+    if (found := cosine(got, want)) < least:
         raise WrongResult(f"{name} has a cosine of {found:.6g} to {source}, where the tolerance is {least:g}")
 
 

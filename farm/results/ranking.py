@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from farm.core.result import Result, Run
+from farm.core.workload import Compute
 from farm.results.figures import Timing, timing
 
 MEMORY_SLACK, LOAD_SLACK = 1.02, 1.1
@@ -66,6 +67,9 @@ def _no_worse(first: Result, second: Result) -> bool:
         (memory_bytes(first), memory_bytes(second), MEMORY_SLACK),
         (first.load_seconds, second.load_seconds, LOAD_SLACK),
     )
+    lowered = first.compute not in (Compute.FLOAT32, second.compute)
+    if lowered and not (first.accuracy and second.accuracy and first.accuracy.cosine is not None):
+        return False
     return all(
         own is not None and other is not None and own <= other * slack for own, other, slack in costs
     ) and all(own >= other for own, other in zip(_accuracy(first), _accuracy(second), strict=True))

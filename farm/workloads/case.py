@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from farm.core.artifact import Reference
@@ -33,6 +33,11 @@ class Case:
     samples: Sequence[Sequence[Array]] = ()
     """Each is all the inputs of one call that accuracy is measured on."""
     sample_outputs: Sequence[Sequence[Array]] = ()
+    # A Python workload is identified by its case's repr, which these would change for nothing.
+    rounded_outputs: Sequence[Sequence[Array]] = field(default=(), repr=False)
+    """What a lower precision gives for each sample on this machine."""
+    stand_in: Case | None = field(default=None, repr=False)
+    """The same model on seeded inputs, where `inputs` are the user's own."""
 
     @classmethod
     def on(cls, inputs: Sequence[Array], model: Path | None = None) -> Case:

@@ -27,8 +27,16 @@ def write(folder: Path, case: Case, weights: Sequence[Array] = ()) -> Bundle:
     bundle = Bundle.of(folder.iterdir())
     if case.expected is not None:
         outputs = {f"out_{index}": array for index, array in enumerate(case.expected)}
-        for prefix, samples in (("sample_in", case.samples), ("sample_out", case.sample_outputs)):
+        stacked = {
+            "sample_in": case.samples,
+            "sample_out": case.sample_outputs,
+            "rounded": case.rounded_outputs,
+        }
+        for prefix, samples in stacked.items():
             outputs |= {f"{prefix}_{n}": np.stack(each) for n, each in enumerate(zip(*samples, strict=True))}
+        if seeded := case.stand_in:
+            outputs |= {f"seeded_in_{index}": array for index, array in seeded.inputs.items()}
+            outputs |= {f"seeded_out_{index}": array for index, array in enumerate(seeded.expected or ())}
         np.savez(folder / EXPECTED, allow_pickle=False, **outputs)
     return bundle
 

@@ -13,9 +13,9 @@ import numpy as np
 from farm.core.artifact import LayerLoss
 from farm.core.stages import Stages
 from farm.core.workload import Compute, ModelFile, Network, OnnxModel, TfliteModel, TorchProgram, Workload
-from farm.workloads import networks, references, snapshots
+from farm.workloads import networks, onnx_inputs, references, snapshots, stand_ins
 from farm.workloads.case import Case
-from farm.workloads.precision import cases, losses, samples
+from farm.workloads.precision import cases, holding_out, losses, samples
 
 
 @contextlib.contextmanager
@@ -27,31 +27,45 @@ def model_case(
     compute: Compute = Compute.FLOAT32,
 ) -> Iterator[Case]:
     """Its file lies under `room` for as long as the context is open."""
-    with _as_given(workload, stages, with_reference, room) as (case, given):
-        yield cases.computed_in(case, compute, given, stages)
+    with _as_given(workload, stages, with_reference, room) as (case, given, named):
+        inputs = zip(cases.input_names(case), case.args, strict=True)
+        generated = [
+            name for name, arg in inputs if name not in named and not onnx_inputs.is_mask(name, arg.dtype)
+        ]
+        case = cases.computed_in(case, compute, given, generated, stages)
+        if named and case.reference:
+            with stages("reference"):
+                case = stand_ins.added_to(case, compute, stages.seconds["reference"])
+        yield case
 
 
 def layer_losses(workload: Workload, compute: Compute) -> tuple[LayerLoss, ...]:
-    with _as_given(workload, Stages(), False, None) as (case, given):
+    with _as_given(workload, Stages(), False, None) as (case, given, _):
         assert case.model is not None
-        return losses.by_layer(case.model, compute, given or [[*case.inputs.values()]])
+        given = given or [[*case.inputs.values()]]
+        calibrating, held_out = ([given[n] for n in part] for part in holding_out.split(given, compute))
+        return losses.by_layer(case.model, compute, calibrating, held_out or calibrating)
 
 
 @contextlib.contextmanager
 def _as_given(
     workload: Workload, stages: Stages, with_reference: bool, room: Path | None
-) -> Iterator[tuple[Case, cases.Samples]]:
-    file = workload.samples
+) -> Iterator[tuple[Case, cases.Samples, set[str]]]:
+    """Give the case, its samples, and the names of the inputs that the user gave values for."""
+    file, definition = workload.samples, workload.definition
     given = samples.read(snapshots.copy_of(workload, file), file) if file else []
+    named = set(given[0] if given else ())
+    if isinstance(definition, ModelFile) and definition.inputs:
+        named.update(onnx_inputs.given_arrays(snapshots.copy_of(workload, definition.inputs)))
     with (
         tempfile.TemporaryDirectory(prefix="farm-model-", dir=room) as scratch,
         _case(workload, stages, with_reference, Path(scratch), given[0] if given else {}) as case,
     ):
         if file is None:
-            yield case, ()
+            yield case, (), named
         else:
             inputs = dict(zip(cases.input_names(case), case.inputs.values(), strict=True))
-            yield case, samples.completed(given, inputs, file)
+            yield case, samples.completed(given, inputs, file), named
 
 
 @contextlib.contextmanager

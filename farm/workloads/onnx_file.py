@@ -93,9 +93,19 @@ def graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
                 yield from graphs(attribute.g)
 
 
+def title(node: onnx.NodeProto) -> str:
+    """Return words by which the user can find a node, which need not have a name."""
+    if node.name:
+        return f'node "{node.name}" ({node.op_type})'
+    return f'the {node.op_type} node that gives "{next(filter(None, node.output), "")}"'
+
+
 def draws_numbers(graph: onnx.GraphProto) -> bool:
-    operators = {node.op_type for part in graphs(graph) for node in part.node}
-    return any(name.startswith(("Random", "Bernoulli", "Multinomial")) for name in operators)
+    return any(is_random(node.op_type) for part in graphs(graph) for node in part.node)
+
+
+def is_random(operator: str) -> bool:
+    return operator.startswith(("Random", "Bernoulli", "Multinomial"))
 
 
 def dtypes(graph: onnx.GraphProto) -> set[str]:

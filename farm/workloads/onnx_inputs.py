@@ -110,12 +110,17 @@ def arrays(
         kind = np.dtype(tensor.dtype).kind
         if name in given:
             result[name] = given[name].astype(tensor.dtype)
-        elif "mask" in name.lower() and kind != "f":
+        elif is_mask(name, tensor.dtype):
             result[name] = np.ones(tensor.shape, tensor.dtype)
         else:
             values = _safe_integers(graph, name, tensor.dtype) if kind in "iu" else range(2)
             result[name] = tensors.random_array(tensor, generator, values)
     return result
+
+
+def is_mask(name: str, dtype: str) -> bool:
+    """Whether an input that is not given is all ones, as it is for a whole sentence, instead of seeded."""
+    return "mask" in name.lower() and np.dtype(dtype).kind != "f"
 
 
 def _dtype(model: str, value: onnx.ValueInfoProto) -> str:

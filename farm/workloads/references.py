@@ -38,6 +38,8 @@ from farm.workloads.formats import tflite_file, torch_file
 from farm.workloads.tensors import Array
 from farm.workloads.user_code import UserCode
 
+BY_DEFINITION = "onnx.reference"
+"""The source of outputs that ONNX's own implementation computed."""
 _SMALL_MODEL_BYTES = 8 << 20
 _NEWEST_OPSET = onnx.defs.onnx_opset_version()
 
@@ -163,7 +165,7 @@ def _onnx_outputs(model: onnx.ModelProto, path: Path, inputs: Mapping[str, Array
     sources = {"onnxruntime": lambda: onnx_runtime.outputs(path, inputs)}
     size = sum(file.stat().st_size for file in path.parent.glob(f"{path.stem}.*"))
     if size <= _SMALL_MODEL_BYTES and max(used.version for used in model.opset_import) <= _NEWEST_OPSET:
-        sources["onnx.reference"] = lambda: onnx_runtime.outputs_by_definition(onnx.load(path), inputs)
+        sources[BY_DEFINITION] = lambda: onnx_runtime.outputs_by_definition(onnx.load(path), inputs)
     failures = {}
     for name in reversed(sources) if any(map(onnx_runtime.departs, model.graph.node)) else sources:
         try:

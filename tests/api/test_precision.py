@@ -40,18 +40,56 @@ def test_accuracy_is_that_of_the_device_over_the_samples_and_can_be_required(fle
         and not any("samples" in w for w in narrow.warnings)
     )
     assert 0.99 < narrow.accuracy.cosine < 0.99999 and 20 < narrow.accuracy.sqnr_db < 50
-    assert round(narrow.accuracy.top1_agreement * 54, 6) % 1 == 0 and narrow.accuracy.top1_agreement > 0.8
+    assert round(narrow.accuracy.top1_agreement * 27, 6) % 1 == 0 and narrow.accuracy.top1_agreement > 0.8
     assert refused.status is farm.Status.WRONG_RESULT
     assert f"cosine to the float model is {narrow.accuracy.cosine:.6g}" in refused.error
 
 
+def test_without_real_samples_there_is_no_accuracy_and_none_can_be_required(fleet, tmp_path, model):
+    np.savez(tmp_path / "same.npz", x=np.load(tmp_path / "samples.npz")["x"][[0, 0, 0]])
+    same = model | {"samples": "same.npz"}
+    workloads = {
+        "bare": {"onnx": model["onnx"]},
+        "same": same,
+        "asked": same | {"tolerance": {"cosine": 0.5}},
+    }
+    suite = lab.write(tmp_path / "suite.yaml", workloads=workloads, computes=["int8"])
+    *unscored, refused = fleet.run(suite, options=lab.QUICK).results
+    for result in unscored:
+        assert result.verified and result.accuracy is None
+        assert any("accuracy is not measured: give `samples`" in each for each in result.warnings)
+    assert refused.status is farm.Status.BUILD_FAILED and "two that differ" in refused.error
+
+
+def test_an_export_for_a_device_is_measured_there_and_a_failed_job_is_not_exported(fleet, tmp_path, model):
+    def workload(cosine):
+        entry = model | {"tolerance": {"cosine": cosine}}
+        return lab.write(tmp_path / "suite.yaml", workloads={"m": entry})
+
+    (device,), out = fleet.inventory.devices, tmp_path / "out"
+    run = fleet.run(workload(0.99999), computes=["int8"], options=lab.QUICK)
+    with pytest.raises(farm.FarmError, match="not exported, because its job was wrong_result"):
+        farm.export_stored(run.id, "m", out)
+    with pytest.raises(farm.FarmError, match="not exported: on its worst sample"):
+        farm.export(workload(0.99999), device, out, compute="int8")
+    assert not out.exists()
+    farm.export(workload(0.99), device, out, compute="int8")
+    assert "worst of 3 held-out samples, on here" in (out / "model/model.txt").read_text()
+
+    run = fleet.run(workload(0.99), computes=["int8"], options=lab.QUICK, label="shipped")
+    farm.export_stored(run.id, "m", out)
+    said = subprocess.check_output([out / "run", "--seconds", "0"], text=True)
+    assert "verified: yes" in said and f"accuracy: cosine {run.results[0].accuracy.cosine:.6g}" in said
+    first = np.load(tmp_path / "samples.npz")["x"][0].astype("float32").tobytes()
+    assert not any(first[:32] in file.read_bytes() for file in (out / "model").iterdir())
+
+
 @pytest.mark.slow
-def test_every_engine_gets_the_same_quantised_model_and_a_warning_without_samples(fleet, model):
-    engines = ["tvm", "onnxruntime"]
-    ours, theirs = fleet.run(model["onnx"], engines=engines, computes=["int8"], options=lab.QUICK).results
+def test_every_engine_gets_the_same_quantised_model_and_held_out_samples(fleet, tmp_path, model):
+    suite = lab.write(tmp_path / "suite.yaml", workloads={"m": model}, engines=["tvm", "onnxruntime"])
+    ours, theirs = fleet.run(suite, computes=["int8"], options=lab.QUICK).results
     assert theirs.variant == "onnxruntime+int8" and ours.accuracy.cosine < 0.99999
     assert ours.accuracy.cosine == pytest.approx(theirs.accuracy.cosine, abs=1e-4)
-    assert all(any("give `samples`" in warning for warning in each.warnings) for each in (ours, theirs))
 
 
 def test_explain_names_the_layer_that_loses_most(tmp_path):

@@ -101,8 +101,9 @@ def test_a_kernel_that_stops_working_fails_and_one_without_a_reference_says_so(
 
 
 def test_a_devices_export_keeps_its_cores_and_no_secret(sshd, tmp_path):
+    env = dict.fromkeys(("TOKEN", "TVM_TOKEN", "CUDA_KEY"), "hunter2") | {"CUDA_MODULE_LOADING": "LAZY"}
     devices = {
-        "arm": sshd.entry(cores=[1], env={"TOKEN": "hunter2"}, **lab.emulated_arm()),
+        "arm": sshd.entry(cores=[1], env=env, **lab.emulated_arm()),
         "x86": sshd.entry(),
     }
     inventory = lab.write(tmp_path / "lab.yaml", devices=devices)
@@ -112,7 +113,8 @@ def test_a_devices_export_keeps_its_cores_and_no_secret(sshd, tmp_path):
     lab.cli(*arguments, "-d", "arm")
     said = started(tmp_path / "out", *shlex.split(devices["arm"]["emulator"]))
     assert (said["verified"], said["cores"], said["threads"]) == ("yes", "1", "1")
-    assert "hunter2" not in (tmp_path / "out/model/model.txt").read_text()
+    settings = (tmp_path / "out/model/model.txt").read_text()
+    assert "hunter2" not in settings and "CUDA_MODULE_LOADING=LAZY" in settings
 
 
 def test_a_cuda_network_is_launched_as_one_graph(tmp_path, monkeypatch):

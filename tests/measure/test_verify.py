@@ -5,8 +5,6 @@ import pytest
 
 from farm.core.artifact import Reference
 from farm.core.errors import WrongResult
-from farm.core.result import Accuracy
-from farm.measure.accuracy import accuracy
 from farm.measure.verify import verify
 
 REFERENCE = Reference("numpy", 1e-3)
@@ -89,14 +87,6 @@ def test_a_cosine_takes_the_place_of_the_rule():
     for got in (want + 0.2 * uniform(1), 0 * want, np.where(ROW + COLUMN, want, np.nan)):
         with pytest.raises(WrongResult, match="tolerance"):
             verify([got], [want], reference)
-
-
-def test_accuracy_is_absent_where_it_means_nothing():
-    scores = np.array([[3, 4, 0], [0, 0, 5]], "float32")
-    found = accuracy([np.array([[4, 3, 0], [0, 0, 5]], "float32")], [scores], is_network=True)
-    assert found == Accuracy(pytest.approx(49 / 50), pytest.approx(10 * np.log10(25)), 0.5)
-    assert accuracy([scores], [scores], is_network=False) == Accuracy(1, None, None)
-    assert accuracy([np.arange(3)], [np.arange(3)], is_network=True) == Accuracy()
 
 
 @pytest.mark.parametrize(

@@ -47,6 +47,14 @@ def test_speed_that_costs_accuracy_or_is_not_sure_beats_nothing():
     assert not any(beaten(choice("one", 0.01), choice("other", 0.01002)).values())
 
 
+def test_a_precision_of_unknown_accuracy_beats_only_its_own_kind():
+    def lower(name, seconds, compute):
+        return choice(name, seconds, compute=compute, accuracy=None)
+
+    found = beaten(lower("a", 0.01, "int8"), lower("b", 0.02, "float16"), lower("c", 0.03, "int8"))
+    assert list(map(bool, found.values())) == [False, False, True]
+
+
 def test_an_emulated_timing_comes_last():
     assert list(beaten(choice("qemu", 0.001, emulated=True), choice("real", 0.01))) == ["real", "qemu"]
 

@@ -79,6 +79,24 @@ def in_int8(path):
     return _write(path, [getattr(schema.BuiltinOperator, name) for name in steps], operators, tensors, arrays)
 
 
+def places_without(path, value):
+    """An output with a row for each of its input's 6 values that is not this one."""
+    kinds, known = schema.TensorType, schema.BuiltinOperator
+    described = [([6], kinds.FLOAT32), ([1], kinds.FLOAT32), ([6], kinds.BOOL), *[([1, 1], kinds.INT64)] * 2]
+    tensors = [
+        schema.TensorT(shape=shape, type=kind, buffer=n + 1, name="xvepy"[n])
+        for n, (shape, kind) in enumerate(described)
+    ]
+    tensors[3].shapeSignature = tensors[4].shapeSignature = [-1, 1]
+    operators = [
+        schema.OperatorT(0, [0, 1], [2]),
+        schema.OperatorT(1, [2], [3]),
+        schema.OperatorT(2, [3], [4]),
+    ]
+    arrays = [None, np.float32([value]), None, None, None]
+    return _write(path, [known.NOT_EQUAL, known.WHERE, known.NEG], operators, tensors, arrays)
+
+
 def _write(path, codes, operators, tensors, arrays):
     model = schema.ModelT(
         version=3,

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from farm.compiler.frontend import evaluation, onnx_model, operator, tflite_model, unscheduled
 from farm.compiler.program import Program
+from farm.core.artifact import SAME_NUMBERS
 from farm.core.stages import Stages
 from farm.core.workload import (
     Compute,
@@ -18,7 +19,9 @@ from farm.core.workload import (
     TfliteModel,
     Workload,
 )
-from farm.workloads import inner_outputs, models, references, snapshots
+from farm.workloads import inner_outputs, models, output_sizes, references, snapshots, tensors
+from farm.workloads.case import Case
+from farm.workloads.formats import tflite_file
 
 
 def load(
@@ -44,10 +47,23 @@ def load(
                 return unscheduled.with_reference(program)
     with models.model_case(workload, stages, with_reference, room, compute) as case:
         if isinstance(definition, TfliteModel):
-            return tflite_model.load(case, stages)
+            return tflite_model.load(_with_assumptions(case, stages), stages)
         if inner_from is not None:
             case = inner_outputs.exposed(case, inner_from)
         program = onnx_model.load(
             case, stages, isinstance(definition, Network) and definition.dtype == "float16"
         )
         return replace(program, compute=compute)
+
+
+def _with_assumptions(case: Case, stages: Stages) -> Case:
+    """TVM's TFLite front end takes some sizes from the file on trust, and seeds each random call alike."""
+    assert case.model is not None
+    if case.expected is None:
+        return case
+    with stages("reference"):
+        sizes = list(map(tensors.describe, case.expected))
+        found = output_sizes.warnings(case, sizes, stages.seconds["reference"])
+    drawing = (n for n in tflite_file.nodes(case.model) if n.operator.startswith(("RANDOM_", "MULTINOMIAL")))
+    found += tuple(f"{node.title} {SAME_NUMBERS}" for node in drawing)
+    return replace(case, warnings=case.warnings + found)

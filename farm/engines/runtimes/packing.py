@@ -14,10 +14,29 @@ from farm.core.artifact import LIBRARY, Artifact, BuildRequest, EngineRuntime
 from farm.core.device import Backend
 from farm.core.errors import Unsupported
 from farm.core.stages import Stages
-from farm.core.workload import Compute, Conv2d, Library, Matmul, Network, PythonKernel, Tensor, TfliteModel
+from farm.core.workload import (
+    Compute,
+    Conv2d,
+    Library,
+    Matmul,
+    ModelFile,
+    Network,
+    PythonKernel,
+    Tensor,
+    TfliteModel,
+)
 from farm.engines.runtimes.description import RuntimeDescription, Settings
 from farm.toolchain import engines
-from farm.workloads import case_files, models, networks, onnx_runtime, operators, references, tensors
+from farm.workloads import (
+    case_files,
+    models,
+    networks,
+    onnx_runtime,
+    operators,
+    output_sizes,
+    references,
+    tensors,
+)
 from farm.workloads.case import Case
 
 
@@ -36,6 +55,9 @@ def pack(runtime: RuntimeDescription, request: BuildRequest, key: str, folder: P
         (folder / "engine.txt").write_text("".join(f"{line}\n" for line in lines), "utf-8")
         bundle = case_files.write(folder, case)
     warnings = case.warnings
+    if isinstance(definition, ModelFile):
+        with stages("reference"):
+            warnings += output_sizes.warnings(case, outputs, stages.seconds["reference"])
     if case.reference and case.reference.source.lower() == runtime.engine:
         warnings += (
             f"{runtime.engine} was checked against itself: its reference is the controller's own copy",

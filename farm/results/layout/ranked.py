@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from farm.core.result import Result
+from farm.core.workload import Compute
 from farm.results.layout.runs import (
     Table,
     median_time,
@@ -52,7 +53,7 @@ def _accuracy(result: Result) -> str:
     if not result.verified:
         return "unverified"
     if result.accuracy is None or result.accuracy.cosine is None:
-        return "verified"
+        return "verified" if result.compute == Compute.FLOAT32 else "not measured"
     top1 = result.accuracy.top1_agreement
     differs = f", top-1 {top1:.0%}" if top1 is not None and top1 < 1 else ""
     return f"cosine {result.accuracy.cosine:.{COSINE_DIGITS}f}{differs}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,14 @@ from farm.core.workload import TfliteModel
 from farm.workloads import onnx_inputs
 from farm.workloads.formats import extras
 from farm.workloads.tensors import Array
+
+
+@dataclass(frozen=True)
+class Node:
+    operator: str
+    title: str
+    outputs: tuple[int, ...]
+    """Which of the model's outputs it gives."""
 
 
 def inputs(definition: TfliteModel) -> dict[str, Array]:
@@ -38,6 +47,23 @@ def is_quantized(file: Path) -> bool:
     return any(
         len(each["quantization_parameters"]["scales"]) for each in _interpreter(file).get_tensor_details()
     )
+
+
+def nodes(file: Path) -> list[Node]:
+    """Return the operators of its main graph, and then those of the others."""
+    from ai_edge_litert import schema_py_generated as schema
+
+    names = {number: name for name, number in vars(schema.BuiltinOperator).items() if name.isupper()}
+    model, found = schema.Model.GetRootAs(file.read_bytes()), []
+    for part, graph in enumerate(map(model.Subgraphs, range(model.SubgraphsLength()))):
+        results = [graph.Outputs(n) for n in range(graph.OutputsLength())] if part == 0 else []
+        for number, operator in enumerate(map(graph.Operators, range(graph.OperatorsLength()))):
+            code = model.OperatorCodes(operator.OpcodeIndex())
+            name = names.get(max(code.BuiltinCode(), code.DeprecatedBuiltinCode()), "CUSTOM")
+            gives = {operator.Outputs(n) for n in range(operator.OutputsLength())}
+            title = f"node {number} ({name})" + (f" of subgraph {part}" if part else "")
+            found.append(Node(name, title, tuple(n for n, result in enumerate(results) if result in gives)))
+    return found
 
 
 def outputs(file: Path, arrays: Sequence[Array]) -> list[Array]:

@@ -16,37 +16,60 @@ from farm.core.workload import Compute
 from farm.workloads import onnx_file, tensors, tolerance
 from farm.workloads.case import Case
 from farm.workloads.formats import tflite_file
-from farm.workloads.precision import noise, quantizing
+from farm.workloads.precision import holding_out, noise, quantizing
 from farm.workloads.precision.editing import PRODUCTS, all_nodes
 from farm.workloads.tensors import Array
 
 Samples = Sequence[Sequence[Array]]
 
-_UNCALIBRATED = "it was calibrated and scored on one input, so its accuracy means little; give `samples`"
+_UNCALIBRATED = "it was calibrated on one input, which is too few to ship"
 
 
 def input_names(case: Case) -> list[str]:
     assert case.model is not None
-    if _is_tflite(case.model):
+    if is_tflite(case.model):
         return tflite_file.input_names(case.model)
     return [value.name for value in _graph(case.model).input]
 
 
-def computed_in(case: Case, compute: Compute, samples: Samples, stages: Stages) -> Case:
+def computed_in(
+    case: Case, compute: Compute, samples: Samples, generated: Sequence[str], stages: Stages
+) -> Case:
+    """`generated` names the inputs that the user gave no values for."""
     assert case.model is not None
     if compute != Compute.FLOAT32:
         require_float(case.model)
-        if compute == Compute.INT8 and not samples:
-            case = replace(case, warnings=(*case.warnings, _UNCALIBRATED))
-        samples = samples or [[*case.inputs.values()]]
-    if samples and case.reference:
+        case = _lowered(case, compute, samples or [[*case.inputs.values()]], generated, stages)
+    elif samples and case.reference:
         with stages("reference"):
-            case = _with_samples(case, samples, compute != Compute.FLOAT32)
+            case = _with_samples(case, samples)
+    with stages("reference"):
+        return with_noise(case, compute)
+
+
+def _lowered(
+    case: Case, compute: Compute, samples: Samples, generated: Sequence[str], stages: Stages
+) -> Case:
+    calibrating, held_out = holding_out.split(samples, compute)
+    if lacking := holding_out.lacking(generated, len(held_out)):
+        held_out = ()
+        warnings = (_UNCALIBRATED,) if len(calibrating) == 1 else ()
+        case = replace(case, warnings=(*case.warnings, *warnings, f"its accuracy is not measured: {lacking}"))
+    if case.reference:
+        reference = replace(case.reference, from_float=True, held_out=held_out, lacking=lacking)
+        case = replace(case, reference=reference)
+    if case.reference and held_out:
+        with stages("reference"):
+            case = _with_samples(case, samples)
     if compute == Compute.INT8:
         with stages("quantize"):
-            case = _quantized(case, samples)
+            case = _quantized(case, [samples[number] for number in calibrating])
+    if not case.samples:
+        return case
+    assert case.model is not None
     with stages("reference"):
-        return _with_noise(case, compute)
+        run = runner(case) if compute == Compute.INT8 else noise.rounded_onnx(case.model, compute)
+        return replace(case, rounded_outputs=list(map(run, samples)))
 
 
 def require_float(model: Path) -> None:
@@ -62,11 +85,11 @@ def require_float(model: Path) -> None:
         raise Unsupported("it has no convolution or matrix product to compute in another precision")
 
 
-def _with_samples(case: Case, samples: Samples, from_float: bool) -> Case:
+def _with_samples(case: Case, samples: Samples) -> Case:
     assert case.model is not None and case.reference is not None and case.expected is not None
     is_own = len(samples) == 1 and all(a is b for a, b in zip(samples[0], case.inputs.values(), strict=True))
     try:
-        outputs = [case.expected] if is_own else list(map(_run(case.model), samples))
+        outputs = [case.expected] if is_own else list(map(runner(case), samples))
     except Exception as error:  # onnxruntime's errors share no narrower base.
         raise BuildFailed(f"the model cannot run on its `samples`: {' '.join(str(error).split())}") from None
     for number, arrays in enumerate(outputs):
@@ -74,7 +97,7 @@ def _with_samples(case: Case, samples: Samples, from_float: bool) -> Case:
             raise BuildFailed(f"sample {number} gives outputs of other sizes than those it is compiled for")
         if tensors.has_nan(arrays) and not is_own:
             raise BuildFailed(f"the model gives NaN on sample {number}")
-    reference = replace(case.reference, samples=len(samples), from_float=from_float)
+    reference = replace(case.reference, samples=len(samples))
     return replace(case, samples=samples, sample_outputs=outputs, reference=reference)
 
 
@@ -89,11 +112,12 @@ def _quantized(case: Case, samples: Samples) -> Case:
     return replace(case, model=model).expecting(_run(model)([*case.inputs.values()]), reference)
 
 
-def _with_noise(case: Case, compute: Compute) -> Case:
+def with_noise(case: Case, compute: Compute) -> Case:
+    """Return the case with the limits that its rounding allows on its inputs, if it rounds coarsely."""
     assert case.model is not None
     if case.reference is None or case.expected is None:
         return case
-    if _is_tflite(case.model):
+    if is_tflite(case.model):
         if not tflite_file.is_quantized(case.model):
             return case
         disturbed = noise.through_inputs(_run(case.model))
@@ -109,11 +133,28 @@ def _with_noise(case: Case, compute: Compute) -> Case:
     return replace(case, reference=replace(case.reference, noise=limits))
 
 
+def runner(case: Case) -> noise.Run:
+    """Return what runs the case's model on this machine, in the types of the case's own tensors."""
+    assert case.model is not None
+    run = _run(case.model)
+    if is_tflite(case.model) or all(arg.dtype != "float16" for arg in case.args):
+        return run
+    # A built-in network's model is in float32, whatever the network's own type.
+    kinds = (value.type.tensor_type.elem_type for value in _graph(case.model).input)
+    dtypes = list(map(onnx.helper.tensor_dtype_to_np_dtype, kinds))
+
+    def converting(inputs: Sequence[Array]) -> Sequence[Array]:
+        outputs = run([array.astype(dtype) for array, dtype in zip(inputs, dtypes, strict=True)])
+        return [got.astype(like.dtype) for got, like in zip(outputs, case.expected or outputs, strict=True)]
+
+    return converting
+
+
 def _run(model: Path) -> noise.Run:
-    return functools.partial(tflite_file.outputs, model) if _is_tflite(model) else noise.onnx_run(model)
+    return functools.partial(tflite_file.outputs, model) if is_tflite(model) else noise.onnx_run(model)
 
 
-def _is_tflite(model: Path) -> bool:
+def is_tflite(model: Path) -> bool:
     """The farm names its own copy of an ONNX model, but reads a TFLite one under the user's name."""
     return model.suffix != ".onnx"
 

@@ -19,11 +19,13 @@ _MOST_SAMPLES = 8
 _WORST_DB = -99.0
 
 
-def by_layer(model: Path, compute: Compute, samples: Sequence[Sequence[Array]]) -> tuple[LayerLoss, ...]:
+def by_layer(
+    model: Path, compute: Compute, calibrating: Sequence[Sequence[Array]], samples: Sequence[Sequence[Array]]
+) -> tuple[LayerLoss, ...]:
     """The worst first. Each layer is run twice side by side, and the model returns only sums of squares."""
     path = quantizing.prepared(model)
     editor = Editor(path)
-    quantized = _Quantized(quantizing.quantized(path, samples)) if compute == Compute.INT8 else None
+    quantized = _Quantized(quantizing.quantized(path, calibrating)) if compute == Compute.INT8 else None
     layers, totals = [], []
     for node in editor.nodes:
         editor.keep(node)

@@ -101,6 +101,33 @@ def narrowed_onnx(path: Path, compute: Compute) -> Run:
     return lambda inputs: moved(run(moved(inputs)))
 
 
+def rounded_onnx(path: Path, compute: Compute) -> Run:
+    """Return what runs a float32 model with all that its products take and give rounded to 16 bits."""
+    editor = Editor(path)
+
+    def rounded(value: str) -> str:
+        if not editor.is_float32(value):
+            return value
+        # Only the cast overflows as float16 does.
+        return (
+            editor.rounded(value, compute) if compute == Compute.FLOAT16 else _rounded(editor, value, compute)
+        )
+
+    for node in editor.nodes:
+        if node.op_type not in PRODUCTS:
+            editor.keep(node)
+            continue
+        node.input[:] = list(map(rounded, node.input))
+        if not editor.is_float32(result := node.output[0]):
+            editor.keep(node)
+            continue
+        node.output[0] = editor.name()
+        editor.types[node.output[0]] = onnx.TensorProto.FLOAT
+        editor.keep(node)
+        editor.add("Identity", rounded(node.output[0]), output=result)
+    return onnx_run(editor.saved())
+
+
 def through_inputs(run: Run) -> Run:
     """For a quantised model that cannot be edited. Its first layer passes the disturbance on."""
     generator = np.random.default_rng(0)

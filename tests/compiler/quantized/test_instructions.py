@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from farm.compiler.explain import explain
@@ -68,7 +69,12 @@ def test_arm_under_qemu(open_fleet, tmp_path, model, cpu, compute, instruction):
     assert re.search(instruction, explain(request(model, target=target, compute=compute), source=True).source)
     emulated = lab.emulated_arm("max" if cpu == "neoverse-v1" else cpu)
     fleet = open_fleet(arm={"local": True, "workdir": str(tmp_path), "target": target, **emulated})
-    (result,) = fleet.run(model.onnx, computes=[compute], options=lab.QUICK).results
+    (arg,) = build(request(model, target=target, compute=compute)).args
+    np.savez(tmp_path / "samples.npz", x=np.random.default_rng(0).uniform(-1, 1, (4, *arg.shape)))
+    suite = lab.write(
+        tmp_path / "suite.yaml", workloads={"m": {"onnx": str(model.onnx), "samples": "samples.npz"}}
+    )
+    (result,) = fleet.run(suite, computes=[compute], options=lab.QUICK).results
     assert (result.error, result.verified) == (None, True) and result.accuracy.cosine > 0.999
 
 

@@ -23,9 +23,13 @@ from farm.compiler.frontend.onnx_graph import definitions, operators, samples, t
 from farm.compiler.frontend.onnx_graph.values import Node, Refused, Value, constant
 from farm.compiler.inspection import tensor_of
 from farm.compiler.program import MAIN
+from farm.core.artifact import ONLY_ALIKE, SAME_NUMBERS
 from farm.core.errors import FarmError, Unsupported
 from farm.core.stages import sentence
+from farm.workloads import onnx_file
 from farm.workloads.tensors import DTYPES, Array
+
+_MOST_NAMED = 5
 
 
 def to_relax(model: onnx.ModelProto, inputs: Sequence[Array]) -> tuple[IRModule, tuple[str, ...]]:
@@ -57,24 +61,29 @@ class _Graph:
         self._functions = {(each.domain, each.name): each for each in model.functions}
         self._callers: Mapping[str, Any] = {}
         self._fixed: defaultdict[str, set[str]] = defaultdict(set)
-        self._warnings: dict[str, None] = {}
+        self._drawn: dict[str, None] = {}
+        self._title = ""
+        """Names the model's own node that is being imported, whatever a rule or a definition makes of it."""
+        self._in_definition = False
 
     def warnings(self) -> tuple[str, ...]:
-        if not self._fixed:
-            return tuple(self._warnings)
-        names = ", ".join(f'"{name}"' for name in sorted(set().union(*self._fixed.values())))
-        fixed = (
-            f"the values of {names} decide a size or a branch at {', '.join(sorted(self._fixed))}, which is "
-            "taken as a constant: the code is right only for inputs that decide it alike"
-        )
-        return (fixed, *self._warnings)
+        found = []
+        if self._fixed:
+            names = ", ".join(f'"{name}"' for name in sorted(set().union(*self._fixed.values())))
+            found.append(
+                f"the values of {names} decide a size or a branch at {_first_few(self._fixed)}, which is "
+                f"taken as a constant: {ONLY_ALIKE}"
+            )
+        if self._drawn:
+            found.append(f"{_first_few(self._drawn)} {SAME_NUMBERS}, which were drawn when it was built")
+        return tuple(found)
 
-    def warn(self, text: str) -> None:
-        self._warnings[text] = None
+    def note_drawn(self) -> None:
+        self._drawn[self._title] = None
 
     def fix(self, value: Value, node: Node) -> Array:
         if value.known is None:
-            self._fixed[node.operator] |= value.inputs
+            self._fixed[self._title or node.operator] |= value.inputs
         return samples.sample(value)
 
     def emit(self, expression: relax.Expr) -> Value:
@@ -104,7 +113,9 @@ class _Graph:
     def _add_all(
         self, protos: Iterable[onnx.NodeProto], scope: MutableMapping[str, Any], opsets: Mapping[str, int]
     ) -> None:
+        outer = self._title
         for proto in protos:
+            self._title = outer if self._in_definition else onnx_file.title(proto)
             inputs = [scope.get(name) for name in proto.input]
             attributes = definitions.attributes(proto.attribute, self._callers)
             wanted, domain = tuple(map(bool, proto.output)), definitions.domain(proto.domain)
@@ -122,6 +133,7 @@ class _Graph:
                     f"TVM cannot import the ONNX operator {proto.op_type} as it is used{where}: {cause}"
                 ) from error
             scope.update((name, value) for name, value in zip(proto.output, outputs, strict=False) if name)
+        self._title = outer
 
     def add(self, node: Node) -> list[Any]:
         key = f"{node.domain}.{node.operator}" if node.domain else node.operator
@@ -133,6 +145,8 @@ class _Graph:
         if any(isinstance(value, list) for value in given):
             return self._by_definition(node, key)
         if all(value.known is not None for value in given):
+            if onnx_file.is_random(node.operator):
+                self.note_drawn()
             arrays = samples.evaluate(node, [value and value.known for value in node.inputs])
             if operators.quantized.keeps_weights_narrow(node):
                 return [replace(self._computed(node, key)[0], known=arrays[0])]
@@ -168,7 +182,11 @@ class _Graph:
             raise Unsupported(
                 f"it has no converter and no definition, so TVM cannot import the ONNX operator {key}"
             )
-        return self._call(node, *found)
+        outer, self._in_definition = self._in_definition, True
+        try:
+            return self._call(node, *found)
+        finally:
+            self._in_definition = outer
 
     def _call(self, node: Node, function: onnx.FunctionProto, defaults: dict[str, Any]) -> list[Any]:
         scope = dict(zip(function.input, node.inputs, strict=False))
@@ -178,6 +196,12 @@ class _Graph:
         finally:
             self._callers = callers
         return [scope.get(name) for name in function.output]
+
+
+def _first_few(titles: Iterable[str]) -> str:
+    every = list(titles)
+    more = f" and {len(every) - _MOST_NAMED} more" if len(every) > _MOST_NAMED else ""
+    return ", ".join(every[:_MOST_NAMED]) + more
 
 
 def _listed(outputs: Any) -> list[Any]:

@@ -29,9 +29,13 @@ class Graph(Protocol):
     def emit(self, expression: relax.Expr) -> Value: ...
 
     def fix(self, value: Value, node: Node) -> Array:
-        """What the value is on the workload's inputs. It is compiled for that, and the user is told."""
+        """Return what the value is on the workload's inputs. It is compiled for that, and the user is told.
 
-    def warn(self, text: str) -> None: ...
+        No rule may learn a sample's values in another way, since `farm export` refuses by what this records.
+        """
+
+    def note_drawn(self) -> None:
+        """Tell the user that the current node's random numbers are constants in the code."""
 
 
 class Refused(Exception):

@@ -14,7 +14,7 @@ extern "C" {
 
 typedef struct FarmModel FarmModel;
 
-/* Loads the runtime, the code and the weights. The inputs start as those that the farm timed it with.
+/* Loads the runtime, the code and the weights. The inputs start as those that `run` verifies it on.
  * It sets the variables of model/model.txt in this process's environment, unless they are set. */
 FarmModel* farm_open(const char* folder);
 void farm_close(FarmModel* model);

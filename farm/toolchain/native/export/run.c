@@ -226,6 +226,8 @@ int main(int count, char** arguments) {
   } else {
     printf("verified: no\nreference: none\n");
   }
+  const char* accuracy = farm_setting(model, "accuracy", 0);
+  if (accuracy != NULL) printf("accuracy: %s\n", accuracy);
   /* Not a return: drivers' destructors can hang. */
   _exit(fflush(stdout) == 0 ? 0 : FAILED);
 }

@@ -17,9 +17,7 @@ def _drawn(node: Node) -> Value:
         numbers = generator.normal(node.get("mean", 0), node.get("scale", 1), shape)
     else:
         numbers = generator.uniform(node.get("low", 0), node.get("high", 1), shape)
-    node.graph.warn(
-        f"its {node.operator} gives the same numbers on every call, which were drawn when it was built"
-    )
+    node.graph.note_drawn()
     dtype = dtype_named(node.get("dtype")) if node.get("dtype") else like.dtype if like else "float32"
     return constant(node.graph, np.asarray(numbers, dtype))
 

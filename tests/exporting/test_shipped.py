@@ -1,0 +1,91 @@
+"""An export holds none of the user's data, and no code that is right for only some inputs."""
+
+import subprocess
+
+import numpy as np
+import pytest
+
+import farm
+from farm.core.workload import Cosine, OnnxModel, TfliteModel, Workload
+from tests.compiler import onnx_models
+from tests.support import tflite_models
+
+DENSE = "(float[2, 32] x) => (float[2, 8] y, float[2, 32] same) { y = MatMul(x, w) same = Identity(x) }"
+SAMPLES = np.random.default_rng(7).normal(size=(6, 2, 32)).astype("float32")
+
+
+def dense(folder, tolerance=None):
+    np.savez(folder / "samples.npz", x=SAMPLES)
+    model = OnnxModel(onnx_models.write(folder / "m.onnx", DENSE, w=(32, 8)))
+    return Workload("m", model, tolerance=tolerance, samples=folder / "samples.npz")
+
+
+def holders(folder, arrays):
+    contents = {file.name: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+    return {name for name, data in contents.items() if any(each.tobytes()[:16] in data for each in arrays)}
+
+
+def said(folder):
+    return subprocess.check_output([folder / "run", "--seconds", "0"], env={}, text=True)
+
+
+@pytest.mark.parametrize(("engine", "compute"), [("tvm", "float32"), ("onnxruntime", "int8")])
+def test_samples_are_shipped_only_on_request(tmp_path, engine, compute):
+    arguments, keys = (
+        (dense(tmp_path), "llvm", out := tmp_path / "out"),
+        {"engine": engine, "compute": compute},
+    )
+    farm.export(*arguments, **keys)
+    assert not holders(out, SAMPLES) and "verified: yes" in said(out)
+    farm.export(*arguments, **keys, with_inputs=True)
+    assert holders(out, SAMPLES[:1]) == {"tensors-0.bin", "1.bin"} and "verified: yes" in said(out)
+
+
+def test_a_model_without_a_reference_ships_no_input_and_is_not_called_verified(tmp_path):
+    file = onnx_models.write(
+        tmp_path / "m.onnx", "(float[2, 32] x) => (float[2, 32] y) { y = Relu(x) }", opset=99
+    )
+    np.savez(tmp_path / "in.npz", x=SAMPLES[0])
+    out = farm.export(
+        Workload("m", OnnxModel(file, inputs=tmp_path / "in.npz")), "llvm", tmp_path / "out"
+    ).folder
+    assert not holders(out, SAMPLES) and "verified: no" in said(out)
+
+
+def test_a_model_that_takes_no_seeded_input_is_refused_until_its_own_may_be_shipped(tmp_path):
+    graph = "(float[8] x) => (float[8] y) { d = Sub(x, five) y = Log(d) }"
+    file = onnx_models.write(tmp_path / "m.onnx", graph, five=np.float32(5))
+    np.savez(tmp_path / "in.npz", x=np.arange(6.0, 14))
+    arguments = (Workload("m", OnnxModel(file, inputs=tmp_path / "in.npz")), "llvm", tmp_path / "out")
+    with pytest.raises(farm.FarmError, match=r"it gives NaN.*--with-inputs"):
+        farm.export(*arguments)
+    assert "verified: yes" in said(farm.export(*arguments, with_inputs=True).folder)
+
+
+def test_a_bare_target_is_held_to_the_estimate_of_its_accuracy(tmp_path):
+    with pytest.raises(farm.FarmError, match="not exported: on its worst sample"):
+        farm.export(dense(tmp_path, Cosine(0.9999999)), "llvm", tmp_path / "out", compute="int8")
+    assert not (tmp_path / "out").exists()
+    out = farm.export(dense(tmp_path, Cosine(0.9)), "llvm", tmp_path / "out", compute="int8").folder
+    assert "worst of 3 held-out samples, as estimated" in said(out)
+
+
+@pytest.mark.parametrize("engine", ["tvm", "onnxruntime", "openvino"])
+def test_a_size_that_the_values_decide_is_refused_with_its_node(tmp_path, engine):
+    graph = "(float[6] x) => (float[1, ?] y) { r = Relu(x) [pick] p = NonZero(r) y = Cast <to = 1> (p) }"
+    file = onnx_models.write(tmp_path / "m.onnx", graph)
+    with pytest.raises(farm.FarmError, match=r'not exported.*node "pick" \(NonZero\)'):
+        farm.export(file, "llvm", tmp_path / "out", engine=engine)
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_tflite_size_that_the_values_decide_is_refused(tmp_path):
+    workload = Workload("m", TfliteModel(tflite_models.places_without(tmp_path / "m.tflite", 0)))
+    with pytest.raises(farm.FarmError, match=r"not exported.*size of output 0 at node 2"):
+        farm.export(workload, "llvm", tmp_path / "out", engine="litert")
+
+
+def test_an_engine_that_decides_for_itself_exports_a_model_with_outputs_of_fixed_size(tmp_path):
+    graph = "(float[6] x) => (int64[1, 1] y) { r = Relu(x) p = NonZero(r) y = ReduceSum(p) }"
+    file = onnx_models.write(tmp_path / "m.onnx", graph)
+    assert "verified: yes" in said(farm.export(file, "llvm", tmp_path / "out", engine="onnxruntime").folder)
