@@ -15,7 +15,7 @@ from pathlib import Path
 from unittest import mock
 
 import farm
-from tests.released import surface
+from tests.released import manual, surface
 from tests.support.lab import QUICK, cli, cli_json
 
 TWICE = farm.RunOptions(sampling=farm.Sampling(0, 1e9, 2, 2))
@@ -34,6 +34,8 @@ def fill_home(lab):
         fleet.run(suite, "here", schedules="naive,default", label="second", options=TWICE)
         with contextlib.suppress(farm.Interrupted):
             fleet.run(suite, "here", label="cut", options=QUICK, on_progress=interrupt)
+        shutil.rmtree(Path(os.environ["FARM_HOME"], "kept"))  # Those run only on this processor.
+        fleet.run(suite, "generic", label="portable", options=TWICE)
         # Whatever the machine's speed, each search must end with a record in use.
         won = mock.Mock(ratio=0.5, interval=(0.4, 0.6))
         with (
@@ -54,16 +56,17 @@ def main():
     (kept := surface.HERE / sys.argv[1]).mkdir()
     with tempfile.TemporaryDirectory() as scratch:
         lab, home = surface.copy_lab(Path(scratch, "lab")), Path(scratch, "home")
-        os.environ["FARM_HOME"] = str(home)
+        os.environ |= {"FARM_HOME": str(home), "FARM_CACHE": str(lab / "cache")}
         target = fill_home(lab)
         shutil.copytree(home / "tuning", kept / "tuning", ignore=shutil.ignore_patterns("lock"))
+        shutil.copytree(home / "kept", kept / "kept")
         with contextlib.closing(sqlite3.connect(home / "results.db")) as db:
             (version,) = db.execute("PRAGMA user_version").fetchone()
             dump = "\n".join([*db.iterdump(), f"PRAGMA user_version = {version};\n"])
         (kept / "store.sql").write_text(dump.replace(str(lab), surface.PLACEHOLDER))
         cli("report", "first", "-o", lab / "report.csv")
         facts = {
-            "python": surface.python_names(),
+            "python": manual.shown_part(surface.python_names(), manual.code_of(Path())),
             "commands": surface.commands(),
             "routes": surface.routes(),
             "documents": surface.documents(),

@@ -13,11 +13,11 @@ import typer
 from prometheus_client.parser import text_string_to_metric_families
 
 import farm
-from farm import results
 from farm.cli.main import app
 from farm.core.device import Backend
 from farm.core.status import DeviceState, DeviceStatus, FarmStatus
 from farm.core.telemetry import Telemetry
+from farm.results.metrics import metrics_text
 from farm.web.routes import application
 from tests.support.lab import cli, cli_json
 
@@ -49,7 +49,8 @@ def python_names():
     found, seen = {}, set()
     for module in map(importlib.import_module, ("farm", "farm.config", "farm.results")):
         for name in module.__all__:
-            found[f"{module.__name__}.{name}"] = describe(f"{module.__name__}.{name}")
+            if not inspect.ismodule(getattr(module, name)):
+                found[f"{module.__name__}.{name}"] = describe(f"{module.__name__}.{name}")
     for path in sorted(found):
         _add_reachable(path, find(path), found, seen)
     return found
@@ -104,7 +105,7 @@ def metric_samples():
 
     device = DeviceStatus("here", Backend.CPU, None, {}, DeviceState.IDLE, up=True, telemetry=telemetry)
     with farm.Store() as store:
-        text = results.metrics_text(store, FarmStatus((device,), taken_at=1.0)).decode()
+        text = metrics_text(store, FarmStatus((device,), taken_at=1.0)).decode()
     families = text_string_to_metric_families(text)
     return [[sample.name, sample.labels, sample.value] for family in families for sample in family.samples]
 
@@ -145,13 +146,6 @@ def _schema_keys(schema):
 
 
 def _describe(value):
-    if inspect.ismodule(value):
-        own = (
-            name
-            for name, item in vars(value).items()
-            if getattr(item, "__module__", "").startswith(value.__name__)
-        )
-        return {"members": {name: _parameters(vars(value)[name]) for name in own if name[0] != "_"}}
     if not inspect.isclass(value):
         return {"parameters": _parameters(value)}
     if issubclass(value, enum.Enum):

@@ -13,7 +13,7 @@ from tvm.s_tir import meta_schedule as ms
 import farm
 from tests.released import surface
 from tests.released.record import farm_keys
-from tests.support.lab import cli
+from tests.support.lab import QUICK, cli
 
 RELEASES = sorted(file.parent for file in surface.HERE.glob("*/surface.json"))
 
@@ -32,7 +32,8 @@ def promised(release):
 def lab(release, tmp_path):
     """A user's files, with FARM_HOME as the release left it."""
     folder, home = surface.copy_lab(tmp_path / "lab"), Path(os.environ["FARM_HOME"])
-    shutil.copytree(release / "tuning", home / "tuning")
+    for stored in release.glob("*/"):
+        shutil.copytree(stored, home / stored.name)
     with contextlib.closing(sqlite3.connect(home / "results.db")) as db:
         db.execute("PRAGMA journal_mode = WAL")
         db.executescript((release / "store.sql").read_text().replace(surface.PLACEHOLDER, str(folder)))
@@ -86,8 +87,9 @@ def test_commands_keep_their_flags_and_pages_their_routes(promised):
 
 def test_stored_results_give_the_same_documents_and_metrics(promised, lab):
     documents = surface.documents()
-    for run in documents["runs"]["runs"]:  # That release wrongly counted cancelled jobs as failed.
-        run["failed"] += run["cancelled"]
+    for old, run in zip(promised["documents"]["runs"]["runs"], documents["runs"]["runs"], strict=True):
+        if "cancelled" not in old:  # That release wrongly counted cancelled jobs as failed.
+            run["failed"] += run["cancelled"]
     assert_holds(promised["documents"], documents, "documents")
     samples = surface.metric_samples()
     for name, labels, value in promised["metrics"]:
@@ -103,16 +105,16 @@ def test_other_documents_and_the_schemas_keep_their_keys(promised, lab):
         assert set(promised["keys"][name]) <= set(keys), name
 
 
-def test_tuning_records_are_found_and_replayed(promised, lab):
+def test_tuning_records_are_found_and_replayed(release, promised, lab):
     for workload in farm.load_workloads([lab / "tuned.yaml"]).workloads:
         explained = farm.explain(workload, promised["tuned_target"], "tuned")
         assert explained.kernels[-1].rule == "tuning record"
-        assert "earlier release" in explained.warnings[0]
+        assert any("earlier release" in each for each in explained.warnings) == (release.name == "cfc541d")
     (folder,) = Path(os.environ["FARM_HOME"], "tuning").iterdir()
     assert len(ms.database.JSONDatabase(work_dir=str(folder), allow_missing=False)) >= 3
 
 
-def test_a_stored_plan_is_resumed_and_its_series_go_on(promised, lab, shared_ray):
+def test_a_stored_plan_is_resumed_its_series_go_on_and_kept_artifacts_run(promised, lab, shared_ray):
     with farm.connect(lab / "inventory.yaml") as fleet, farm.Store() as store:
         before = store.run("cut").results
         assert any(result.status == "cancelled" for result in before)
@@ -123,6 +125,11 @@ def test_a_stored_plan_is_resumed_and_its_series_go_on(promised, lab, shared_ray
             assert new.workload_digest == old.workload_digest
             (series,) = store.history(new.workload, "here", "default")
             assert [point.label for point in series.points] == ["first", "second", "cut"]
+        if "portable" in {run.label for run in store.runs()}:  # The release kept artifacts.
+            gated = fleet.run(lab / "suite.yaml", "generic", against="portable", options=QUICK)
+            assert [(r.status, r.artifact) for r in gated.results if r.is_kept] == [
+                ("ok", old.artifact) for old in store.run("portable").results[:5]
+            ]
 
 
 @pytest.mark.slow
