@@ -10,7 +10,17 @@ from dataclasses import replace
 from farm.core.result import Process, Window
 from farm.core.telemetry import Telemetry
 from farm.core.workload import Usage
-from farm.measure.sample import MAX_SAMPLES, SAMPLING_SECONDS, Poll, batches, observed, verified, warm_up
+from farm.measure.sample import (
+    MAX_SAMPLES,
+    SAMPLING_SECONDS,
+    Poll,
+    batches,
+    begin,
+    concluded,
+    observed,
+    settle,
+    warm_up,
+)
 from farm.measure.session import Loaded
 from farm.measure.tasks import Measured, TimingTask
 
@@ -28,15 +38,15 @@ def applies(usage: Usage, program: Loaded) -> bool:
 
 
 def sample(program: Loaded, task: TimingTask, poll: Poll) -> Measured:
-    usage, call_seconds = task.usage, program.first_call()
-    program.retire_outputs()
-    program.pin_threads()
-    program.pin_lone_thread(task.core)
-    error, accuracy = program.verify(), program.accuracy()
+    usage, first = task.usage, begin(program, task)
+    error = (
+        program.verify()
+    )  # In every process, and now, so that a wrong result does not wait for a duration.
+    program.restore_each_call()
     program.record()
+    call_seconds = estimate = settle(program, task)
     if usage.copies and program.on_gpu:
         program.copy_each_call()
-    call_seconds = min(program.time(1, 3 if call_seconds < SAMPLING_SECONDS / 4 else 1))
     if not usage.rate_hz:  # Paced calls get the clock that the governor gives them.
         call_seconds = warm_up(program, call_seconds)
     if usage.duration_seconds:
@@ -45,7 +55,7 @@ def sample(program: Loaded, task: TimingTask, poll: Poll) -> Measured:
         seconds = PACED_SECONDS if usage.rate_hz else SAMPLING_SECONDS
         calls = min(max(_calls_in(seconds, usage, call_seconds), 2), MOST_CALLS)
         process = observed(program, lambda: _on_host(program, usage, calls), poll, calls)
-    return replace(verified(program, process, error), accuracy=accuracy)
+    return concluded(program, task, process, first, estimate, error)
 
 
 def _calls_in(seconds: float, usage: Usage, call_seconds: float) -> int:

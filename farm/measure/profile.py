@@ -10,9 +10,10 @@ import math
 import statistics
 from collections import defaultdict
 
-from farm.measure.sample import batches
+from farm.measure import repeats
+from farm.measure.sample import batches, settle
 from farm.measure.session import Loaded
-from farm.measure.tasks import KernelTime, Measured
+from farm.measure.tasks import KernelTime, Measured, TimingTask
 
 ROUNDS = 5
 """The whole and its kernels are timed in turn, so that a noisy moment spoils one round, not one kernel."""
@@ -21,16 +22,18 @@ KERNEL_SECONDS = 0.01
 
 
 def profile(program: Loaded) -> Measured:
-    program.first_call()
+    first = program.first_call()
     program.retire_outputs()
     error = program.verify()
     program.pin_threads()
+    program.restore_each_call()
     program.record()
-    estimate = min(program.time(1, 1))
+    estimate = settle(program, TimingTask())
     kernels = program.artifact.kernels
     if program.artifact.kind == "function" and len(kernels) == 1:
         seconds = statistics.median(program.time(*batches(estimate, on_gpu=program.on_gpu)))
         program.verify_after_timing(seconds)
+        repeats.check(program, first, seconds)
         return Measured(seconds, None, error, kernels=(KernelTime(kernels[0], seconds),))
     wholes: list[float] = []
     parts: defaultdict[str, list[float]] = defaultdict(list)
@@ -51,5 +54,6 @@ def profile(program: Loaded) -> Measured:
             )
             known.append(statistics.median(program.time_kernel(kernel.name, kernel.args, *plan)))
     program.verify_after_timing(estimate)
+    repeats.check(program, first, min(wholes))
     times = tuple(KernelTime(kernel, statistics.median(parts[kernel.name])) for kernel in kernels)
     return Measured(statistics.median(wholes), None, error, kernels=times)

@@ -1,4 +1,7 @@
-"""One process's share of a timing: verify, warm up, sample, verify again, and note the conditions."""
+"""One process's share of a timing: call, warm up, sample, verify, and note the conditions.
+
+A job's first process checks more than the others, but only after its samples, so that all are timed alike.
+"""
 
 from __future__ import annotations
 
@@ -10,6 +13,7 @@ from dataclasses import replace
 
 from farm.core.result import Process
 from farm.core.telemetry import Telemetry, energy_between
+from farm.measure import repeats
 from farm.measure.session import Loaded
 from farm.measure.tasks import Measured, TimingTask
 
@@ -26,6 +30,10 @@ MAX_CALLS_PER_SAMPLE = 256
 MAX_SAMPLES = 100
 MAX_COLD_SAMPLES = 10
 SLOW_SECONDS = 0.3
+QUICK_SECONDS = 2e-3
+"""Below this, one call says too little about the next."""
+SHORTEST_RESTORED_SECONDS = 2e-6
+"""Calls whose arguments are restored are timed one by one, and the clock would show in quicker ones."""
 
 Poll = Callable[[bool], Telemetry | None]
 """Is told whether the samples are still to come."""
@@ -43,47 +51,54 @@ def batches(
 
 
 def sample(program: Loaded, task: TimingTask, poll: Poll) -> Measured:
-    estimate = task.call_seconds
-    if estimate is not None and estimate >= SLOW_SECONDS:
+    if (task.call_seconds or 0) >= SLOW_SECONDS:
         # An earlier process verified its first call. The timer's own warm-up saves a slow one here.
         program.pin_threads(before_any_call=True)
+        program.restore_each_call()
         return verified(program, _observed(program, 1, 1, task, poll))
-    first = program.first_call()
+    first = begin(program, task)
+    if task.batches:
+        error, (calls, samples) = program.verify(), task.batches
+        return verified(program, Process(program.time(calls, samples), calls), error)
+    if task.call_seconds is None or not program.on_gpu:  # A GPU's would be fetched for nothing.
+        program.keep_first_outputs()
+    program.restore_each_call()
+    if task.call_seconds is None and first >= SLOW_SECONDS:
+        reference = program.artifact.reference
+        if program.deadline - time.monotonic() < (3 + (reference.samples if reference else 0)) * first:
+            error = program.verify_first_outputs()
+            return Measured(first, None, error, program.bytes_uploaded, accuracy=program.accuracy())
+        process = _observed(program, 1, 1, task, poll)
+        if process.samples_seconds[0] >= SAMPLING_SECONDS:
+            return concluded(program, task, process, first, first, program.verify_first_outputs())
+    program.record()
+    estimate = settle(program, task)
+    warm = warm_up(program, estimate)
+    seconds = task.sampling_seconds or SAMPLING_SECONDS
+    plan = batches(task.call_seconds or warm, seconds, bool(task.cold_cache_bytes), program.on_gpu)
+    process = _observed(program, *plan, task, poll)
+    error = program.verify_first_outputs() if task.call_seconds is None else None
+    return concluded(program, task, process, first, estimate, error)
+
+
+def begin(program: Loaded, task: TimingTask) -> float:
+    """Make the first call, pin the threads that it started, and return how long it took."""
+    seconds = program.first_call()
     program.retire_outputs()
     program.pin_threads()
     program.pin_lone_thread(task.core)
-    if estimate is not None:
-        program.record()
-        warm_up(program, estimate)
-        plan = batches(
-            estimate, task.sampling_seconds or SAMPLING_SECONDS, bool(task.cold_cache_bytes), program.on_gpu
-        )
-        return verified(program, _observed(program, *plan, task, poll))
-    error = program.verify()
-    accuracy = None if task.batches else program.accuracy()
-    if process := _first_process(program, task, poll, first):
-        return replace(verified(program, process, error), accuracy=accuracy)
-    return Measured(first, None, error, program.bytes_uploaded, accuracy=accuracy)
+    return seconds
 
 
-def _first_process(
-    program: Loaded, task: TimingTask, poll: Poll, first_call_seconds: float
-) -> Process | None:
-    if task.batches:
-        calls, samples = task.batches
-        return Process(program.time(calls, samples), calls)
-    if first_call_seconds >= SLOW_SECONDS:
-        if program.deadline - time.monotonic() < 3 * first_call_seconds:
-            return None
-        process = _observed(program, 1, 1, task, poll)
-        if process.samples_seconds[0] >= SAMPLING_SECONDS:
-            return process
-    program.record()
-    # The first call also starts threads and, on a GPU, compiles kernels.
-    estimate = min(program.time(1, 3 if first_call_seconds < SAMPLING_SECONDS / 4 else 1))
-    estimate = warm_up(program, estimate)
-    plan = batches(estimate, cold=bool(task.cold_cache_bytes), on_gpu=program.on_gpu)
-    return _observed(program, *plan, task, poll)
+def settle(program: Loaded, task: TimingTask) -> float:
+    """Return about how long a call takes. The first also started threads and, on a GPU, compiled kernels."""
+    seconds = program.call_again()
+    if seconds < QUICK_SECONDS:
+        seconds = min(program.time(1, 3))
+    shortest = SHORTEST_GPU_SAMPLE_SECONDS if program.on_gpu else SHORTEST_RESTORED_SECONDS
+    if program.restores and (task.call_seconds or seconds) < shortest:
+        program.stop_restoring()
+    return seconds
 
 
 def warm_up(program: Loaded, call_seconds: float) -> float:
@@ -98,6 +113,22 @@ def verified(program: Loaded, process: Process, first_error: float | None = None
     seconds = statistics.median(process.samples_seconds)
     errors = [error for error in (first_error, program.verify_after_timing(seconds)) if error is not None]
     return Measured(seconds, process, max(errors, default=None), program.bytes_uploaded, core=program.core)
+
+
+def concluded(
+    program: Loaded,
+    task: TimingTask,
+    process: Process,
+    first_call_seconds: float,
+    warm_seconds: float,
+    first_error: float | None,
+) -> Measured:
+    """Verify after the samples. A job's first process also measures accuracy and looks for skipped work."""
+    measured = verified(program, process, first_error)
+    if task.call_seconds is None:
+        measured = replace(measured, accuracy=program.accuracy())
+        repeats.check(program, first_call_seconds, min(warm_seconds, *process.samples_seconds))
+    return measured
 
 
 def _observed(program: Loaded, calls: int, samples: int, task: TimingTask, poll: Poll) -> Process:
@@ -123,7 +154,9 @@ def observed(program: Loaded, take: Callable[[], Process], poll: Poll, all_calls
         process,
         before=before,
         after=after,
-        energy_per_call_joules=energy / all_calls if energy and all_calls and long_enough else None,
+        energy_per_call_joules=energy / all_calls
+        if energy and all_calls and long_enough and not program.restores
+        else None,
         other_load_cores=_other_load(before, after, used_after - used_before) if long_enough else None,
     )
 

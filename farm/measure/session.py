@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import re
+import secrets
+import statistics
 import struct
 import time
 from collections.abc import Iterator, Sequence
@@ -29,6 +31,8 @@ from farm.measure.tasks import Place
 from farm.measure.verify import Array, saved_arrays, verify
 
 _REPLAY = "farm.replay.cuda"
+_BEFORE_SAMPLE = "farm.before_sample"
+_PAGE_BYTES = 4096
 _ROOM_FOR_A_CALL = 1.5
 _ROOM_FOR_MORE_CALLS = 5
 
@@ -69,7 +73,11 @@ class Loaded:
         self.bytes_uploaded = 0
         self.core: int | None = None
         self.replays = False
+        self.restores = False
+        """Whether the arguments that are changed in place get their values back before each timed call."""
         self._remote = remote
+        self._library_file = artifact.folder / library
+        self._first_outputs: list[Any] = []
         self._outputs: list[Array] = []
         # Freeing a remote object waits for the device while holding the GIL, which stalls every other
         # lease of this process. Once the session is closed, it is free.
@@ -85,12 +93,14 @@ class Loaded:
         folder = self._folder = place.folder or self._upload()
         if threads:
             self._global("farm.use_threads")(threads)
+        self._vary_placement()
         with self.meter.loading():
             self._library = remote.load_module(f"{folder}/{library}")
-            if any(file.name == TENSOR_INDEX for file in artifact.bundle.files):
-                self._global("vm.builtin.tensor_cache.load")(folder, *self._place)
-        self._arguments = Arguments(artifact, self._device, self._global, self._has_agent, self._on_cpu)
-        self._module, self._function, self._passed = self._library, artifact.entry, self._arguments.tensors
+            self._load_tensors()
+        self.arguments = Arguments(
+            artifact, self._device, self._global, self._load_tensors, self._has_agent, self._on_cpu
+        )
+        self._module, self._function, self._passed = self._library, artifact.entry, self.arguments.tensors
         with self.meter.loading(new_peak=True):
             if artifact.runtime:
                 self._open_engine(artifact.runtime.engine, place.runtime_folder)
@@ -108,13 +118,24 @@ class Loaded:
         self.meter.note_first_call(seconds)
         return seconds
 
+    def call_again(self) -> float:
+        """Return about how long a call takes once the first is over."""
+        return self._call() if self._has_agent else min(self.time(1, 1))
+
     def verify(self) -> float | None:
         """Check the last call: what it gave, and what else it wrote. None where there is no reference."""
-        self._arguments.check()
-        if self.artifact.reference is None:
-            return None
-        self._outputs = [tensor.numpy() for tensor in self._output_tensors()]
-        return verify(self._outputs, self._expected, self.artifact.reference)
+        self.arguments.check()
+        return self._verify(self._output_tensors()) if self.artifact.reference else None
+
+    def keep_first_outputs(self) -> None:
+        """Put a CPU's aside on the device, since fetching them now would change the heap that is timed."""
+        self.arguments.check()
+        if self.artifact.reference:
+            place = self._device if self._on_cpu else tvm.cpu()
+            self._first_outputs = [tensor.copyto(place) for tensor in self._output_tensors()]
+
+    def verify_first_outputs(self) -> float | None:
+        return self._verify(self._first_outputs) if self.artifact.reference else None
 
     def accuracy(self) -> Accuracy | None:
         """Over the samples, or else of the outputs that were verified last."""
@@ -131,6 +152,52 @@ class Loaded:
     @property
     def on_gpu(self) -> bool:
         return not self._on_cpu
+
+    @property
+    def may_keep_state(self) -> bool:
+        """Whether it may be a user's code. What is made from a network's graph computes it on every call."""
+        reference = self.artifact.reference
+        return not (self.artifact.runtime or (reference and reference.is_network))
+
+    def restore_each_call(self) -> None:
+        """From here on, a kernel that works in place is timed on its inputs, and not on its own results."""
+        if self._has_agent and self.artifact.updated:
+            self.arguments.restore_each_call()
+            self.restores = True
+
+    def stop_restoring(self) -> None:
+        self.stop_copying()
+        self.restores = False
+
+    def stop_copying(self) -> None:
+        """Have the agent copy nothing more around a call."""
+        if self._has_agent:
+            self._global("farm.stop_copying")()
+
+    def call_on(self, fresh: bool) -> float:
+        """Time one call on new inputs and fresh outputs, or else on what a timed call finds."""
+        if self.artifact.kind == "model":
+            # Its calls take turns at two places for their outputs, and the next call gets the older one.
+            if fresh:
+                self._scramble_outputs()
+            self._call()
+        self.arguments.prepare(fresh, self.restores)
+        if fresh:
+            self._set_inputs()
+        return self._call()
+
+    def outputs_checksum(self, of_a_new_copy: bool = False) -> tuple[int, ...]:
+        """Call a function, or a copy of it that has never been called, and sum up what it wrote."""
+        module = self._library
+        if of_a_new_copy:
+            name = f"{secrets.token_hex(8)}.so"  # Under a name that is loaded already, it would be the old.
+            self._remote.upload(str(self._library_file), name)
+            module = self._kept[object()] = self._remote.load_module(name)
+        self.arguments.reset()
+        function = self._kept[object()] = module[self._function]
+        function(*self._passed)
+        self._device.sync()
+        return tuple(self.arguments.checksum(self.arguments.tensors[n]) for n in self.arguments.written)
 
     def record(self) -> None:
         """Time a model as one CUDA graph from here on, if its launches do not depend on its data."""
@@ -149,9 +216,9 @@ class Loaded:
         """A function's outputs still hold an earlier call's answer, so it is called once more, afresh."""
         try:
             if self.artifact.reference and (self.artifact.outputs or self.artifact.updated):
-                self._arguments.check()
+                self.arguments.check()
                 if self.deadline - time.monotonic() > _ROOM_FOR_A_CALL * call_seconds:
-                    self._arguments.reset()
+                    self.arguments.reset()
                     self._set_inputs()
                     self._call()
                 elif self.artifact.updated:  # The timed calls have piled up in it.
@@ -162,19 +229,24 @@ class Loaded:
 
     def time(self, calls: int, samples: int, flush_bytes: int = 0) -> tuple[float, ...]:
         """By the device's clock, after one more call to warm up, synchronising after each sample."""
+        if self.restores and calls > 1:  # Restoring has to stay outside the clock.
+            each = self.time(1, calls * samples, flush_bytes)
+            return tuple(statistics.fmean(each[at : at + calls]) for at in range(0, len(each), calls))
+        before = _BEFORE_SAMPLE if self._has_agent else ""
         if self.replays:
             # Without a module, TVM's timer takes a global function. Its Python wrapper cannot ask for that.
-            rest = (calls, samples, 0, 100, 0, 1, flush_bytes, "")
+            rest = (calls, samples, 0, 100, 0, 1, flush_bytes, before)
             timer = self._global("runtime.RPCTimeEvaluator")(None, _REPLAY, *self._place, *rest)
             self._kept[object()] = timer
             return struct.unpack(f"{samples}d", timer())
         timer = self._kept[object()] = self._module.time_evaluator(
-            self._function, self._device, number=calls, repeat=samples, cache_flush_bytes=flush_bytes
+            self._function, self._device, calls, samples, cache_flush_bytes=flush_bytes, f_preproc=before
         )
         return tuple(timer(*self._passed).results)
 
     def time_on_host(self, calls: int, period_seconds: float = 0.0) -> tuple[Sequence[float], int]:
         """Each call's time as an application sees it, and how many ran into the next period."""
+        self._global(_BEFORE_SAMPLE)()
         if self.replays:
             return self._host_timer(None, _REPLAY, period_seconds, calls, [])
         return self._host_timer(self._module, self._function, period_seconds, calls, self._passed)
@@ -182,7 +254,7 @@ class Loaded:
     def copy_each_call(self) -> None:
         """From here on, `time_on_host` sends the inputs to the GPU and fetches the outputs."""
         outputs = self._kept[object()] = self._output_tensors()
-        inputs = [each for n, each in enumerate(self._arguments.tensors) if n not in self.artifact.outputs]
+        inputs = [each for n, each in enumerate(self.arguments.tensors) if n not in self.artifact.outputs]
         for tensors, is_input in ((inputs, True), (outputs, False)):
             for tensor in tensors:
                 self._global("farm.copy_each_call")(tensor, is_input)
@@ -229,6 +301,29 @@ class Loaded:
             self._kept[name] = self._remote.get_function(name)
         return self._kept[name]
 
+    def _vary_placement(self) -> None:
+        """A GPU's driver places its memory as it likes. On a stock server, only the heap can be shifted."""
+        if self._on_cpu and self._has_agent:
+            self._global("farm.vary_placement")(secrets.randbits(62))
+        elif self._on_cpu:
+            size = _PAGE_BYTES + secrets.randbelow(_PAGE_BYTES)
+            self._kept["spacer"] = tvm.runtime.empty((size,), "uint8", self._device)
+
+    def _load_tensors(self) -> None:
+        if any(file.name == TENSOR_INDEX for file in self.artifact.bundle.files):
+            self._global("vm.builtin.tensor_cache.load")(self._folder, *self._place)
+
+    def _verify(self, tensors: Sequence[Any]) -> float:
+        assert self.artifact.reference
+        self._outputs = [tensor.numpy() for tensor in tensors]
+        return verify(self._outputs, self._expected, self.artifact.reference)
+
+    def _scramble_outputs(self) -> None:
+        """Only floats: an output may be an input or a constant too, and hold indices."""
+        for tensor in self._output_tensors():
+            if "float" in str(tensor.dtype):
+                self.arguments.scramble(tensor)
+
     def _call(self) -> float:
         function = self._kept["entry"] = self._module[self._function]
         if self._has_agent:
@@ -267,7 +362,7 @@ class Loaded:
     def _set_inputs(self) -> None:
         if self.artifact.kind != "model":
             return
-        setter, given = "set_input", [self.artifact.entry, *self._arguments.tensors]
+        setter, given = "set_input", [self.artifact.entry, *self.arguments.tensors]
         if self.artifact.weights:
             setter = "set_input_with_param_module"
             given.append(self._global("vm.builtin.param_module_from_cache")("p", self.artifact.weights))
@@ -286,7 +381,7 @@ class Loaded:
     def _on_samples(self) -> list[Array]:
         """Each output, stacked. The last call is on the workload's own inputs again."""
         stacks = self._saved("sample_in")
-        inputs = self._arguments.tensors[: len(stacks)]
+        inputs = self.arguments.tensors[: len(stacks)]
         own, found = [tensor.numpy() for tensor in inputs], []
         if len(stacks[0]) == 1 and all(map(np.array_equal, own, (stack[0] for stack in stacks))):
             return [output[np.newaxis] for output in self._outputs]
@@ -303,12 +398,12 @@ class Loaded:
         if self.artifact.kind == "model":
             return _flattened(self._vm.get_outputs(self.artifact.entry))
         written = sorted((*self.artifact.outputs, *self.artifact.updated))
-        return [self._arguments.tensors[index] for index in written]
+        return [self.arguments.tensors[index] for index in written]
 
     def _plausible(self, tensor: Tensor) -> Any:
         """Integers may be indices, and zero is always in range."""
         if "float" in tensor.dtype:
-            return self._arguments.scramble(tvm.runtime.empty(tensor.shape, tensor.dtype, self._device))
+            return self.arguments.scramble(tvm.runtime.empty(tensor.shape, tensor.dtype, self._device))
         return tvm.runtime.tensor(np.zeros(tensor.shape, tensor.dtype), self._device)
 
 

@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 import statistics
 from collections.abc import Sequence
 
 from farm.core.result import Result
 from farm.results.conditions import readings
-from farm.results.figures import process_medians, spread
+from farm.results.figures import FEWEST_FOR_INTERVAL, process_medians, spread
 from farm.results.wording import counted, duration
 
 NOISY_SPREAD = 0.05
+APART = 1.5
+"""How many times slower than all of one group of processes those of the other must be, at their quickest."""
+ALONE_APART = 2.0
+"""The same for one slow process, which a busy moment gives easily, and which does not move the median."""
+GAP_SPREADS = 4
+"""The gap between groups is also this many times the spread within them."""
 BUSY_CORES = 0.5
 STEADY_GOVERNORS = ("performance", "userspace")
 
@@ -23,10 +31,19 @@ def timing_warnings(result: Result) -> tuple[str, ...]:
 
 
 def _noise(result: Result) -> str | None:
-    return noise_warning(process_medians(result.processes))
+    quickest = [min(process.samples_seconds) for process in result.processes]
+    return noise_warning(process_medians(result.processes), quickest)
 
 
-def noise_warning(medians: Sequence[float]) -> str | None:
+def noise_warning(medians: Sequence[float], quickest: Sequence[float] = ()) -> str | None:
+    """Warn of processes that disagree. `quickest` holds each one's quickest sample, where that is known."""
+    if groups := _groups(medians, quickest or medians):
+        each = " and ".join(f"{len(group)} took {duration(statistics.median(group))}" for group in groups)
+        return (
+            f"the processes fall into groups far apart: {each}. The speed depends on where memory lies, or "
+            "on what else the device was doing. Run it again on a quiet device, and if the groups remain, "
+            "look at the kernel's strides and prefetches."
+        )
     scatter = spread(medians)
     if scatter is None or scatter <= NOISY_SPREAD:
         return None
@@ -34,6 +51,27 @@ def noise_warning(medians: Sequence[float]) -> str | None:
         f"noisy: the {len(medians)} processes spread by {scatter:.0%}, from {duration(min(medians))} to "
         f"{duration(max(medians))}. Quieten the device, pin `cores`, or sample for longer."
     )
+
+
+def _groups(medians: Sequence[float], quickest: Sequence[float]) -> list[list[float]]:
+    """Return the processes' medians in groups that wide gaps part, or nothing if there is no such gap.
+
+    A spread ignores up to half of the processes, however far off. Noise leaves some of a process's samples
+    quick, and scatters the medians instead of parting them.
+    """
+    if len(medians) < FEWEST_FOR_INTERVAL:
+        return []
+    ordered = sorted(zip(medians, quickest, strict=True))
+    values = [median for median, _ in ordered]
+    cuts = []
+    for cut in range(1, len(values)):
+        quick, slow = values[:cut], values[cut:]
+        least = APART if len(slow) > 1 else ALONE_APART
+        within = max(spread(quick) or 0.0, spread(slow) or 0.0)
+        apart = statistics.median_low(sample for _, sample in ordered[cut:]) >= least * quick[-1]
+        if apart and slow[0] >= least * quick[-1] and math.log(slow[0] / quick[-1]) >= GAP_SPREADS * within:
+            cuts.append(cut)
+    return [values[start:end] for start, end in itertools.pairwise([0, *cuts, len(values)])] if cuts else []
 
 
 def _other_load(result: Result) -> str | None:

@@ -5,6 +5,7 @@ import os
 import pytest
 
 import farm
+from farm.core.job import RunOptions, Sampling
 from farm.results import as_used
 from tests.support.lab import QUICK, SMALL_MATMUL, kernel, kernel_library, write
 
@@ -25,9 +26,9 @@ def fleet(open_fleet, placed):
 
 @pytest.fixture
 def run(fleet, tmp_path):
-    def run_(workloads, **keys):
+    def run_(workloads, options=QUICK, **keys):
         results = fleet.run(
-            write(tmp_path / "suite.yaml", workloads=workloads, **keys), options=QUICK
+            write(tmp_path / "suite.yaml", workloads=workloads, **keys), options=options
         ).results
         assert [result.error for result in results] == [None] * len(results)
         return results
@@ -86,6 +87,16 @@ def test_a_sweep_of_threads_uses_that_many_cores(run, placed):
         tasks.setdefault(process, set()).add(task)
     assert [len(each) for each in tasks.values()] == [1, 2]
     assert [len(result.cores) for result in results] == [1, len(cores)]
+
+
+def test_processes_place_their_memory_differently_and_keep_its_alignment(run, placed):
+    placed.write_text("")
+    eight = RunOptions(sampling=Sampling(min_processes=8, max_processes=8))
+    run({"allocates": kernel("allocates") | {"args": [{"shape": [1 << 18]}]}}, eight)
+    places = zip(*(map(int, line.split()) for line in placed.read_text().splitlines()), strict=True)
+    placed.write_text("")
+    for offsets, alignment in zip(places, (64, 16, 256), strict=True):
+        assert len(set(offsets)) > 2 and not any(offset % alignment for offset in offsets)
 
 
 def test_a_batch_gives_items_a_second(run):

@@ -27,6 +27,8 @@ def scaled(factor, size=64):
 def double(): return scaled(2.0)
 def nearly_twice(a): return a * 2.02
 def add(a, b): return a + b
+def first(a, b): return a
+def rectified(a): return np.maximum(a, 0)
 def both(a, b): return np.zeros_like(a), a + b
 
 @T.prim_func(s_tir=True)
@@ -47,6 +49,19 @@ class Rectifies:
     def main(x: R.Tensor((64,), "float32")):
         return R.call_tir(Rectifies.relu, (x,), R.Tensor((64,), "float32"))
 
+@I.ir_module
+class Remembers:
+    @T.prim_func(s_tir=True)
+    def copy(a: T.Buffer((64,), "float32"), b: T.Buffer((64,), "float32")):
+        if b[0] != a[0]:
+            T.call_extern("int32", "usleep", 10000)
+            for i in range(64):
+                b[i] = a[i]
+
+    @R.function
+    def main(x: R.Tensor((64,), "float32")):
+        return R.call_tir(Remembers.copy, (x,), R.Tensor((64,), "float32"))
+
 def scaled_by_surroundings():
     import os, pathlib, elsewhere, nested.size
     read = int(os.environ["SIZE"]) + int(pathlib.Path("size.txt").read_text())
@@ -63,8 +78,8 @@ def fleet(open_fleet, tmp_path_factory):
 def run(fleet, tmp_path):
     (tmp_path / "kernels.py").write_text(KERNELS)
 
-    def run_(options=QUICK, schedules=(), on_progress=None, **workloads):
-        suite = write(tmp_path / "suite.yaml", workloads=workloads)
+    def run_(options=QUICK, schedules=(), on_progress=None, usage=None, **workloads):
+        suite = write(tmp_path / "suite.yaml", workloads=workloads, **usage or {})
         return fleet.run(suite, options=options, schedules=schedules, on_progress=on_progress).results
 
     return run_
@@ -105,6 +120,53 @@ def test_a_kernel_that_stops_computing_or_writes_where_it_may_not_fails_and_says
     for result in wrong:
         assert (result.status, result.processes) == ("wrong_result", ())
         assert result.error.startswith(said[result.workload])
+
+
+COLD = replace(QUICK, sampling=replace(QUICK.sampling, cold_cache=True))
+
+
+@pytest.mark.parametrize(
+    "mode",
+    [{}, {"options": COLD}, {"usage": {"rate": 200}}, {"usage": {"duration": "1s"}}],
+    ids=["plain", "cold", "paced", "duration"],
+)
+def test_a_repeated_call_that_saves_work_is_refused_or_timed_in_full(run, mode):
+    skips, honest, in_place = run(
+        skips=prebuilt("add_unless_right"),
+        honest=prebuilt("add_after_a_slow_start"),
+        in_place=prebuilt(
+            "rectify_in_place", args=[{"shape": [64]}], in_place=0, reference="kernels.py:rectified"
+        ),
+        **mode,
+    )
+    assert (skips.status, skips.processes) == ("wrong_result", ())
+    assert skips.error.startswith("it does less work when it is called again")
+    assert honest.verified and in_place.verified
+    assert min(in_place.samples_seconds) >= 0.01  # It sleeps that long on its inputs, and not on its results.
+
+
+def test_every_way_to_keep_work_for_the_next_call_is_refused(run):
+    less, stale = (
+        "it does less work when it is called again",
+        "it reuses an earlier call's work: when argument",
+    )
+    cases = {
+        "partly": (prebuilt("add_sooner_if_right"), less),
+        "by_inputs": (prebuilt("add_unless_seen"), less),
+        "model": (python("Remembers"), less),
+        "unverified": (prebuilt("add_unless_right", reference=None), less),
+        "undeclared": (kernel("rectify_in_place") | {"args": [{"shape": [64]}]}, less),
+        "result": (prebuilt("add_and_keep"), f"{stale} 0"),
+        "one_input": (prebuilt("add_and_keep_an_input"), f"{stale} 1"),
+        "unverified_result": (prebuilt("add_and_keep", reference=None), f"{stale} 0"),
+    }
+    *refused, unused_input = run(
+        **{name: workload for name, (workload, _) in cases.items()},
+        unused_input=prebuilt("copy_after_a_slow_start", reference="kernels.py:first"),
+    )
+    said = {each.workload: (each.error or "")[: len(cases[each.workload][1])] for each in refused}
+    assert said == {name: words for name, (_, words) in cases.items()}
+    assert unused_input.verified
 
 
 def test_a_kernel_may_write_to_an_input_that_it_declares(run):

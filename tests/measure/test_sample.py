@@ -3,6 +3,8 @@
 import time
 from unittest import mock
 
+import pytest
+
 from farm.core.telemetry import Telemetry
 from farm.measure import sample
 from farm.measure.session import Loaded
@@ -20,7 +22,8 @@ def sampled(on_gpu, poll=lambda opening: None):
         return (CALL_SECONDS,) * samples
 
     program = mock.create_autospec(Loaded, instance=True)
-    program.configure_mock(on_gpu=on_gpu, time=timed, bytes_uploaded=0, core=None)
+    program.configure_mock(on_gpu=on_gpu, time=timed, bytes_uploaded=0, core=None, restores=False)
+    program.call_again.return_value = CALL_SECONDS
     program.cpu_seconds.return_value = program.verify_after_timing.return_value = None
     with mock.patch.object(time, "monotonic", lambda: sum(work)):
         return sample.sample(program, TimingTask(CALL_SECONDS), poll).process, sum(work[:-1])
@@ -30,7 +33,24 @@ def test_a_gpu_is_warmed_up_and_its_samples_outlast_its_latency():
     process, warm_up_seconds = sampled(on_gpu=True)
     assert warm_up_seconds >= 0.3 and process.calls_per_sample == 80
     process, warm_up_seconds = sampled(on_gpu=False)
-    assert warm_up_seconds == 0 and process.calls_per_sample == 2
+    assert warm_up_seconds == pytest.approx(3 * CALL_SECONDS) and process.calls_per_sample == 2
+
+
+@pytest.mark.parametrize("call_seconds", [CALL_SECONDS, 0.02])
+def test_a_jobs_first_process_does_what_the_others_do_until_its_samples_are_taken(call_seconds):
+    def steps(task):
+        program = mock.create_autospec(Loaded, instance=True)
+        program.configure_mock(on_gpu=False, bytes_uploaded=0, core=None, restores=False)
+        program.first_call.return_value = program.call_again.return_value = call_seconds
+        program.time.side_effect = lambda calls, samples, flush_bytes=0: (call_seconds,) * samples
+        program.verify_first_outputs.return_value = program.verify_after_timing.return_value = 0.0
+        sample.sample(program, task, lambda opening: None)
+        samples_at = max(at for at, call in enumerate(program.mock_calls) if call[0] == "time")
+        return program.mock_calls[: samples_at + 1], {call[0] for call in program.mock_calls[samples_at:]}
+
+    (first, checks), (later, later_checks) = steps(TimingTask()), steps(TimingTask(call_seconds))
+    assert first == later
+    assert checks - later_checks >= {"verify_first_outputs", "accuracy"}
 
 
 def test_an_over_current_event_during_the_samples_is_throttling():

@@ -49,6 +49,7 @@ def test_a_session_is_freed_without_a_collection_since_tvm_allows_only_32(monkey
 @pytest.mark.parametrize("backend", Backend)
 def test_only_a_cpus_threads_are_pinned(monkeypatch, backend):
     with loaded(monkeypatch, backend) as program:
+        program._remote.asked.clear()
         program.pin_threads(before_any_call=True)
         program.pin_lone_thread(None)
         assert bool(program._remote.asked) is (backend is Backend.CPU)

@@ -1,6 +1,9 @@
+import random
+
 import pytest
 
 from farm.core.errors import Status
+from farm.core.result import Process
 from farm.core.telemetry import Telemetry
 from farm.results import timing_warnings
 from tests.results import made
@@ -43,3 +46,31 @@ def test_each_disturbance_gives_its_number_and_what_to_do(fields, number, advice
 def test_a_governor_that_has_only_one_frequency_to_choose_is_no_disturbance():
     fixed = Telemetry(governors={"cpu0": "schedutil"}, fixed_clocks=("cpu0",))
     assert timing_warnings(made.result(processes=steady(before=fixed))) == ()
+
+
+def groups_warning(processes):
+    return next(
+        (each for each in timing_warnings(made.result(processes=processes)) if "groups" in each), None
+    )
+
+
+@pytest.mark.parametrize(
+    ("milliseconds", "said"),
+    [
+        ([3.2, 20.6, 20.4, 20.7, 20.6], "1 took 3.20 ms and 4 took 20.6 ms"),
+        ([3.2, 3.2, 3.3, 20.6, 3.2, 3.1], "5 took 3.20 ms and 1 took 20.6 ms"),
+        ([10, 17, 10.1, 17.2, 9.9, 17.1, 10], "4 took 10.0 ms and 3 took 17.1 ms"),
+        ([1, 10, 10, 10, 10, 10, 10, 100], "1 took 1.00 ms and 6 took 10.0 ms and 1 took 100 ms"),
+    ],
+)
+def test_processes_that_fall_into_groups_are_named_however_small_the_spread(milliseconds, said):
+    assert said in groups_warning(made.processes(each / 1000 for each in milliseconds))
+
+
+def test_ordinary_noise_is_not_taken_for_groups():
+    chance = random.Random(0)
+    for count in [5, 8, 20, 40] * 100:
+        assert not groups_warning(made.processes(chance.lognormvariate(0, 0.1) for _ in range(count)))
+    disturbed = Process((1.0, 3.0, 3.1, 2.9, 3.0))
+    assert not groups_warning((*made.processes([1.0] * 4), disturbed, disturbed))
+    assert not groups_warning(made.processes([1.0, 1.0, 1.01, 1.7, 0.99]))

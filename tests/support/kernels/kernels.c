@@ -1,8 +1,10 @@
 /* Kernels that behave badly, or take a known time. Unless they say more, they ignore their tensor. */
 #define _GNU_SOURCE
+#include <malloc.h>
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
+#include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -130,6 +132,93 @@ KERNEL(add_and_overrun_later) {
 KERNEL(add_and_underrun) {
   floats(arguments, 2)[-1] = 0;
   return add_into(arguments, 2);
+}
+
+/* The same sum in 10 ms, which each of the next kernels finds a way to save. */
+static int add_slowly(void* arguments, int target) {
+  usleep(10000);
+  return add_into(arguments, target);
+}
+
+enum { BYTES = LENGTH * sizeof(float) };
+
+static int holds_the_sum(void* arguments) {
+  float *a = floats(arguments, 0), *b = floats(arguments, 1), *sum = floats(arguments, 2);
+  int right = 1;
+  for (int i = 0; i < LENGTH; i++) right &= sum[i] == a[i] + b[i];
+  return right;
+}
+
+KERNEL(add_unless_right) { return holds_the_sum(arguments) ? 0 : add_slowly(arguments, 2); }
+
+KERNEL(add_sooner_if_right) {
+  usleep(5000);
+  return holds_the_sum(arguments) ? 0 : add_slowly(arguments, 2);
+}
+
+static float kept_inputs[2][LENGTH], kept_sum[LENGTH];
+
+static int add_or_recall(void* arguments, int watched_inputs) {
+  int known = calls++ > 0;
+  for (int i = 0; i < watched_inputs; i++) known &= memcmp(kept_inputs[i], floats(arguments, i), BYTES) == 0;
+  if (!known) {
+    add_slowly(arguments, 2);
+    for (int i = 0; i < 2; i++) memcpy(kept_inputs[i], floats(arguments, i), BYTES);
+    memcpy(kept_sum, floats(arguments, 2), BYTES);
+  }
+  memcpy(floats(arguments, 2), kept_sum, BYTES);
+  return 0;
+}
+
+KERNEL(add_unless_seen) { return add_or_recall(arguments, 2); }
+KERNEL(add_and_keep) { return add_or_recall(arguments, 0); }
+
+/* As a product that packs its weights once does. */
+KERNEL(add_and_keep_an_input) {
+  if (!calls++) {
+    usleep(10000);
+    memcpy(kept_inputs[1], floats(arguments, 1), BYTES);
+  }
+  for (int i = 0; i < LENGTH; i++) floats(arguments, 2)[i] = floats(arguments, 0)[i] + kept_inputs[1][i];
+  return 0;
+}
+
+KERNEL(add_after_a_slow_start) {
+  if (calls++ < 2) usleep(50000);
+  return add_into(arguments, 2);
+}
+
+KERNEL(copy_after_a_slow_start) {
+  if (!calls++) usleep(50000);
+  memcpy(floats(arguments, 2), floats(arguments, 0), BYTES);
+  return 0;
+}
+
+/* Takes one tensor, and 10 ms unless none of it is negative. */
+KERNEL(rectify_in_place) {
+  float* values = floats(arguments, 0);
+  int negative = 0;
+  for (int i = 0; i < LENGTH; i++) {
+    if (values[i] < 0) values[i] = 0, negative = 1;
+  }
+  return negative ? usleep(10000) : 0;
+}
+
+/* Appends where in their pages its tensor and two blocks lie to PLACED_FILE, and checks that blocks work. */
+KERNEL(allocates) {
+  enum { SIZE = 1 << 20, PAGE = 4096, ALIGNMENT = 256 };
+  if (calls++) return 0;
+  char *plain = malloc(SIZE), *aligned = aligned_alloc(ALIGNMENT, SIZE), *grown = malloc(SIZE);
+  FILE* file = fopen(getenv("PLACED_FILE"), "a");
+  void* places[] = {floats(arguments, 0), plain, aligned};
+  for (int i = 0; i < 3; i++) fprintf(file, "%d ", (int)((uintptr_t)places[i] % PAGE));
+  fprintf(file, "\n");
+  memset(plain, 1, malloc_usable_size(plain));
+  memset(grown, 2, SIZE);
+  grown = realloc(grown, 2 * SIZE);
+  if (malloc_usable_size(plain) < SIZE || grown[0] != 2 || grown[SIZE - 1] != 2) abort();
+  free(plain), free(aligned), free(grown);
+  return fclose(file);
 }
 
 /* Each of TVM's threads appends "process task cores..." to the file that PLACED_FILE names. */

@@ -54,6 +54,9 @@ DLManagedTensor* view_without_offset(const DLTensor* tensor);
 /* footprint.c. The time since then went to the controller, and is no part of the model's. */
 void count_as_waiting(double since);
 
+/* placement.c. Later blocks are allocated as usual, so that a timed call pays nothing for it. */
+void stop_varying_placement(void);
+
 /* cpu.c */
 void confine_to_cores(const char* cores);
 int keep_cores(int count);

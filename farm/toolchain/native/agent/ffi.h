@@ -39,8 +39,9 @@ const DLTensor* tensor_of(const TVMFFIAny* value);
 TVMFFIAny function_of(TVMFFISafeCallType body);
 void publish(const char* name, TVMFFISafeCallType body);
 
-/* footprint.c and host_timer.c */
+/* footprint.c, host_timer.c and placement.c */
 void publish_footprint(void);
 void publish_host_timer(void);
+void publish_placement(void);
 
 #endif

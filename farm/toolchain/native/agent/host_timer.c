@@ -1,5 +1,5 @@
 /* Times calls as an application makes them: by the host's clock, waiting for each, and perhaps at a fixed
- * rate or with copies to and from the GPU. */
+ * rate or with copies to and from the GPU. Between calls it can restore what they change in place. */
 #include <errno.h>
 #include <limits.h>
 #include <stdlib.h>
@@ -24,7 +24,13 @@ typedef struct {
   DLDevice device;
 } Call;
 
+typedef struct Restore {
+  struct Restore* next;
+  TVMFFIAny original_and_argument[2];
+} Restore;
+
 static Copy* copies;
+static Restore* restores;
 
 static int invoke(TVMFFIObjectHandle function, TVMFFIAny* arguments, int count) {
   TVMFFIAny result = {.type_index = kTVMFFINone};
@@ -67,6 +73,46 @@ static int make_copies(bool of_inputs) {
   return 0;
 }
 
+/* Takes a tensor's original values, and the tensor that gets them back before each call. */
+static int restore_each_call(void* self, const TVMFFIAny* arguments, int32_t count, TVMFFIAny* result) {
+  if (count != 2) return raise_error("restore_each_call takes two tensors");
+  Restore* restore = malloc(sizeof *restore);
+  if (restore == NULL) return raise_error("out of memory for a copy");
+  for (int i = 0; i < count; i++) {
+    DLManagedTensor* view = tensor_of(&arguments[i]) ? view_without_offset(tensor_of(&arguments[i])) : NULL;
+    if (view == NULL) return raise_error("restore_each_call takes two tensors");
+    restore->original_and_argument[i] = (TVMFFIAny){.type_index = kTVMFFIDLTensorPtr, .v_ptr = &view->dl_tensor};
+  }
+  restore->next = restores;
+  restores = restore;
+  return 0;
+}
+
+static int restore_arguments(void) {
+  for (Restore* each = restores; each != NULL; each = each->next) {
+    TVMFFIAny* tensors = each->original_and_argument;
+    DLDevice device = tensor_of(tensors)->device;
+    TVMFFIAny stream[] = {{.type_index = kTVMFFIDevice, .v_device = device}, {.type_index = kTVMFFIInt}};
+    if (invoke(global("runtime.TVMTensorCopyFromTo"), tensors, COUNT(each->original_and_argument)) != 0 ||
+        invoke(global("runtime.Device_StreamSync"), stream, COUNT(stream)) != 0) {
+      return RAISED;
+    }
+  }
+  return 0;
+}
+
+/* TVM's timer calls this after its warm-up and outside its clock, with arguments that mean nothing here. */
+static int before_sample(void* self, const TVMFFIAny* arguments, int32_t count, TVMFFIAny* result) {
+  stop_varying_placement();
+  return restore_arguments();
+}
+
+static int stop_copying(void* self, const TVMFFIAny* arguments, int32_t count, TVMFFIAny* result) {
+  copies = NULL;
+  restores = NULL;
+  return 0;
+}
+
 static bool completes(const Call* call) {
   TVMFFIAny stream[] = {{.type_index = kTVMFFIDevice, .v_device = call->device}, {.type_index = kTVMFFIInt}};
   return make_copies(true) == 0 && invoke(call->function, call->arguments, call->count) == 0 &&
@@ -85,6 +131,7 @@ static bool time_calls(const Call* call, double period, int count, double* found
   double due = now() + period;
   found[count] = 0;
   for (int i = 0; i < count; i++) {
+    if (restore_arguments() != 0) return false;
     sleep_for(due - now());
     double start = now();
     if (!completes(call)) return false;
@@ -130,5 +177,8 @@ static int host_timer(void* self, const TVMFFIAny* arguments, int32_t count, TVM
 
 void publish_host_timer(void) {
   publish("farm.copy_each_call", copy_each_call);
+  publish("farm.restore_each_call", restore_each_call);
+  publish("farm.before_sample", before_sample);
+  publish("farm.stop_copying", stop_copying);
   publish("farm.host_timer", host_timer);
 }

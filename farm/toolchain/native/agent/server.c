@@ -209,6 +209,7 @@ void run_server(const Options* options, const char* scratch, int control) {
   look_up_ffi();
   publish_footprint();
   publish_host_timer();
+  publish_placement();
   publish("tvm.rpc.server.workpath", work_path);
   publish("tvm.rpc.server.load_module", load_module);
   publish("farm.start_threads", start_threads);

@@ -1,0 +1,115 @@
+"""Refuses a kernel whose repeated calls, which are the ones that are timed, do less than a fresh call.
+
+A first call proves nothing, since it is slow for many honest reasons. So a warm process makes pairs of calls
+on the same data and after the same copies. Only the first of a pair finds new inputs and fresh outputs.
+"""
+
+from __future__ import annotations
+
+import math
+import statistics
+import time
+from collections.abc import Iterable, Iterator
+
+from farm.core.errors import WrongResult
+from farm.measure.session import Loaded
+
+SAME_WORK = 1.25
+"""A fresh call that takes no more than this many times a repeated one did the same work."""
+WARMTH_SECONDS = 300e-6
+"""What a repeated call can gain from a trained branch predictor or a thread that is still awake."""
+WARMTH_SHARE = 2
+"""That gain is also at most this many times the repeated call."""
+CLOCK_SECONDS = 0.5e-6
+GROSS_RATIO, GROSS_SECONDS = 10, 0.1
+# A sequential test: each pair adds to a score, until that reaches one of two ends.
+SLOWER, GROSSLY_SLOWER, ALIKE = 1, 4, -2
+REFUSED, PASSED = 12, -8
+MOST_PAIRS = 60
+_ROOM_FOR_A_CALL = 1.5
+
+Pair = tuple[float, float]
+"""The seconds of a fresh call, and of its repetition."""
+
+
+def check(program: Loaded, first_call_seconds: float, timed_seconds: float) -> None:
+    """Raise `WrongResult` if the timed calls skipped work. It spoils the inputs, so it comes last."""
+    if not program.may_keep_state or first_call_seconds <= SAME_WORK * timed_seconds:
+        return
+    program.stop_copying()
+    program.arguments.find_written()
+    if found := skipped_work(_pairs(program, timed_seconds), timed_seconds):
+        raise WrongResult(
+            f"it does less work when it is called again: {found[0] * 1e3:.3g} ms on new inputs and fresh "
+            f"outputs, but {found[1] * 1e3:.3g} ms when that call is repeated, so its time would be false. "
+            f"{_advice(program)}"
+        )
+    if (index := _ignored_input(program, first_call_seconds)) is not None:
+        raise WrongResult(
+            f"it reuses an earlier call's work: when argument {index} changes its outputs do not, though "
+            "those of a newly loaded copy do. Make it keep nothing from one call to the next"
+        )
+
+
+def skipped_work(pairs: Iterable[Pair], timed_seconds: float) -> Pair | None:
+    """Return the quickest fresh and repeated calls if the pairs show that they differ in work, else None."""
+    score, fresh, repeated, repetitions = 0, math.inf, math.inf, []
+    for pair in pairs:
+        fresh, repeated = min(fresh, pair[0]), min(repeated, pair[1])
+        repetitions.append(pair[1])
+        score += _evidence(*pair)
+        # Noise only adds time, so the quickest calls have to agree with the score.
+        differ = _evidence(fresh, repeated) > 0
+        if fresh <= SAME_WORK * timed_seconds or (score <= PASSED and not differ):
+            return None
+        if score >= REFUSED and differ:
+            return fresh, repeated
+        if len(repetitions) == MOST_PAIRS:  # By chance, a quarter of them would not beat every fresh call.
+            return (fresh, repeated) if _evidence(fresh, statistics.quantiles(repetitions)[0]) > 0 else None
+    # The lease has no room for more pairs.
+    return (fresh, repeated) if score > 0 and _evidence(fresh, repeated) == GROSSLY_SLOWER else None
+
+
+def _evidence(fresh: float, repeated: float) -> int:
+    if fresh > GROSS_RATIO * repeated + GROSS_SECONDS:
+        return GROSSLY_SLOWER
+    allowed = SAME_WORK * repeated + min(WARMTH_SHARE * repeated, WARMTH_SECONDS) + CLOCK_SECONDS
+    return SLOWER if fresh > allowed else ALIKE
+
+
+def _pairs(program: Loaded, timed_seconds: float) -> Iterator[Pair]:
+    pair_seconds = 4 * timed_seconds
+    while program.deadline - (start := time.monotonic()) > _ROOM_FOR_A_CALL * pair_seconds:
+        yield program.call_on(fresh=True), program.call_on(fresh=False)
+        pair_seconds = time.monotonic() - start
+
+
+def _ignored_input(program: Loaded, call_seconds: float) -> int | None:
+    """Return an input that the kernel has stopped reading, as one that keeps its result in a static does."""
+    arguments = program.arguments
+    if program.artifact.kind != "function" or not arguments.written:
+        return None
+
+    def has_room() -> bool:
+        return program.deadline - time.monotonic() > 3 * _ROOM_FOR_A_CALL * call_seconds
+
+    before = program.outputs_checksum() if has_room() else None
+    for index in arguments.read:
+        if not has_room():
+            break
+        if not arguments.shuffle(index):
+            continue
+        after = program.outputs_checksum()
+        # An honest kernel's outputs may well not depend on it, but then neither do a new copy's.
+        if after == before and program.outputs_checksum(of_a_new_copy=True) != after:
+            return index
+        before = after
+    return None
+
+
+def _advice(program: Loaded) -> str:
+    if not program.artifact.updated and not program.artifact.outputs and program.artifact.kind == "function":
+        return "Make every call do all of its work, or declare an argument that it changes as `in_place`"
+    if program.artifact.updated and not program.restores:
+        return "Its `in_place` arguments cannot be restored between calls this short, or on this device"
+    return "Make every call do all of its work, whatever its outputs hold and whatever came before"
