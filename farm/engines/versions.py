@@ -18,16 +18,22 @@ from farm.core.errors import BuildFailed
 PACKAGE = Path(__file__).parent.parent
 COMPILER_SOURCES = (
     "compiler/**/*.py",
+    "core/**/*.py",
     "workloads/**/*.py",
+    "toolchain/*.py",
     "engines/build.py",
-    "engines/runtimes/*.py",
+    "engines/cache.py",
+    "engines/runtimes/**/*.py",
     "engines/tvm.py",
-    "core/artifact.py",
-    "toolchain/engines.py",
-    "toolchain/zig.py",
+    "engines/versions.py",
 )
-_HELPERS = ("numpy", "onnx", "onnxruntime", "ziglang", "torch", "onnxscript", "ai-edge-litert")
-"""They convert models, fold constants, make inputs and references, and link."""
+"""These hold every module that a build imports, directly or not."""
+COMPILER_PACKAGES = (
+    *("apache-tvm-ffi", "numpy", "ml-dtypes", "onnx", "onnxruntime", "ziglang"),
+    *("torch", "onnxscript", "ai-edge-litert", "tflite"),
+    *(f"nvidia-cuda-{part}-cu12" for part in ("cccl", "nvcc", "nvrtc", "runtime")),
+)
+"""These convert models, fold constants, make inputs and references, compile and link."""
 
 
 @dataclass(frozen=True)
@@ -39,10 +45,10 @@ class Toolset:
 
 def on_disk() -> Toolset:
     files = [
-        *_matching(PACKAGE, [*COMPILER_SOURCES, "toolchain/native/engines/*"]),
+        *_matching(PACKAGE, [*COMPILER_SOURCES, "toolchain/native/engines/**/*.*"]),
         *_matching(_tvm_package(), ["**/*.py"]),
     ]
-    return Toolset(tvm_build(), _hash(files, *map(_version, _HELPERS)))
+    return Toolset(tvm_build(), _hash(files, *map(_version, COMPILER_PACKAGES)))
 
 
 @functools.cache
