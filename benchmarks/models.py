@@ -1,7 +1,7 @@
 """The default CPU schedule against the faster of onnxruntime and OpenVINO, on this machine.
 
     python -m benchmarks.models [NAME | FILE.onnx ...]   whole models
-    python -m benchmarks.models --odd-shapes COUNT       seeded convolutions and products of unusual shapes
+    python -m benchmarks.models --odd-shapes COUNT       products of ordinary sizes, then COUNT unusual shapes
 
 Each row is one `farm run` with the three engines, which take turns and are all verified.
 `benchmarks.export_models` fills the `--folder`. MiniLM is downloaded with huggingface_hub.

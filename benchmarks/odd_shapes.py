@@ -1,5 +1,9 @@
-"""Seeded models of one convolution or product, in shapes that the usual networks do not have."""
+"""Seeded models of one convolution or product, in shapes that the usual networks do not have.
 
+Products of ordinary sizes come first, since powers of two and primes alone hide faults of placement.
+"""
+
+import itertools
 import math
 import random
 
@@ -11,16 +15,18 @@ from farm.core.workload import OnnxModel
 CHANNELS = (3, 7, 13, 17, 24, 31, 34, 37, 48, 61, 64, 67, 96, 127, 131)
 LENGTHS = {1: (97, 500, 1021, 4000), 2: (7, 13, 19, 28, 37, 56, 75), 3: (5, 8, 11, 16, 23)}
 SIZES = (1, 2, 7, 17, 61, 100, 127, 251, 384, 509, 1000, 1021)
-MULTIPLY_ADDS = range(2_000_000, 1_000_000_000)
+ORDINARY = (
+    *((512, 512, k) for k in (384, 768, 1000)),
+    *((128, n, k) for n, k in ((384, 384), (1536, 384), (384, 1536), (768, 768), (3072, 768))),
+    (1000, 1000, 1000),
+)
+"""Each is a product's m, n and k."""
+MULTIPLY_ADDS = range(2_000_000, 1_000_000_001)
 """Below this, calling a runtime takes much of the time."""
 
 
 def cases(count, seed, folder, work=MULTIPLY_ADDS):
-    generator = random.Random(seed)
-    for number in range(count):
-        while (drawn := (product if number % 4 == 3 else convolution)(generator))[-1] not in work:
-            pass
-        operator, attributes, shapes, constant, _ = drawn
+    for number, (operator, attributes, shapes, constant, _) in enumerate(drawn(count, seed, work)):
         path = folder / f"{number}.onnx"
         onnx.save(model(operator, attributes, shapes, constant), path)
         words = [
@@ -30,6 +36,17 @@ def cases(count, seed, folder, work=MULTIPLY_ADDS):
         ]
         settings = {key: np.ravel(value)[0] for key, value in attributes.items() if key != "pads"}
         yield " ".join([*words, *(f"{key}={n}" for key, n in settings.items() if n != 1)]), OnnxModel(path)
+
+
+def drawn(count, seed, work):
+    for (m, n, k), constant in itertools.product(ORDINARY, (True, False)):
+        if m * n * k in work:
+            yield "MatMul", {}, [(m, k), (k, n)], constant, m * n * k
+    generator = random.Random(seed)
+    for number in range(count):
+        while (case := (product if number % 4 == 3 else convolution)(generator))[-1] not in work:
+            pass
+        yield case
 
 
 def convolution(generator):

@@ -31,8 +31,10 @@ RECORD_RULE = "tuning record"
 NOT_TUNED = "not tuned"
 OUTDATED = "its tuning is out of date"
 
-EDITION = 2
+EDITION = 3
 """Of the default rules. A release that changes them raises this, which keeps users' records in use."""
+_OPTIONS_EDITION = 2
+"""A release raises this if it changes which options the rules have, or their order."""
 
 Concern = Literal["unscheduled", "fallback"] | None
 
@@ -71,11 +73,11 @@ def choices_file(root: Path, workload: Workload, platform: Platform) -> Path:
 
 
 def ranks_file(root: Path, workload: Workload, platform: Platform) -> Path:
-    return choices_file(root, workload, platform).with_suffix(f".ranks-{EDITION}.json")
+    return choices_file(root, workload, platform).with_suffix(f".ranks-{_OPTIONS_EDITION}.json")
 
 
 def ranks(request: BuildRequest) -> Mapping[str, int]:
-    """Those of other rules than today's would mean other options, and are not found."""
+    """Return the tuned options, or none if they were chosen from those of older rules."""
     if request.variant.schedule is not Schedule.TUNED or request.records is None:
         return request.ranks
     try:

@@ -6,6 +6,9 @@ memory and the others leave memory idle.
 
 from __future__ import annotations
 
+import math
+
+import tvm
 from tvm import tirx
 
 from farm.compiler.statements import Expr
@@ -17,14 +20,21 @@ _READ, _INTO_SECOND_LEVEL, _DATA = 0, 2, 1
 def hints(
     panels: tirx.Buffer, group_bytes: int, users: int, tile: Expr, steps: int, step: Expr
 ) -> list[tirx.Stmt]:
-    """Each of the `users` tiles of one group fetches its share of the next, spread evenly over its steps.
+    """Have each of a group's `users` tiles fetch its share of the next group, spread evenly over its steps.
 
-    A prefetch never faults, so the last group may reach past the end.
+    Every address lies inside `panels`. A prefetch never faults, but one into an unmapped page walks the page
+    tables each time, which in a virtual machine made a product seven times slower.
     """
     stride = -(-group_bytes // (users * steps))
-    offset = (tile + users) * group_bytes // users + step * stride
+    lines = range(0, stride, _LINE_BYTES)
+    size = math.prod(map(int, panels.shape)) * tvm.DataType(str(panels.dtype)).itemsize
+    last_share = size - 1 - (steps - 1) * stride - lines[-1]
+    if last_share < 0:
+        return []
+    # Only the share's start is limited. It is the same in every step, so the loop gains no instruction.
+    share = tirx.min((tile + users) * group_bytes // users, last_share)
     start = tirx.address_of(panels[tuple(0 for _ in panels.shape)])
-    addresses = [tirx.handle_add_byte_offset(start, offset + line) for line in range(0, stride, _LINE_BYTES)]
+    addresses = [tirx.handle_add_byte_offset(start, share + step * stride + line) for line in lines]
     return [
         tirx.Evaluate(tirx.call_intrin("void", "tirx.prefetch", address, _READ, _INTO_SECOND_LEVEL, _DATA))
         for address in addresses
