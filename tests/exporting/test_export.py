@@ -100,6 +100,14 @@ def test_a_kernel_that_stops_working_fails_and_one_without_a_reference_says_so(
     assert "median" in said and said["verified"] == verified
 
 
+def test_a_kernel_that_skips_a_right_output_is_timed_on_fresh_ones(tmp_path):
+    (tmp_path / "references.py").write_text(REFERENCES)
+    entry = lab.kernel("add_unless_right") | {"args": [{"shape": [64]}] * 3, "reference": "references.py:add"}
+    farm.export(lab.write(tmp_path / "suite.yaml", workloads={"add": entry}), "llvm", tmp_path / "out")
+    said = started(tmp_path / "out")
+    assert said["verified"] == "yes" and float(said["fastest"].split()[0]) >= 10  # It sleeps for that long.
+
+
 def test_a_devices_export_keeps_its_cores_and_no_secret(sshd, tmp_path):
     env = dict.fromkeys(("TOKEN", "TVM_TOKEN", "CUDA_KEY"), "hunter2") | {"CUDA_MODULE_LOADING": "LAZY"}
     devices = {

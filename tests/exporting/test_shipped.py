@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import farm
-from farm.core.workload import Cosine, OnnxModel, TfliteModel, Workload
+from farm.core.workload import Cosine, Network, OnnxModel, TfliteModel, Workload
 from tests.compiler import onnx_models
 from tests.support import tflite_models
 
@@ -60,6 +60,15 @@ def test_a_model_that_takes_no_seeded_input_is_refused_until_its_own_may_be_ship
     with pytest.raises(farm.FarmError, match=r"it gives NaN.*--with-inputs"):
         farm.export(*arguments)
     assert "verified: yes" in said(farm.export(*arguments, with_inputs=True).folder)
+
+
+@pytest.mark.slow
+def test_a_built_in_network_in_float16_takes_samples_and_ships_none(tmp_path):
+    images = np.random.default_rng(7).normal(size=(2, 1, 3, 32, 32)).astype("float16")
+    np.savez(tmp_path / "samples.npz", image=images)
+    workload = Workload("n", Network("resnet18", 1, 32, "float16"), samples=tmp_path / "samples.npz")
+    out = farm.export(workload, "llvm", tmp_path / "out").folder
+    assert not holders(out, images) and "verified: yes" in said(out)
 
 
 def test_a_bare_target_is_held_to_the_estimate_of_its_accuracy(tmp_path):

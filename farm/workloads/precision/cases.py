@@ -22,7 +22,7 @@ from farm.workloads.tensors import Array
 
 Samples = Sequence[Sequence[Array]]
 
-_UNCALIBRATED = "it was calibrated on one input, which is too few to ship"
+_UNCALIBRATED = "it was calibrated on one input, so the values of others may be clipped"
 
 
 def input_names(case: Case) -> list[str]:

@@ -16,9 +16,11 @@
 #include "farm_model.h"
 #include "verify.h"
 
-enum { FAILED = 1, BAD_USAGE = 2, MOST_CALLS = 256, MOST_SAMPLES = 10000, SCRAMBLED = 0x7b };
+enum { FAILED = 1, BAD_USAGE = 2, MOST_CALLS = 256, MOST_SAMPLES = 10000, FRESH_TRIES = 8, SCRAMBLED = 0x7b };
 /* farm/measure/sample.py gives the reasons for these. */
 static const double kShortestSample = 100e-6, kShortestGpuSample = 4e-3, kGpuWarmUp = 0.3;
+/* More than cold caches and sleeping threads add to a call on fresh arguments. */
+static const double kColdRatio = 2, kColdSeconds = 1e-3;
 
 static char folder[PATH_MAX];
 static FarmModel* model;
@@ -83,8 +85,8 @@ static void choose_cores(void) {
   printf("cores: %s\nthreads: %s\n", list, getenv("TVM_NUM_THREADS"));
 }
 
-/* A function's outputs are scrambled, or they would still hold an earlier call's answer. */
-static void call_afresh(void) {
+/* Returns the call's seconds. A function's outputs are scrambled, or they would hold an earlier call's answer. */
+static double call_afresh(void) {
   for (int i = 0; strcmp(farm_setting(model, "kind", 0), "function") == 0 && i < farm_output_count(model); i++) {
     size_t size = farm_size(farm_output(model, i));
     void* scrambled = memset(allocated(size), SCRAMBLED, size);
@@ -94,7 +96,9 @@ static void call_afresh(void) {
   for (int i = 0; i < farm_input_count(model); i++) {
     require(farm_write(farm_input(model, i), original_inputs[i], farm_size(farm_input(model, i))));
   }
+  double start = now();
   require(farm_call(model));
+  return now() - start;
 }
 
 static void* read_expected(int index, size_t size) {
@@ -167,6 +171,18 @@ static double sample(int calls) {
   return (now() - start) / calls;
 }
 
+/* Whether a kernel does less on the arguments that it left, as one that finds its output already right does. */
+static bool skips_work(void) {
+  if (strcmp(farm_setting(model, "kind", 0), "function") != 0 || farm_setting(model, "engine", 0)) return false;
+  double fresh = INFINITY, repeated = INFINITY;
+  for (int i = 0; i < FRESH_TRIES; i++) {
+    fresh = fmin(fresh, call_afresh());
+    repeated = fmin(repeated, sample(1));
+    if (i > 0 && fresh <= kColdRatio * repeated + kColdSeconds) return false;
+  }
+  return true;
+}
+
 static int ascending(const void* first, const void* second) {
   return (*(const double*)first > *(const double*)second) - (*(const double*)first < *(const double*)second);
 }
@@ -178,9 +194,14 @@ static void time_calls(double seconds, bool on_gpu) {
   do {
     calls = (int)fmin(ceil((on_gpu ? kShortestGpuSample : kShortestSample) / sample(calls)), MOST_CALLS);
   } while (now() < warm);
+  const bool afresh = skips_work();
+  if (afresh) {
+    calls = 1;
+    printf("timed on: fresh arguments, since a repeated call does less\n");
+  }
   double end = now() + seconds;
   do {
-    samples[count++] = sample(calls);
+    samples[count++] = afresh ? call_afresh() : sample(calls);
   } while (count < MOST_SAMPLES && now() < end);
   qsort(samples, (size_t)count, sizeof *samples, ascending);
   printf("median: %.6g ms\n", (samples[(count - 1) / 2] + samples[count / 2]) / 2 * 1e3);
