@@ -24,15 +24,6 @@ def module_home(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def shared_ray():
-    """While this is up, `farm.connect` in the tests' process uses it instead of starting another."""
-    from farm.cluster import start
-
-    with start.connected() as started:
-        yield started
-
-
-@pytest.fixture(scope="session")
 def sshd(tmp_path_factory):
     """For tests that leave it running. `sshd.entry(...)` is an inventory's entry for it."""
     from tests.support.sshd import Sshd
@@ -42,7 +33,7 @@ def sshd(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def open_fleet(shared_ray, module_home, tmp_path_factory):
+def open_fleet(module_home, tmp_path_factory):
     """`open_fleet(name=entry, ...)` gives a Fleet for the whole module: actors take seconds to start."""
     import farm
     from tests.support.lab import write

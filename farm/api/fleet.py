@@ -6,20 +6,17 @@ import contextlib
 import functools
 import logging
 import os
-import secrets
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
 from farm import config
-from farm.api import discovery, leases, own_leases, planning, upkeep
+from farm.api import discovery, leases, own_leases, planning, private_serve, upkeep
 from farm.api.arguments import Names, Workloads, check_label, load_suite
 from farm.api.connection import Connection
 from farm.api.following import Follower
-from farm.api.joined_farm import JoinedFarm
 from farm.api.leases import CommandResult
-from farm.api.socket_calls import Caller
 from farm.cluster.retrying import watched
 from farm.core.channel import WAIT_SECONDS
 from farm.core.device import Device, Inventory
@@ -28,14 +25,15 @@ from farm.core.job import Plan, Progress, RunOptions
 from farm.core.loop import Loop
 from farm.core.placing import wants_folder
 from farm.core.result import Interrupted, Run
+from farm.core.socket_calls import Caller
 from farm.core.status import FarmStatus
+from farm.core.workload import Suite
 from farm.devices import commands, copying
 from farm.devices.shell import Transport
 from farm.engines import kept
 from farm.engines.versions import software
-from farm.jobs import checkup, control_files, profiling
+from farm.jobs import checkup, control_files, inputs, profiling
 from farm.jobs.checkup import Checkup
-from farm.jobs.inputs import for_resuming, read_inputs
 from farm.jobs.profiling import Profile
 from farm.jobs.workers import Workers
 from farm.results import Store, new_run_id
@@ -54,44 +52,43 @@ def connect(inventory: str | Path | Inventory | None = None, *, address: str | N
     with contextlib.ExitStack() as stack:
         loop = stack.enter_context(contextlib.closing(Loop()))
         joined = _join(standing, loaded, loop) if standing else None
-        connection = joined or _start(stack, loop, address)
-        return Fleet(loaded, connection, loop, stack.pop_all())
+        connection = Connection(joined or stack.enter_context(private_serve.started(loop, address)))
+        if address:
+            loop.wait(connection.include(()))  # So that a cluster that is not there is refused here.
+        return Fleet(loaded, connection, loop, stack.pop_all(), joined is not None)
 
 
-def _join(standing: discovery.Served, inventory: Inventory, loop: Loop) -> Connection | None:
+def _join(standing: discovery.Served, inventory: Inventory, loop: Loop) -> Caller | None:
     if not standing.serves(inventory):
         reason = "has another inventory"
     elif standing.software != software():
         reason = "runs other software"
     else:
         try:
-            return JoinedFarm(loop.wait(Caller.open(discovery.socket_path())))
+            return loop.wait(Caller.open(discovery.socket_path()))
         except OSError as error:
             reason = "is another user's" if isinstance(error, PermissionError) else "is stopping"
     log.info("not joining farm serve, which %s; the two farms take turns", reason)
     return None
 
 
-def _start(stack: contextlib.ExitStack, loop: Loop, address: str | None) -> Connection:
-    from farm.api.own_farm import OwnFarm  # Only these import Ray.
-    from farm.cluster.supervisor import Settings
-
-    # The token keeps this machine's other users off a tracker that is not meant for them.
-    return OwnFarm(stack, loop, address, Settings(token=secrets.token_hex(16)))
-
-
 class Fleet:
     """Made by `connect`. `devices` takes what `-d` does: names, globs, pools and `label=value`."""
 
     def __init__(
-        self, inventory: Inventory, connection: Connection, loop: Loop, stack: contextlib.ExitStack
+        self,
+        inventory: Inventory,
+        connection: Connection,
+        loop: Loop,
+        stack: contextlib.ExitStack,
+        joined: bool,
     ) -> None:
         self.inventory = inventory
-        self.joined = isinstance(connection, JoinedFarm)
+        self.joined = joined
         self._connection = connection
         self._loop = loop
         self._stack = stack
-        self._workers = connection.workers
+        self._workers: Workers = connection
 
     def __enter__(self) -> Self:
         return self
@@ -142,9 +139,8 @@ class Fleet:
         )
         options = options or RunOptions()
         options = options if timeout is None else replace(options, timeout_seconds=timeout)
-        options, chosen = planning.options_for(suite.usage, options), self._use_for_jobs(devices)
-        run_id = new_run_id()
-        suite = self._loop.wait(read_inputs(self._workers, suite, chosen, options, run_id, self.joined))
+        options, run_id = planning.options_for(suite.usage, options), new_run_id()
+        suite, chosen = self.prepare(suite, devices, options, run_id)
         inventory = str(self.inventory.path.resolve()) if self.inventory.path else None
         plan = Plan(
             planning.jobs_of(suite, chosen),
@@ -168,7 +164,7 @@ class Fleet:
             done = {r.job for r in store.run(run_id).results if not r.is_unfinished}
         if left := {job.device for job in plan.jobs if job.number not in done}:
             own_leases.refuse_compiling()
-        plan = self._loop.wait(for_resuming(self._workers, plan, done))
+        plan = self._loop.wait(inputs.for_resuming(self._workers, plan, done))
         names = {job.device for job in plan.jobs}
         self._loop.wait(
             self._connection.include([d for d in self.inventory.devices if d.name in names and d.enabled])
@@ -269,11 +265,13 @@ class Fleet:
 
     def status(self) -> FarmStatus:
         """Of the devices that the farm looks after: in a farm of one's own, those used so far."""
-        return self._loop.wait(watched(self._connection.status(), self._connection.check))
+        return self._loop.wait(watched(self._connection.farm.status(), self._connection.check))
 
     def check(self, devices: Names = ()) -> list[Checkup]:
         """Walk each device through every step of a job, and stop at the first that fails."""
-        return self._loop.wait(checkup.check(self._workers, self._use_for_jobs(devices, drained_too=True)))
+        chosen = self._use(devices, drained_too=True)
+        self._refuse_own_leases(chosen)
+        return self._loop.wait(checkup.check(self._workers, chosen))
 
     def profile(
         self,
@@ -285,14 +283,34 @@ class Fleet:
         timeout: float | None = None,
     ) -> list[Profile]:
         """Time per operator, measured on each device."""
-        suite, chosen = load_suite(workload, schedules, computes=computes), self._use_for_jobs(devices)
         options = RunOptions() if timeout is None else RunOptions(timeout_seconds=timeout)
-        suite = self._loop.wait(read_inputs(self._workers, suite, chosen, options))
+        suite, chosen = self.prepare(load_suite(workload, schedules, computes=computes), devices, options)
         return self._loop.wait(profiling.profile(self._workers, suite, chosen, options))
 
     def workers(self, devices: Names = ()) -> tuple[Workers, Loop, tuple[Device, ...]]:
-        """For `farm.tuning`, which drives builds and leases itself. Not part of the stable API."""
-        return self._workers, self._loop, self._use_for_jobs(devices)
+        """Serve the parts of the farm that drive builds and leases themselves. It is not public."""
+        chosen = self._use(devices)
+        self._refuse_own_leases(chosen)
+        return self._workers, self._loop, chosen
+
+    def prepare(
+        self, suite: Suite, selectors: Names, options: RunOptions, run_id: str | None = None
+    ) -> tuple[Suite, tuple[Device, ...]]:
+        """Check the workloads before a private farm starts Ray, and read their sources while it does.
+
+        It is not public.
+        """
+        chosen = in_service(config.select(self.inventory, selectors), selectors)
+        self._refuse_own_leases(chosen)
+        self._loop.wait(inputs.check_workloads(self._workers, suite))
+        self._loop.wait(self._connection.warm_up())
+        reading = self._loop.start(inputs.read_sources(self._workers, suite.workloads, options, run_id))
+        try:
+            self._loop.wait(self._connection.include(chosen))
+            self._loop.wait(inputs.check_devices(self._workers, chosen))
+            return replace(suite, workloads=tuple(reading.result())), chosen
+        finally:
+            reading.cancel()
 
     def _on_each(
         self, devices: Names, errand: leases.Errand, options: RunOptions | None
@@ -308,13 +326,12 @@ class Fleet:
         self._loop.wait(self._connection.include(chosen))
         return chosen
 
-    def _use_for_jobs(self, selectors: Names, drained_too: bool = False) -> tuple[Device, ...]:
-        chosen = self._use(selectors, drained_too)
-        own_leases.refuse_waiting(chosen, self._machine)
+    def _refuse_own_leases(self, devices: Sequence[Device]) -> None:
+        own_leases.refuse_waiting(devices, self._machine)
         own_leases.refuse_compiling()
-        return chosen
 
     def _machine(self, device: Device) -> str:
+        self._loop.wait(self._connection.include([device]))
         return self._loop.wait(self._workers.reach(device.name, despite_drain=True)).machine
 
     def _follow(

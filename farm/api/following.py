@@ -43,9 +43,9 @@ class Follower:
             try:
                 if not self._started:
                     user = f"{user_name()}, run {self._run_id}"
-                    await self._connection.start_run(self._run_id, self._plan, user, self._reopen)
+                    await self._connection.farm.start_run(self._run_id, self._plan, user, self._reopen)
                     self._started, self._seen = True, 0
-                progress = await self._connection.progress(self._run_id, self._seen)
+                progress = await self._connection.farm.progress(self._run_id, self._seen)
             except WorkerLost:
                 await asyncio.sleep(0.5)
                 continue
@@ -57,4 +57,4 @@ class Follower:
 
     async def cancel(self) -> None:
         with contextlib.suppress(WorkerLost, FarmStopped, TimeoutError):
-            await asyncio.wait_for(self._connection.cancel_run(self._run_id), 3)
+            await asyncio.wait_for(self._connection.farm.cancel_run(self._run_id), 3)

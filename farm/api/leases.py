@@ -65,12 +65,12 @@ async def request(
         if len(devices) > 1 and not (key.startswith("pool=") and len(pools) == 1):
             raise InputError(f'"{key}" selects several devices; lease one by its name, or a pool')
         key = devices[0].name if len(devices) == 1 else key.removeprefix("pool=")
-    up = await _first_ready(connection.workers, obtainable)
+    up = await _first_ready(connection, obtainable)
     if len(obtainable) < len(devices):
         key = up.name  # A tracker has no key for a part of a pool.
     return await Wait(options).through(
         _from_tracker(connection, key, up, options.priority, user_name()),
-        lambda: connection.workers.hindrance(up.name, ""),
+        lambda: connection.hindrance(up.name, ""),
     )
 
 
@@ -89,7 +89,7 @@ async def on_each(
     async def on(device: Device) -> CommandResult:
         try:
             async with places:
-                with connection.workers.using(device.name):
+                with connection.using(device.name):
                     return await _leased(connection, device, errand, options)
         except FarmStopped:
             raise
@@ -100,7 +100,7 @@ async def on_each(
 
 
 async def end_leases(connection: Connection, devices: Sequence[Device]) -> dict[str, str]:
-    holders = await asyncio.gather(*(connection.end_lease(d.name, user_name()) for d in devices))
+    holders = await asyncio.gather(*(connection.farm.end_lease(d.name, user_name()) for d in devices))
     return {
         device.name: holder for device, holder in zip(devices, holders, strict=True) if holder is not None
     }
@@ -111,12 +111,12 @@ async def _leased(
 ) -> CommandResult:
     if not device.managed:
         raise Unsupported("it is someone else's RPC server, on which the farm has no login")
-    await connection.workers.reach(device.name, despite_drain=True)
+    await connection.reach(device.name, despite_drain=True)
     seconds, user = options.timeout_seconds, f"{user_name()}, command {secrets.token_hex(2)}"
     async with contextlib.AsyncExitStack() as held:
 
         async def take() -> ForeignChannel:
-            grant = await connection.lease_if_drained(device.name, user)
+            grant = await connection.farm.lease_if_drained(device.name, user)
             channel = ForeignChannel(
                 grant or await _from_tracker(connection, device.name, device, options.priority, user)
             )
@@ -126,9 +126,7 @@ async def _leased(
             return channel
 
         try:
-            channel = await Wait(options).through(
-                take(), lambda: connection.workers.hindrance(device.name, user)
-            )
+            channel = await Wait(options).through(take(), lambda: connection.hindrance(device.name, user))
         except (WorkerLost, *wire.BROKEN) as error:
             raise Unreachable("link", f"its lease could not begin: {error}") from None
         transport = await open_transport(device)
@@ -147,7 +145,7 @@ async def _leased(
 
 async def _from_tracker(connection: Connection, key: str, device: Device, priority: int, user: str) -> Grant:
     try:
-        address, token = await connection.tracker(device.site or "")
+        address, token = await connection.farm.tracker(device.site or "")
         return await client.request(dialable(address), f"{token}/{key}" if token else key, user, priority)
     except client.Refused as refusal:
         raise FarmError(str(refusal)) from None

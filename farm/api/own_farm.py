@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 from collections.abc import Mapping, Sequence
 
+from farm.api.connection import FarmCalls
 from farm.cluster import start
 from farm.cluster.actor_calls import ActorCalls
 from farm.cluster.coordinator_actor import CoordinatorActor
@@ -17,32 +18,54 @@ from farm.core.device import Device
 from farm.core.errors import InputError
 from farm.core.job import Plan, Progress
 from farm.core.loop import Loop
+from farm.core.socket_calls import answer_calls
 from farm.core.status import FarmStatus
+from farm.engines.builder import Builder, BuilderSocket
+from farm.jobs.workers import Workers
 from farm.leasing.client import Address
 from farm.leasing.queue import Grant
 
 
 class OwnFarm:
+    """It answers `FarmCalls`. `stack` stops it."""
+
     def __init__(
-        self, stack: contextlib.ExitStack, loop: Loop, address: str | None, settings: Settings
+        self,
+        stack: contextlib.ExitStack,
+        loop: Loop,
+        cluster: start.Cluster,
+        settings: Settings,
+        builder: Builder,
     ) -> None:
         async def supervise() -> Supervisor:
-            return Supervisor(settings, lambda: self.workers.in_use)
+            self._builds = await answer_calls(socket.path, {Builder.__name__: builder})
+            return Supervisor(settings, socket, lambda: self.workers.in_use)
 
-        self.cluster = stack.enter_context(start.connected(start.Cluster(address) if address else None))
+        socket = BuilderSocket(cluster.folder / "builder.sock")
+        stack.enter_context(start.connected(cluster))
         stack.callback(loop.cancel_all)  # Nothing may call Ray while it shuts down.
         self.workers: ActorCalls = ActorCalls(lambda: self.supervisor.roster(), self.check)
         self.supervisor: Supervisor = loop.wait(supervise())
         stack.callback(lambda: loop.wait(self.supervisor.stop()))
+        calls: FarmCalls = self
+        self.answering = {
+            FarmCalls.__name__: calls,
+            Workers.__name__: self.workers,
+            Builder.__name__: builder,
+        }
+        """The objects that answer a client, by the name of the class whose methods it calls."""
         self._coordinator = self.supervisor.coordinator.handle
         self._standing = settings.standing
-        self._has_sites = address is not None or self.cluster.token_file is None
+        self._has_sites = cluster.address is not None
         self._devices: dict[str, Device] = {}
 
-    async def include(self, devices: Sequence[Device]) -> None:
+    async def include(self, devices: Sequence[Device]) -> Mapping[str, Device]:
         """Only now are they contacted, so a run on one device leaves the rest of the lab alone."""
         if not self._standing:  # That one follows its file alone.
             await self.replace([*self._devices.values(), *devices])
+        posts = self.supervisor.roster().posts
+        await self.supervisor.settled()
+        return {name: post.device for name, post in posts.items()}
 
     async def replace(self, devices: Sequence[Device]) -> None:
         for device in devices:
@@ -88,11 +111,6 @@ class OwnFarm:
 
     async def end_lease(self, name: str, user: str) -> str | None:
         return await self.workers.post(name).host.call(HostActor.end_lease, name, user)
-
-    async def devices(self) -> Mapping[str, Device]:
-        posts = self.supervisor.roster().posts
-        await self.supervisor.settled()
-        return {name: post.device for name, post in posts.items()}
 
     async def use(self, name: str) -> None:
         with self.workers.using(name):

@@ -17,18 +17,16 @@ from farm import config
 from farm.api import discovery
 from farm.api.connection import Connection
 from farm.api.fleet import Fleet
-from farm.api.joined_farm import ServedDevices
-from farm.api.own_farm import OwnFarm
-from farm.api.socket_calls import answer_calls
-from farm.cluster.supervisor import Settings
+from farm.cluster import start
 from farm.core.device import Device, Inventory
 from farm.core.errors import FarmError, InputError, Status, suggestion
 from farm.core.job import RunOptions
 from farm.core.loop import Loop
 from farm.core.network import is_loopback
+from farm.core.socket_calls import Caller, answer_calls
 from farm.core.status import DeviceState, DeviceStatus, FarmStatus
-from farm.engines.versions import software
-from farm.jobs.workers import Workers
+from farm.engines import versions
+from farm.engines.builder import Builder
 from farm.leasing.client import Address
 
 SHORTEST_TOKEN = 8
@@ -99,16 +97,26 @@ class Standing:
         """`pages` serves HTTP from a status, and gives its address."""
         service = self._service
         with contextlib.ExitStack() as stack:
-            build = software()  # Before it starts: the files may be edited while it stands.
+            # Before it starts, since the files may be edited while it stands.
+            build, _ = versions.software(), versions.loaded()
             announce = stack.enter_context(discovery.serving())
             http = stack.enter_context(pages(self.status))
             self._loop = stack.enter_context(contextlib.closing(Loop()))
+            builder = stack.enter_context(contextlib.closing(Builder()))
+            self._loop.wait(builder.warm_up())
+            cluster = stack.enter_context(start.prepared(service.address))
+            from farm.api.own_farm import OwnFarm  # It imports Ray, which `prepared` must precede.
+            from farm.cluster.supervisor import Settings
+
             settings = Settings({"": service.tracker, **service.site_trackers}, service.token, standing=True)
-            self._farm = OwnFarm(stack, self._loop, service.address, settings)
-            self._fleet = Fleet(service.inventory, self._farm, self._loop, contextlib.ExitStack())
+            self._farm = OwnFarm(stack, self._loop, cluster, settings, builder)
+            stack.enter_context(self._open_to_commands())
+            connection = Connection(self._loop.wait(Caller.open(discovery.socket_path())))
+            self._fleet = Fleet(
+                service.inventory, connection, self._loop, contextlib.ExitStack(), joined=True
+            )
             self._loop.wait(self._start())
             stack.callback(self._stopping.set)
-            stack.enter_context(self._open_to_commands())
             inventory = str(service.inventory.path.resolve()) if service.inventory.path else None
             announce(discovery.Served(os.getpid(), inventory, *http, build))
             if service.workloads:
@@ -124,11 +132,9 @@ class Standing:
         async def close() -> None:
             server.close()
 
-        path, farm = discovery.socket_path(), self._farm
+        path = discovery.socket_path()
         try:
-            server = self._loop.wait(
-                answer_calls(path, {Connection: farm, ServedDevices: farm, Workers: farm.workers})
-            )
+            server = self._loop.wait(answer_calls(path, self._farm.answering))
         except OSError as error:
             raise FarmError(f"cannot listen on {path}: {error.strerror}; set FARM_HOME") from None
         try:
@@ -195,7 +201,7 @@ class Standing:
 
     def _repeat(self) -> None:
         while not self._stopping.is_set():
-            start = time.monotonic()
+            began = time.monotonic()
             try:
                 # Below the default priority, so that people go first.
                 run = self._fleet.run(
@@ -206,7 +212,7 @@ class Standing:
             except Exception as error:
                 if not self._stopping.is_set():
                     log.error("the scheduled run failed: %s", error)
-            self._stopping.wait(max(1.0, self._service.every_seconds - (time.monotonic() - start)))
+            self._stopping.wait(max(1.0, self._service.every_seconds - (time.monotonic() - began)))
 
 
 def _enabled(inventory: Inventory) -> list[Device]:

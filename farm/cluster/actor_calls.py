@@ -12,20 +12,17 @@ from dataclasses import replace
 from typing import TypeVar
 
 from farm.cluster import transfer
-from farm.cluster.builder_actor import BuilderActor
 from farm.cluster.host_actor import HostActor, Readiness
-from farm.cluster.remote import Remote
+from farm.cluster.remote import Remote, has_site
 from farm.cluster.retrying import outlasting
 from farm.cluster.roster import Post, Roster, silence
 from farm.cluster.runner_actor import DEVICES_PER_RUNNER, RunnerActor
-from farm.cluster.start import has_site
 from farm.core.artifact import Artifact, BuildRequest
 from farm.core.channel import Ending
 from farm.core.claim import Claim
 from farm.core.device import Device, Local
 from farm.core.errors import (
     ArtifactLost,
-    BuildFailed,
     Crashed,
     InputError,
     JobError,
@@ -37,7 +34,7 @@ from farm.core.errors import (
 from farm.core.platform import Facts, Platform
 from farm.core.status import DeviceState
 from farm.devices.gpu import device_index
-from farm.engines.work import Work, building, resolving
+from farm.engines.work import Work, resolving
 from farm.jobs.waiting import ASK_SECONDS
 from farm.jobs.workers import LeaseOutcome
 from farm.measure.tasks import Place, SessionFailed, Task
@@ -55,7 +52,7 @@ class ActorCalls:
     def __init__(
         self, roster: Callable[[], Roster], check: Callable[[], None] = lambda: None, owner: str = ""
     ) -> None:
-        """`check` raises once the farm is gone. `owner` starts the ids of its claims and builds, so that a
+        """`check` raises once the farm is gone. `owner` starts the ids of its claims, so that a
         successor can end them."""
         self._owner = owner
         self._roster = roster
@@ -95,21 +92,10 @@ class ActorCalls:
         return await self._with_target(self.device(name), status.facts)
 
     async def work(self, work: Work[T]) -> T:
-        async def once() -> T:
-            builder, work_id = self._roster().builder, self._owner + secrets.token_hex(8)
-            try:
-                return await builder.call(BuilderActor.work, work_id, work)
-            except asyncio.CancelledError:
-                builder.tell(BuilderActor.cancel, work_id)
-                raise
-
-        return await outlasting(once, _builder_failing, self._check)
+        return await self._roster().builder.work(work)
 
     async def build(self, request: BuildRequest, seconds: float) -> Artifact:
-        found = await outlasting(
-            lambda: self._roster().builder.call(BuilderActor.lookup, request), _builder_failing, self._check
-        )
-        return found or await self.work(building(request, seconds))
+        return await self._roster().builder.build(request, seconds)
 
     async def measure(self, claim: Claim, task: Task) -> LeaseOutcome:
         silent = silence(self.device(claim.device))
@@ -245,10 +231,6 @@ async def _end(post: Post, claim_id: str, claim: Claim) -> Ending | None:
 async def _require_site(device: Device) -> None:
     if device.site and not await asyncio.to_thread(has_site, device.site):
         raise silence(device)
-
-
-def _builder_failing(error: WorkerLost) -> JobError:
-    return BuildFailed(f"the Builder keeps failing: {error}")
 
 
 def _blame(failure: SessionFailed, ending: Ending | None, claim: Claim) -> Exception:

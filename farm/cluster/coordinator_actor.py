@@ -8,7 +8,6 @@ from collections.abc import Mapping
 
 from farm.cluster.actor import Actor
 from farm.cluster.actor_calls import ActorCalls
-from farm.cluster.builder_actor import BuilderActor
 from farm.cluster.host_actor import HostActor
 from farm.cluster.roster import Roster
 from farm.core.job import Plan, Progress
@@ -43,8 +42,7 @@ class CoordinatorActor(Actor[Roster]):
         await asyncio.gather(*map(self.cancel, list(self._runs)))
 
     async def _apply(self) -> None:
-        """A predecessor's hung kernel or build would keep its machine until its own deadline."""
-        self.config.builder.tell(BuilderActor.end_orphans, _OWNER, self._owner)
+        """A predecessor's hung kernel would keep its machine until its own deadline."""
         for host in self.config.hosts:
             host.tell(HostActor.end_orphans, _OWNER, self._owner)
 

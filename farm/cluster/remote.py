@@ -76,6 +76,12 @@ class Remote(Generic[A]):
         return getattr(self._handle, method).remote(*args, **kwargs)
 
 
+def has_site(site: str) -> bool:
+    """Say whether a node of that site is alive. Ray takes about 15 s to notice that one has died."""
+    require_ray()
+    return f"site:{site}" in ray.cluster_resources()
+
+
 def require_ray() -> None:
     """A call after Ray has been shut down would start another, with none of the settings of start.py."""
     if not ray.is_initialized():

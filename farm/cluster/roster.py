@@ -6,7 +6,6 @@ import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from farm.cluster.builder_actor import BuilderActor
 from farm.cluster.host_actor import HostActor
 from farm.cluster.remote import Remote
 from farm.cluster.runner_actor import RunnerActor
@@ -14,6 +13,7 @@ from farm.cluster.tracker_actor import TrackerActor, TrackerReport
 from farm.core.device import Device
 from farm.core.errors import Unreachable
 from farm.core.status import WAIT_BUCKETS, DeviceState, DeviceStatus, FarmStatus
+from farm.engines.builder import BuilderSocket
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Post:
 @dataclass(frozen=True)
 class Roster:
     posts: Mapping[str, Post]
-    builder: Remote[BuilderActor]
+    builder: BuilderSocket
     trackers: Mapping[str, Remote[TrackerActor]]
     """By site; the controller's own is named ""."""
     token: str | None

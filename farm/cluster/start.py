@@ -1,14 +1,20 @@
-"""Starting or joining Ray, so that it listens on loopback only and contacts nobody."""
+"""Starting or joining Ray, so that it listens on loopback only and contacts nobody.
+
+Ray reads some of its settings when it is imported. So this module does not import it, and the process that
+runs a farm calls `prepared` before it imports any module that does.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import os
 import secrets
 import shutil
 import signal
 import socket
+import sys
 import tempfile
 import threading
 import warnings
@@ -18,13 +24,10 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-import ray
 
-from farm.cluster import ray_patches
 from farm.cluster.actor import USER_HOME
-from farm.cluster.remote import require_ray
 from farm.cluster.watchdog import ended_with_us
-from farm.core import locks
+from farm.core import folders, locks
 from farm.core.errors import FarmError, InputError
 from farm.core.network import is_loopback, parse_address
 
@@ -32,22 +35,21 @@ NAMESPACE = "tvm-farm"
 OBJECT_STORE_BYTES = 256 * 1024 * 1024
 
 _FOLDER_PREFIX = "tvm-farm-ray-"
-_RAY_FILES = "ray"
-"""Ray opens the folder that it is given to everyone, so it gets this one inside a private one."""
 _QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
     # Under `uv run`, Ray would build the environment again for each worker, and hang.
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
 }
-_PRIVATE = {
+# Whatever its name says, this is what makes Ray bind 127.0.0.1 on Linux too.
+_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+_NODE = {
     "ORT_DISABLE_TELEMETRY": "1",
     "RAY_AUTH_MODE": "token",
     # A local device's agent would inherit the workers' niceness of 15.
     "RAY_worker_niceness": "0",
     # A model that fills the memory must end its own job, not an actor.
     "RAY_memory_monitor_refresh_ms": "0",
-    "RAY_enable_pipe_based_agent_to_parent_health_check": "1",  # ray_patches.py relies on it.
     "RAY_worker_maximum_startup_concurrency": "8",
     # Bookkeeping that nobody reads, and that keeps an idle farm busy.
     "RAY_enable_metrics_collection": "0",
@@ -59,99 +61,95 @@ _PRIVATE = {
 
 @dataclass(frozen=True)
 class Cluster:
-    address: str
-    token_file: str | None = None
-
-
-class _Shared:
-    """Ray allows a process one cluster, so all its Fleets share that until the last one closes."""
-
-    users = 0
-    cluster: Cluster
-    stack = contextlib.ExitStack()
+    address: str | None
+    """That of a cluster to join. Without one, a private Ray is started."""
+    folder: Path
+    """A temporary folder that only this user can open."""
 
 
 @contextlib.contextmanager
-def connected(wanted: Cluster | None = None) -> Iterator[Cluster]:
-    """To `wanted`, or else to a private Ray. One that the process already uses is kept."""
-    if not _Shared.users:
-        if ray.is_initialized():
-            _Shared.cluster = Cluster(ray.get_runtime_context().gcs_address)
-        else:
-            _Shared.cluster = _Shared.stack.enter_context(_joined(wanted) if wanted else _private())
-    _Shared.users += 1
-    try:
-        yield _Shared.cluster
-    finally:
-        _Shared.users -= 1
-        if not _Shared.users:
-            _Shared.stack.close()
+def prepared(address: str | None) -> Iterator[Cluster]:
+    """Set the variables that Ray must find when it is imported."""
+    variables = dict(_QUIET)
+    if address is None or is_loopback(parse_address(address, "--address")[0]):
+        variables |= _LOOPBACK
+    if "ray" in sys.modules and not variables.items() <= os.environ.items():
+        raise FarmError("Ray was imported before the farm could keep it off the network; import it later")
+    with _temporary_folder() as folder:
+        (token := folder / "token").touch(0o600)
+        if address is None:
+            token.write_text(_token())
+            variables |= {"RAY_AUTH_TOKEN_PATH": str(token)}
+            os.environ.pop("RAY_AUTH_TOKEN", None)  # It would count before the file.
+        if address is None or os.environ.get("RAY_AUTH_TOKEN") or os.environ.get("RAY_AUTH_TOKEN_PATH"):
+            variables |= {"RAY_AUTH_MODE": "token"}
+        os.environ.update(variables)
+        yield Cluster(address, folder)
 
 
-def has_site(site: str) -> bool:
-    """Whether a node of that site is alive. Ray takes about 15 s to notice that one has died."""
-    require_ray()
-    return f"site:{site}" in ray.cluster_resources()
+def connected(cluster: Cluster) -> contextlib.AbstractContextManager[None]:
+    return _joined(cluster.address) if cluster.address else _private(cluster.folder)
 
 
 def node_environment(folder: Path) -> dict[str, str]:
-    """What Ray's own processes need.
+    """Return the variables that Ray's own processes need.
 
     Its head asks cloud metadata addresses who its provider is, even with usage statistics off.
     Only a ~/ray_bootstrap_config.yaml stops that, so they get a HOME that holds one.
     """
     (folder / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     home = Path.home()
-    user_packages = os.environ.get("PYTHONUSERBASE", str(home / ".local"))
-    return {**_QUIET, **_PRIVATE, "HOME": str(folder), USER_HOME: str(home), "PYTHONUSERBASE": user_packages}
+    in_real_home = {
+        USER_HOME: str(home),
+        "PYTHONUSERBASE": os.environ.get("PYTHONUSERBASE", str(home / ".local")),
+        "FARM_HOME": str(folders.home()),
+        "FARM_CACHE": str(folders.cache()),
+    }
+    return {**_QUIET, **_NODE, **in_real_home, "HOME": str(folder)}
 
 
 @contextlib.contextmanager
-def _private() -> Iterator[Cluster]:
+def _private(folder: Path) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        folder = stack.enter_context(_temporary_folder())
-        token = folder / "token"
-        token.touch(0o600)
-        token.write_text(secrets.token_hex(32))
-        stack.enter_context(_settings(str(token), loopback=True))
         stack.callback(_shut_down, folder)
-        with _environment(node_environment(folder)), ray_patches.without_unused_processes():
-            context = _init(
+        with _environment(node_environment(folder)):
+            _init(
                 address="local",
                 include_dashboard=False,
                 num_cpus=0,
                 num_gpus=0,
                 object_store_memory=OBJECT_STORE_BYTES,
-                _temp_dir=str(folder / _RAY_FILES),
+                # Ray opens the folder that it is given to everyone, so it gets one inside ours.
+                _temp_dir=str(folder / "ray"),
             )
         stack.enter_context(ended_with_us(process.pid for process in _started(folder)))
-        yield Cluster(context.address_info["gcs_address"], str(token))
+        yield
 
 
 @contextlib.contextmanager
-def _joined(cluster: Cluster) -> Iterator[Cluster]:
-    host, port = parse_address(cluster.address, "--address")
+def _joined(address: str) -> Iterator[None]:
+    import ray
+
     try:
         # Ray would go on trying for minutes.
-        socket.create_connection((host, port), timeout=5).close()
+        socket.create_connection(parse_address(address, "--address"), timeout=5).close()
     except OSError as error:
-        raise InputError(f"no Ray cluster answers at {cluster.address}: {error.strerror or error}") from None
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(_settings(cluster.token_file, loopback=is_loopback(host)))
-        stack.callback(ray.shutdown)
-        _init(address=cluster.address)
-        yield cluster
+        raise InputError(f"no Ray cluster answers at {address}: {error.strerror or error}") from None
+    try:
+        _init(address=address)
+        yield
+    finally:
+        ray.shutdown()
 
 
-def _init(**arguments: Any) -> Any:
-    ray_patches.forget_token()
+def _init(**arguments: Any) -> None:
+    import ray
+
     on_terminate = signal.getsignal(signal.SIGTERM)
     try:
-        with warnings.catch_warnings(), ray_patches.without_error_listener():
+        with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            return ray.init(
-                namespace=NAMESPACE, logging_level=logging.CRITICAL, log_to_driver=False, **arguments
-            )
+            ray.init(namespace=NAMESPACE, logging_level=logging.CRITICAL, log_to_driver=False, **arguments)
     except Exception as error:
         raise FarmError(f"Ray cannot start: {' '.join(str(error).split())[:500]}") from error
     finally:
@@ -160,16 +158,10 @@ def _init(**arguments: Any) -> Any:
             signal.signal(signal.SIGTERM, on_terminate)
 
 
-@contextlib.contextmanager
-def _settings(token_file: str | None, loopback: bool) -> Iterator[None]:
-    variables = dict(_QUIET)
-    if token_file:
-        variables |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN_PATH": token_file}
-    if loopback:
-        # Whatever its name says, this is what makes Ray bind 127.0.0.1 on Linux too.
-        variables["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
-    with ray_patches.offline(loopback), _environment(variables):
-        yield
+@functools.cache
+def _token() -> str:
+    """Ray keeps the first token that a process has read, so a process has only one."""
+    return secrets.token_hex(32)
 
 
 @contextlib.contextmanager
@@ -188,7 +180,7 @@ def _environment(variables: Mapping[str, str]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _temporary_folder() -> Iterator[Path]:
-    """In /tmp, since Ray's socket paths leave room for 39 characters.
+    """Yield a folder in /tmp, since Ray's socket paths leave room for only 39 characters.
 
     Its lock keeps systemd from cleaning it under a farm that stands for months, and shows which
     folders were left by a farm that was killed.
@@ -206,7 +198,7 @@ def _temporary_folder() -> Iterator[Path]:
 
 
 def _started(folder: Path) -> list[psutil.Process]:
-    """The processes of the Ray that we started in `folder`."""
+    """Return the processes of the Ray that we started in `folder`."""
     found = []
     for child in psutil.Process().children():
         with contextlib.suppress(psutil.Error):
@@ -216,6 +208,8 @@ def _started(folder: Path) -> list[psutil.Process]:
 
 
 def _shut_down(folder: Path) -> None:
+    import ray
+
     started = _started(folder)
     ray.shutdown()
     for process in started:

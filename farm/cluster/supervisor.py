@@ -21,7 +21,6 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from farm.cluster.actor import Actor
-from farm.cluster.builder_actor import BuilderActor
 from farm.cluster.coordinator_actor import CoordinatorActor
 from farm.cluster.host_actor import HostActor, HostConfig
 from farm.cluster.remote import Remote
@@ -32,6 +31,7 @@ from farm.core.device import Device
 from farm.core.errors import FarmError, FarmStopped, InputError, WorkerLost
 from farm.core.status import DeviceState, DeviceStatus, FarmStatus
 from farm.devices.health import Policy
+from farm.engines.builder import BuilderSocket
 from farm.jobs import control_files
 from farm.leasing.client import Address
 
@@ -80,7 +80,7 @@ class Member(Generic[A]):
 
 
 class Supervisor:
-    def __init__(self, settings: Settings, in_use: Callable[[], Set[str]] = frozenset) -> None:
+    def __init__(self, settings: Settings, builder: BuilderSocket, in_use: Callable[[], Set[str]]) -> None:
         """`in_use` gives the devices that are in use outside the Coordinator's runs."""
         self._in_use = in_use
         self.members: list[Member[Any]] = []
@@ -98,7 +98,7 @@ class Supervisor:
         self._hosts: list[Member[HostActor]] = []
         self._runners: list[Member[RunnerActor]] = []
         self.coordinator = self._create(CoordinatorActor, "", lambda _: self.roster())
-        self._builder = self._create(BuilderActor, "", lambda _: settings.standing)
+        self._builder = builder
         self._tracker_of("")
         self._reconfigure()
         self._tasks.append(asyncio.create_task(self._follow()))
@@ -106,7 +106,7 @@ class Supervisor:
     def roster(self) -> Roster:
         trackers = {site: member.handle for site, member in self._trackers.items()}
         runners = {site: tuple(m.handle for m in self._runners if m.site == site) for site in self._trackers}
-        return Roster(dict(self._posts), self._builder.handle, trackers, self._settings.token, runners)
+        return Roster(dict(self._posts), self._builder, trackers, self._settings.token, runners)
 
     def check(self) -> None:
         """The Coordinator cannot leave this node, so its lasting silence means that Ray itself has died."""
@@ -143,7 +143,7 @@ class Supervisor:
         for task in self._tasks:
             task.cancel()
         # First the runs, so that they record "cancelled" rather than what stopping does to their leases.
-        stages: list[list[Member[Any]]] = [[self.coordinator], [*self._hosts, self._builder]]
+        stages: list[list[Member[Any]]] = [[self.coordinator], [*self._hosts]]
         for members in stages:
             stopping = [member.handle.ask(Actor.stop) for member in members if member.version >= 0]
             with contextlib.suppress(TimeoutError):
@@ -280,7 +280,7 @@ class Supervisor:
 
     def _pause(self, member: Member[Any]) -> float:
         """Pings are much of an idle farm's work, so those that tell little, or are many, come slowly."""
-        if member is self._builder or member in self._runners:
+        if member in self._runners:
             return 5 * TICK_SECONDS
         return TICK_SECONDS * (1 if member is self.coordinator else min(max(len(self._hosts), 1), 3))
 

@@ -10,6 +10,7 @@ import socket
 import struct
 import subprocess
 import sys
+from collections.abc import Mapping
 from typing import Any, TypeVar, cast
 
 from farm.core.errors import BuildFailed, FarmError
@@ -26,25 +27,24 @@ class CompilerLost(BuildFailed):
 
 
 class ForkServer:
-    def __init__(self) -> None:
+    def __init__(self, environment: Mapping[str, str] = os.environ) -> None:
+        self._environment = environment
         self._warm: tuple[subprocess.Popen[bytes], socket.socket] | None = None
         # Light work has places of its own, so that it does not queue behind builds that wait for a timing.
         places = min(len(os.sched_getaffinity(0)), MOST_AT_ONCE)
         self._places = {heavy: asyncio.Semaphore(places) for heavy in (True, False)}
 
-    def warm_up(self) -> socket.socket:
+    def _control(self) -> socket.socket:
         if self._warm is None or self._warm[0].poll() is not None:
             self.close()
             ours, theirs = socket.socketpair()
-            # Ray limits its workers to one thread, which would slow the references down.
-            environment = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
             with theirs:
                 process = subprocess.Popen(
                     [sys.executable, "-P", "-c", "from farm.engines.fork_worker import main; main()"],
                     stdin=theirs.fileno(),
                     stdout=subprocess.DEVNULL,
                     stderr=None if os.environ.get("FARM_DEBUG") else subprocess.DEVNULL,
-                    env=environment | {"ORT_DISABLE_TELEMETRY": "1"},
+                    env={**self._environment, "ORT_DISABLE_TELEMETRY": "1"},
                     start_new_session=True,
                 )
             self._warm = (process, ours)
@@ -61,7 +61,7 @@ class ForkServer:
         with contextlib.closing(writer):
             try:
                 with theirs:
-                    socket.send_fds(self.warm_up(), [b"."], [theirs.fileno()])
+                    socket.send_fds(self._control(), [b"."], [theirs.fileno()])
                 request = pickle.dumps(work)
                 writer.write(_LENGTH.pack(len(request)) + request)
                 await asyncio.wait_for(_message(reader), START_SECONDS)

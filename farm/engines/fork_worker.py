@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import importlib
 import os
 import pickle
@@ -40,18 +41,26 @@ class _HungUp(Exception):
 def main() -> None:
     control = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    _import_compiler()
+    versions.loaded()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while descriptors := socket.recv_fds(control, 1, 1)[1]:
         with Connection(descriptors[0]) as client, contextlib.suppress(EOFError, OSError):
             work: Work[Any] = client.recv()
-            with contextlib.suppress(ImportError):  # The worker meets it again, and reports it.
-                importlib.import_module(work.function.partition(":")[0])
+            if work.needs_compiler:
+                _import_compiler()
+            _import_worker(work)
             if os.fork() == 0:
                 control.close()
                 _watch(client, work)
 
 
+def _import_worker(work: Work[Any]) -> None:
+    with contextlib.suppress(ImportError):  # The worker meets it again, and reports it.
+        importlib.import_module(work.function.partition(":")[0])
+        importlib.import_module("farm.workloads.check")  # Once, and not in each fork that checks.
+
+
+@functools.cache
 def _import_compiler() -> None:
     """All of it at once, so that the name under which its artifacts are cached is that of the code in use."""
     toolset = versions.loaded()

@@ -27,6 +27,7 @@ class Work(Generic[T]):
     heavy: bool
     """Whether it must wait for timings on this machine, and they for it."""
     log: Path | None = None
+    needs_compiler: bool = True
 
 
 def work(function: Callable[..., T], *arguments: object, seconds: float, heavy: bool = True) -> Work[T]:
@@ -48,7 +49,12 @@ def resolving(target: Target | str, probed: Platform | None) -> Work[Platform]:
 
 
 def checking(workload: Workload) -> Work[None]:
-    return work(_check, workload, seconds=CHECK_SECONDS, heavy=False)
+    return replace(work(_check, workload, seconds=CHECK_SECONDS, heavy=False), needs_compiler=False)
+
+
+def importing() -> Work[None]:
+    """Return work that does nothing, but for which the fork server imports the compiler."""
+    return work(_nothing, seconds=CHECK_SECONDS, heavy=False)
 
 
 def evaluating(workload: Workload, seconds: float, log: Path | None = None) -> Work[Snapshot] | None:
@@ -56,6 +62,10 @@ def evaluating(workload: Workload, seconds: float, log: Path | None = None) -> W
     if not any(isinstance(value, UserFunction) for value in vars(workload.definition).values()):
         return None
     return replace(work(_evaluate, workload, Surroundings.here(), seconds=seconds), log=log)
+
+
+def _nothing() -> None:
+    pass
 
 
 def _evaluate(workload: Workload, surroundings: Surroundings) -> Snapshot:

@@ -3,33 +3,34 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
-from collections.abc import Collection, Sequence
+from collections.abc import Awaitable, Collection, Iterable, Sequence
 from dataclasses import replace
 
 from farm.core import folders
 from farm.core.device import Device
 from farm.core.errors import InputError, JobError, Status
 from farm.core.job import Job, Plan, RunOptions
-from farm.core.workload import Conv2d, Matmul, Network, Snapshot, Suite, Workload
+from farm.core.workload import Snapshot, Workload
 from farm.engines.work import checking, evaluating
 from farm.jobs.waiting import Wait
 from farm.jobs.workers import Workers
 from farm.results import logs
 from farm.workloads import snapshots
+from farm.workloads.precision import holding_out
 
 
-async def read_inputs(
-    workers: Workers,
-    suite: Suite,
-    devices: Sequence[Device],
-    options: RunOptions,
-    run_id: str | None = None,
-    warm: bool = False,
-) -> Suite:
-    """Each workload with its snapshot. `warm` says that the farm's compiler has already started."""
-    await _check(workers, suite.workloads, devices, warm)
-    return replace(suite, workloads=tuple(await read_sources(workers, suite.workloads, options, run_id)))
+async def check_workloads(workers: Workers, suite: Suite) -> None:
+    """Raise for all that is wrong with the workloads and that only reading their files can show."""
+    for workload in suite.workloads:
+        holding_out.check(workload, suite.computes)
+    await _report_together(workers.work(checking(workload)) for workload in suite.workloads)
+
+
+async def check_devices(workers: Workers, devices: Sequence[Device]) -> None:
+    """Raise for each `target` or `cores` that does not fit its device."""
+    await _report_together(
+        workers.reach(d.name) for d in devices if d.target is not None or d.cores is not None
+    )
 
 
 async def read_sources(
@@ -81,35 +82,13 @@ def _sources(workload: Workload) -> object:
     return workload.snapshot and (workload.snapshot.files, workload.snapshot.evaluation_digest)
 
 
-async def _check(
-    workers: Workers, workloads: Sequence[Workload], devices: Sequence[Device], warm: bool
-) -> None:
-    """What only TVM, onnx or the device can tell, before any job runs."""
-
-    async def check_workload(workload: Workload) -> None:
-        # A cached run of these needs no compiler, so none is started for them.
-        if not warm and isinstance(workload.definition, Matmul | Conv2d | Network):
-            await asyncio.to_thread(_check_built_in, workload)
-            return
-        # A file that crashes its checker will crash its own build too, and nobody else's.
-        with contextlib.suppress(JobError):
-            await workers.work(checking(workload))
-
-    async def check_device(device: Device) -> None:
-        with contextlib.suppress(JobError):
-            await workers.reach(device.name)
-
-    checks = [check_workload(workload) for workload in workloads]
-    checks += [check_device(d) for d in devices if d.target is not None or d.cores is not None]
-    failures = [error for error in await asyncio.gather(*checks, return_exceptions=True) if error]
-    for failure in failures:
-        if not isinstance(failure, InputError):
-            raise failure
+async def _report_together(checks: Iterable[Awaitable[object]]) -> None:
+    """A `JobError` is left for the jobs to meet: a file that crashes its checker costs only its own."""
+    failures = []
+    for outcome in await asyncio.gather(*checks, return_exceptions=True):
+        if isinstance(outcome, InputError):
+            failures.append(str(outcome))
+        elif isinstance(outcome, BaseException) and not isinstance(outcome, JobError):
+            raise outcome
     if failures:
-        raise InputError("\n".join(map(str, failures)))
-
-
-def _check_built_in(workload: Workload) -> None:
-    from farm.workloads.check import check_workload  # It imports onnx, which the actors have no use for.
-
-    check_workload(workload)
+        raise InputError("\n".join(failures))

@@ -17,7 +17,6 @@ from farm.api.fleet import Fleet
 from farm.compiler import records
 from farm.core.errors import FarmError, InputError, JobError
 from farm.core.job import RunOptions
-from farm.jobs.inputs import read_inputs
 from farm.jobs.session import DeviceSession, user_name
 from farm.tuning.outcome import Tuning, TuningFailed, TuningInterrupted, TuningProgress
 from farm.tuning.pool import Pool
@@ -50,13 +49,13 @@ def tune(
         raise InputError("trials cannot be negative, and budget and batches must be positive")
     from farm.tuning.session import Effort, TuningSession
 
-    suite = load_suite(workload)
-    workers, loop, chosen = fleet.workers(devices)
+    options = options or RunOptions()
+    suite, chosen = fleet.prepare(load_suite(workload), devices, options)
+    workers, loop, _ = fleet.workers([device.name for device in chosen])
     tunings: list[Tuning] = []
     with contextlib.ExitStack() as held:
-        user, options = f"{user_name()}, tuning", options or RunOptions()
+        user = f"{user_name()}, tuning"
         sessions = [held.enter_context(DeviceSession(workers, d.name, options, user)) for d in chosen]
-        suite = loop.wait(read_inputs(workers, suite, chosen, options))
         targets, absent = loop.wait(_by_target(sessions))
         left_out = tuple(f"{name} was left out: {why}" for name, why in absent.items())
         if not targets:

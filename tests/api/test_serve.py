@@ -237,7 +237,7 @@ def test_a_device_that_stays_away_is_unreachable_and_resume_completes_the_run(se
     "harm", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.slow)], ids=["killed", "frozen"]
 )
 def test_every_actor_is_restarted_and_the_run_completes_with_each_result_once(served, tmp_path, harm):
-    names = ["Runner", "Host", "Tracker", "Coordinator", "Builder"]
+    names = ["Runner", "Host", "Tracker", "Coordinator"]
     naps = {f"nap{n}": kernel("nap") for n in range(3)}
     with background(served, tmp_path, "-d", "board", "--processes", "8", **naps) as run:
         served.wait_for("board", "busy")

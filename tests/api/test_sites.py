@@ -78,7 +78,7 @@ def test_a_site_gets_its_artifacts_through_ray_and_its_loss_costs_only_its_devic
     assert '"site:lab"' in results[-1]["error"]
 
 
-def test_a_site_without_a_cluster_and_a_cluster_that_is_not_there_are_bad_input(tmp_path, shared_ray):
+def test_a_site_without_a_cluster_and_a_cluster_that_is_not_there_are_bad_input(tmp_path):
     inventory = write(tmp_path / "lab.yaml", devices={"board": {"local": True, "site": "lab"}})
     with farm.connect(inventory) as fleet, pytest.raises(farm.InputError, match="--address"):
         fleet.run("matmul")

@@ -6,7 +6,9 @@ import re
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
+import onnx.parser
 import psutil
 import pytest
 
@@ -102,7 +104,8 @@ def test_explain_needs_no_hardware_and_marks_what_is_unscheduled():
 
 
 @pytest.mark.parametrize(
-    "ending", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)], ids=["ctrl-c", "killed"]
+    "ending",
+    ["ctrl-c", *(pytest.param(each, marks=pytest.mark.slow) for each in ("command", "farm", "both"))],
 )
 def test_a_run_that_is_cut_off_keeps_its_results_leaves_nothing_and_resumes(tmp_path, ending):
     pids = tmp_path / "pids"
@@ -114,18 +117,31 @@ def test_a_run_that_is_cut_off_keeps_its_results_leaves_nothing_and_resumes(tmp_
     command = lab.command("run", suite, "--processes", "1", "--timeout", "4", "--json")
     with psutil.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True) as run:
         until(lambda: pids.exists() and pids.read_text(), 120)
-        processes = run.children(recursive=True)
-        if ending is signal.SIGINT:
-            os.killpg(run.pid, ending)  # As a terminal does.
+        (private_farm,), processes = run.children(), run.children(recursive=True)
+        assert not any("/ray/" in mapped.path for mapped in run.memory_maps())
+        token = Path(next(p for p in processes if p.name() == "raylet").environ()["RAY_AUTH_TOKEN_PATH"])
+        assert [path.stat().st_mode & 0o777 for path in (token, token.parent)] == [0o600, 0o700]
+        if ending == "ctrl-c":
+            os.killpg(run.pid, signal.SIGINT)  # As a terminal does.
             printed = json.loads(run.communicate(timeout=60)[0])
             assert (run.returncode, [r["status"] for r in printed["results"]]) == (130, ["ok", "cancelled"])
-        else:
-            run.kill()
+        for victim in {"command": [run], "farm": [private_farm], "both": [private_farm, run]}.get(ending, ()):
+            victim.kill()
     until(lambda: all(gone(process.pid) for process in processes), 30)
-    if ending is signal.SIGKILL:
-        (kept,) = cli_json("show")["results"]
+    if ending != "ctrl-c":
+        kept = cli_json("show")["results"][0]
         first, second = cli_json("resume", status=1)["results"]
         assert first == kept and second["status"] == "timeout"
+
+
+def test_bad_input_is_refused_before_ray_starts(tmp_path):
+    header = '<ir_version: 8, opset_import: ["": 17]> m (float[n, k] x) => (float[n, k] y)'
+    onnx.save(onnx.parser.parse_model(f"{header} {{ y = Relu(x) }}"), "model.onnx")
+    trace = [need("strace", "strace"), "-f", "--seccomp-bpf", "-e", "trace=execve", "-o", "calls"]
+    done = subprocess.run([*trace, *lab.command("run", "model.onnx")], capture_output=True, text=True)
+    assert (done.returncode, "--shape" in done.stderr) == (2, True), done.stderr
+    started = (tmp_path / "calls").read_text()
+    assert "private_serve" in started and "gcs_server" not in started
 
 
 def test_a_whole_run_binds_and_contacts_only_loopback(tmp_path):

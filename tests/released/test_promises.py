@@ -114,7 +114,7 @@ def test_tuning_records_are_found_and_replayed(release, promised, lab):
     assert len(ms.database.JSONDatabase(work_dir=str(folder), allow_missing=False)) >= 3
 
 
-def test_a_stored_plan_is_resumed_its_series_go_on_and_kept_artifacts_run(promised, lab, shared_ray):
+def test_a_stored_plan_is_resumed_its_series_go_on_and_kept_artifacts_run(promised, lab):
     with farm.connect(lab / "inventory.yaml") as fleet, farm.Store() as store:
         before = store.run("cut").results
         assert any(result.status == "cancelled" for result in before)

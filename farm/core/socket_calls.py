@@ -1,13 +1,14 @@
-"""Calls from a command to `farm serve`, over a Unix socket that only the service's user can open.
+"""Calls to the process that runs a farm, over a Unix socket that only its user can open.
 
-Importing Ray and joining it would double the time of a short command. A message is a call's number and a
-pickle. An empty one cancels that call; with the number 0, it is the server's sign of life.
+A message is a call's number and a pickle. An empty one cancels that call; with the number 0, it is the
+server's sign of life.
 """
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import inspect
 import itertools
 import os
@@ -16,7 +17,7 @@ import socket
 import struct
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 from farm.core.errors import FarmError, FarmStopped
 
@@ -26,19 +27,25 @@ SILENT_BEATS = 25
 
 P = ParamSpec("P")
 T = TypeVar("T")
+Find = Callable[[str], Awaitable[object]]
+"""Gives the object that answers the calls of the class of this name."""
 _HEADER = struct.Struct("!QQ")
 
 
 class Caller:
-    """A method is named by its class and its own name, as in `caller.call(Workers.reach, name)`."""
+    """A method is named by its class and its own name, as in `caller.proxy(Workers).reach(name)`."""
 
     @classmethod
     async def open(cls, path: Path) -> Caller:
         with _short(path) as name:
-            return cls(*await asyncio.open_unix_connection(name))
+            return cls(*await asyncio.open_unix_connection(name), "the `farm serve` that this had joined")
 
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._loop, self._writer = asyncio.get_running_loop(), writer
+    @classmethod
+    async def over(cls, connected: socket.socket, title: str) -> Caller:
+        return cls(*await asyncio.open_unix_connection(sock=connected), title)
+
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, title: str) -> None:
+        self._loop, self._writer, self._title = asyncio.get_running_loop(), writer, title
         self._numbers = itertools.count(1)
         self._answers: dict[int, asyncio.Future[bytes]] = {}
         self._silent_beats = 0
@@ -47,14 +54,18 @@ class Caller:
 
     def check(self) -> None:
         if self._gone:
-            raise FarmStopped(
-                f"the `farm serve` that this had joined {self._gone}; `farm resume` continues a run"
-            )
+            raise FarmStopped(f"{self._title} {self._gone}; `farm resume` continues a run")
 
-    async def call(
-        self, method: Callable[Concatenate[Any, P], Awaitable[T]], *args: P.args, **kwargs: P.kwargs
-    ) -> T:
-        """Cancelling this cancels it there."""
+    def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        self._end("has been left")
+
+    def proxy(self, kind: type[T]) -> T:
+        """Return a stand-in whose coroutines run there. Cancelling one cancels it there."""
+        return cast(T, _Proxy(lambda method: functools.partial(self._call, getattr(kind, method))))
+
+    async def _call(self, method: Callable[..., object], *args: object, **kwargs: object) -> object:
         self.check()
         number = self.begin(method, *args, **kwargs)
         answer = self._answers[number] = self._loop.create_future()
@@ -67,7 +78,6 @@ class Caller:
             del self._answers[number]
         if not pickled:
             self.check()
-        value: T
         value, error = pickle.loads(pickled)
         if error:
             raise error
@@ -109,51 +119,65 @@ class Caller:
                 answer.set_result(b"")
 
 
-async def answer_calls(path: Path, objects: Mapping[type, object]) -> asyncio.Server:
-    """`objects` are by the class whose methods callers name. A caller's hang-up cancels all its calls."""
-    by_name = {kind.__name__: each for kind, each in objects.items()}
+class _Proxy:
+    def __init__(self, method: Callable[[str], object]) -> None:
+        self._method = method
 
-    async def outcome(request: bytes) -> bytes:
+    def __getattr__(self, name: str) -> object:
+        return self._method(name)
+
+
+async def attend(find: Find, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    """Answer one caller until it hangs up, which cancels all its calls."""
+
+    async def answer(number: int, request: bytes) -> None:
+        _write(writer, number, await _outcome(find, request))
+
+    async def beat() -> None:
+        while True:
+            await asyncio.sleep(BEAT_SECONDS)
+            _write(writer, 0, b"")
+
+    calls = {0: asyncio.create_task(beat())}
+    try:
+        while message := await _read(reader):
+            number, request = message
+            if request:
+                calls[number] = asyncio.create_task(answer(number, request))
+                calls[number].add_done_callback(functools.partial(calls.pop, number))
+            elif number in calls:
+                calls[number].cancel()
+    finally:
+        writer.close()
+        for call in calls.values():
+            call.cancel()
+
+
+async def _outcome(find: Find, request: bytes) -> bytes:
+    try:
+        name, args, kwargs = pickle.loads(request)
+        kind, _, method = name.partition(".")
+        value = getattr(await find(kind), method)(*args, **kwargs)
+        return pickle.dumps((await value if inspect.isawaitable(value) else value, None))
+    except Exception as error:
         try:
-            name, args, kwargs = pickle.loads(request)
-            kind, _, method = name.partition(".")
-            value = getattr(by_name[kind], method)(*args, **kwargs)
-            return pickle.dumps((await value if inspect.isawaitable(value) else value, None))
-        except Exception as error:
-            try:
-                return pickle.dumps((None, error))
-            except (pickle.PicklingError, TypeError, AttributeError):
-                return pickle.dumps((None, FarmError(f"farm serve failed: {error!r}")))
+            return pickle.dumps((None, error))
+        except (pickle.PicklingError, TypeError, AttributeError):
+            return pickle.dumps((None, FarmError(f"the farm failed: {error!r}")))
 
-    async def attend(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        async def answer(number: int, request: bytes) -> None:
-            _write(writer, number, await outcome(request))
 
-        async def beat() -> None:
-            while True:
-                await asyncio.sleep(BEAT_SECONDS)
-                _write(writer, 0, b"")
+async def answer_calls(path: Path, objects: Mapping[str, object]) -> asyncio.Server:
+    """Listen at `path`. The `objects` are by the name of the class whose methods callers name."""
 
-        calls = {0: asyncio.create_task(beat())}
-        try:
-            while message := await _read(reader):
-                number, request = message
-                if request:
-                    calls[number] = asyncio.create_task(answer(number, request))
-                    calls[number].add_done_callback(lambda _, number=number: calls.pop(number))  # type: ignore[misc]
-                elif number in calls:
-                    calls[number].cancel()
-        finally:
-            writer.close()
-            for call in calls.values():
-                call.cancel()
+    async def find(kind: str) -> object:
+        return objects[kind]
 
     path.unlink(missing_ok=True)
     listener = socket.socket(socket.AF_UNIX)
     os.fchmod(listener.fileno(), 0o600)  # The file is made with this mode.
     with _short(path) as name:
         listener.bind(name)
-    return await asyncio.start_unix_server(attend, sock=listener)
+    return await asyncio.start_unix_server(functools.partial(attend, find), sock=listener)
 
 
 @contextlib.contextmanager

@@ -5,10 +5,10 @@ import threading
 
 import pytest
 
-from farm.api import socket_calls
-from farm.api.socket_calls import Caller, answer_calls
+from farm.core import socket_calls
 from farm.core.errors import FarmError, FarmStopped, Unreachable
 from farm.core.loop import Loop
+from farm.core.socket_calls import Caller, answer_calls
 from tests.support import lab
 
 
@@ -46,14 +46,14 @@ class Pair:
         stack.callback(self.end, self.there)
         stack.callback(self.end, self.here)
         self._ended = set()
-        self.there.wait(answer_calls(path, {Service: self.service}))
+        self.there.wait(answer_calls(path, {"Service": self.service}))
         self.caller = self.here.wait(Caller.open(path))
 
-    def call(self, *arguments):
-        return self.here.wait(self.caller.call(*arguments))
+    def call(self, method, *arguments):
+        return self.here.wait(getattr(self.caller.proxy(Service), method.__name__)(*arguments))
 
     def begin_waiting(self):
-        waiting = self.here.start(self.caller.call(Service.wait))
+        waiting = self.here.start(self.caller.proxy(Service).wait())
         lab.until(lambda: self.service.events == ["waiting"])
         return waiting
 
@@ -76,7 +76,7 @@ def test_values_and_errors_cross_whole_and_only_the_owner_can_connect(pair):
     with pytest.raises(Unreachable) as raised:
         pair.call(Service.fail)
     assert (raised.value.step, raised.value.detail) == ("login", "no key fits")
-    with pytest.raises(FarmError, match="farm serve failed: ValueError"):
+    with pytest.raises(FarmError, match="the farm failed: ValueError"):
         pair.call(Service.fail_oddly)
     assert stat.S_IMODE(pair.path.stat().st_mode) == 0o600
 
