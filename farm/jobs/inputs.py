@@ -10,7 +10,7 @@ from farm.core import folders
 from farm.core.device import Device
 from farm.core.errors import InputError, JobError, Status
 from farm.core.job import Job, Plan, RunOptions
-from farm.core.workload import Snapshot, Workload
+from farm.core.workload import Snapshot, Suite, Workload
 from farm.engines.work import checking, evaluating
 from farm.jobs.waiting import Wait
 from farm.jobs.workers import Workers
