@@ -12,7 +12,6 @@ from typing import Any
 from farm.core import locks
 from farm.core.device import Device, Local, RpcServer
 from farm.core.errors import FarmError, JobError
-from farm.core.folders import MACHINE_LOCK
 
 MachineOf = Callable[[Device], str]
 """Gives a device's `Facts.machine`. It raises `JobError` for a device that is down."""
@@ -39,7 +38,7 @@ class _Held:
 
     def locks_controller(self) -> bool:
         # A container has its host's boot id, but a lock of its own.
-        return self.machine == _this_machine() and locks.is_locked(Path(MACHINE_LOCK))
+        return self.machine == _this_machine() and locks.is_locked(Path(locks.MACHINE_LOCK))
 
     def blocks(self, device: Device, machine_of: MachineOf) -> bool:
         same_server = isinstance(device.address, RpcServer) and device.address == self.device.address

@@ -25,6 +25,7 @@ from farm.config.validation import (
     validate,
 )
 from farm.config.workload_models import MODELS, OPERATORS, Conv2dModel, WorkloadModel
+from farm.core.asker import users_file
 from farm.core.errors import InputError, suggestion
 from farm.core.workload import (
     NETWORKS,
@@ -128,7 +129,7 @@ def _load(argument: str | Path, own_keys: Mapping[str, Any]) -> _Loaded:
         params = {key: value for key, value in own_keys.items() if key not in MODELS["python"].model_fields}
         rest = {key: value for key, value in own_keys.items() if key not in params}
         return _typed(name, {"python": text, "params": params, **rest})
-    if colon and not os.path.exists(text):  # noqa: PTH110 (never raises)
+    if colon and not os.path.exists(users_file(text, Path())):  # noqa: PTH110 (never raises)
         listed, keys = _load(before, own_keys)
         # A sweep's own name stands for all its members.
         picked = [w for w in listed if fnmatch.fnmatchcase(w.name, name)]
@@ -164,7 +165,7 @@ def _whole(argument: str | Path) -> _Loaded:
     if word in suites:
         return _read(suites[word])
 
-    path = Path(os.path.expanduser(argument))  # noqa: PTH111 (pathlib's raises for an unknown user)
+    path = users_file(argument, Path())
     suffix = path.suffix.lower()
     if not suffix and len(path.parts) <= 1 and not os.path.isfile(path):  # noqa: PTH113 (never raises)
         raise InputError(f'unknown workload "{argument}"; {suggestion(word, [*_BUILT_IN, *suites], most=20)}')

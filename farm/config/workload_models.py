@@ -12,8 +12,10 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field, PlainValidator, ValidationInfo, model_validator
 
 from farm.config.text import missing_file
-from farm.config.validation import Model, describe, one_of, resolve, without_nul
+from farm.config.validation import Model, describe, one_of, without_nul
 from farm.core import workload as core
+from farm.core.asker import users_file
+from farm.core.errors import InputError
 
 OPERATORS = ("matmul", "dense", "conv2d")
 PAIRS = ("kernel", "stride", "padding", "dilation")
@@ -38,7 +40,10 @@ def _file(value: Any, info: ValidationInfo) -> Path:
     if not isinstance(value, str):
         raise ValueError(f"expected a file's path, not {describe(value)}")
     assert info.context is not None
-    path = resolve(without_nul(value.strip()), info.context["folder"])
+    try:
+        path = users_file(without_nul(value.strip()), info.context["folder"]).absolute()
+    except InputError as error:
+        raise ValueError(str(error)) from None
     try:
         if path.is_file():
             return path

@@ -9,8 +9,8 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from farm.core.folders import MACHINE_LOCK
-
+MACHINE_LOCK = "/tmp/tvm-farm.lock"
+"""On devices and the controller alike. A fixed path, so that it holds across logins and farms."""
 POLL_SECONDS = 0.02
 LOOK_SECONDS = 0.1
 """Whoever only looks at a lock holds it for a moment too, so taking it is tried for this long."""

@@ -15,7 +15,7 @@ from typing import IO
 from farm.core.errors import FarmError
 
 _PERMISSIONS = 0o777
-_FOREIGN_LINK_TIME = 0
+FOREIGN_LINK_TIME = 0
 """The date of a link that another machine sent, which tells it from a link that the user made."""
 
 
@@ -71,7 +71,7 @@ class Placer:
                 _refuse_folder(path)
             with _draft_of(path) as draft:
                 draft.symlink_to(target)
-                os.utime(draft, (_FOREIGN_LINK_TIME,) * 2, follow_symlinks=False)
+                os.utime(draft, (FOREIGN_LINK_TIME,) * 2, follow_symlinks=False)
 
         self._place(inner, make)
 
@@ -99,7 +99,7 @@ class Placer:
             return
         if not path.exists():
             raise FarmError(f"{path} is a link to nothing, which is not written through")
-        if path.lstat().st_mtime == _FOREIGN_LINK_TIME and not path.resolve().is_relative_to(self._bounds):
+        if path.lstat().st_mtime == FOREIGN_LINK_TIME and not path.resolve().is_relative_to(self._bounds):
             raise FarmError(f"{path} is a link that an earlier copy made, to {path.resolve()}; remove it")
 
 

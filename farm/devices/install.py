@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from farm.core.device import Backend, Device
 from farm.core.errors import FailedStep, FarmError, Unreachable
-from farm.core.folders import MACHINE_LOCK
+from farm.core.locks import MACHINE_LOCK
 from farm.core.platform import Facts
 from farm.devices import cpu, files, gpu, snapshot, telemetry
 from farm.devices.console import Console, ScriptFailed

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from farm.core.artifact import Artifact, BuildRequest, Explanation
+from farm.core.asker import Asker
 from farm.core.device import Target
 from farm.core.platform import Platform
 from farm.core.workload import Snapshot, UserFunction, Workload
@@ -59,7 +60,7 @@ def importing() -> Work[None]:
 
 def evaluating(workload: Workload, seconds: float, log: Path | None = None) -> Work[Snapshot] | None:
     """Completes the snapshot of a workload that has Python functions, as if in this process."""
-    if not any(isinstance(value, UserFunction) for value in vars(workload.definition).values()):
+    if not _scripts(workload):
         return None
     return replace(work(_evaluate, workload, Surroundings.here(), seconds=seconds), log=log)
 
@@ -68,11 +69,19 @@ def _nothing() -> None:
     pass
 
 
+def _scripts(workload: Workload) -> list[Path]:
+    return [value.file for value in vars(workload.definition).values() if isinstance(value, UserFunction)]
+
+
 def _evaluate(workload: Workload, surroundings: Surroundings) -> Snapshot:
     from farm.compiler.frontend import evaluation
 
     assert workload.snapshot
     surroundings.adopt()
+    if asker := Asker.current():
+        from farm.workloads import borrowing
+
+        borrowing.begin(asker, _scripts(workload), workload.snapshot.folder)
     return evaluation.added_to(workload.snapshot, workload)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import pty
+import queue
 import select
 import shutil
 import signal
@@ -14,79 +15,128 @@ import sys
 import tempfile
 import termios
 import threading
+import time
 import tty
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from farm.api.discovery import find_served
-from farm.core import folders
-from farm.core.bundle import is_whole, store_copy
-from farm.remote.frames import GREETING, Link
+from farm.core import folders, locks
+from farm.core.asker import VARIABLE, Asker
+from farm.core.errors import FarmError
+from farm.remote.frames import ANNOUNCEMENT, GREETING, OTHER_VERSION, VERSION, Frame, Link
+from farm.remote.mirror import Mirror
 from farm.remote.named_files import CONTROLLERS_OPTIONS
 
 _QUIET_SECONDS = 0.5
-_NOT_EMPTY = ".farm-not-empty"
-"""Stands for what the asker's folder holds, for a command that wants an empty one."""
+_PREFIX = "on-"
+_STARTING_SECONDS = 60
+"""How long a new session may take to lock its folder."""
 
 
 def serve() -> int:
-    sys.stdout.buffer.write(GREETING)
+    sys.stdout.buffer.write(ANNOUNCEMENT + GREETING)
     sys.stdout.flush()
     # Its own reader, since Python cannot exit while a thread waits on sys.stdin.
     link = Link(os.fdopen(os.dup(0), "rb"), sys.stdout.buffer)
-    folders.sources().mkdir(parents=True, exist_ok=True)
-    with (
-        contextlib.suppress(EOFError, BrokenPipeError),
-        tempfile.TemporaryDirectory(dir=folders.cache(), prefix="on-") as root,
-    ):
+    with contextlib.suppress(EOFError, BrokenPipeError):
         asked, _ = link.receive()
-        _lay_out(link, asked, root)
-        status = _run(link, asked, root)
-        for output in (Path(root + path) for path in asked["outputs"]):
-            for file in (output, *sorted(output.rglob("*"))):
-                if file.is_dir():
-                    link.send("folder", path=str(file).removeprefix(root))
-                elif file.is_file() and file.name != _NOT_EMPTY:
-                    link.send("file", path=str(file).removeprefix(root), executable=os.access(file, os.X_OK))
-                    link.send_file(file)
+        if asked.get("version") != VERSION:
+            sys.exit(OTHER_VERSION)
+        try:
+            with _own_folder() as folder:
+                status = _do(link, asked, Asker(folder))
+        except (FarmError, OSError) as error:
+            link.send("output", f"{error}\n".encode(errors="replace"), stream=2)
+            status = 1
         link.send("exit", status=status)
         return 0
     return 1
 
 
-def _lay_out(link: Link, asked: dict[str, Any], root: str) -> None:
-    """Files are kept by content among the copies of runs' sources, and leave the cache as those do."""
-    store = folders.sources()
-    missing = [digest for digest in {file[1] for file in asked["files"]} if not is_whole(store / digest)]
-    link.send("wanted", hashes=missing)
-    for digest in missing:
-        with tempfile.NamedTemporaryFile(dir=root) as arrived:
-            link.receive_file(arrived)
-            arrived.flush()
-            if store_copy(store, Path(arrived.name)) != digest:
-                sys.exit("a file changed while it was being sent; try again")
-    for folder in (asked["folder"], *asked["folders"]):
-        Path(root + folder).mkdir(parents=True, exist_ok=True)
-    for folder in asked["full"]:
-        Path(root + folder, _NOT_EMPTY).touch()
-    for path, digest, mode in asked["files"]:
-        (file := Path(root + path)).parent.mkdir(parents=True, exist_ok=True)
-        os.utime(store / digest)
-        if asked["arguments"][0] == ["copy"]:  # It passes on modes and hard links.
-            shutil.copyfile(store / digest, file).chmod(stat.S_IMODE(mode))
-        else:
-            file.hardlink_to(store / digest)
-    for path, target in asked["links"]:
-        Path(root + path).symlink_to(target)
+@contextlib.contextmanager
+def _own_folder() -> Iterator[Path]:
+    """Give a private folder, and remove those of sessions that were killed, which hold users' files."""
+    cache = folders.cache().resolve()
+    for earlier in cache.glob(f"{_PREFIX}*"):
+        with contextlib.suppress(OSError, locks.LockHeld):
+            if earlier.stat().st_mtime < time.time() - _STARTING_SECONDS:
+                with locks.locked(earlier, locks.give_up_after(0)):
+                    shutil.rmtree(earlier)
+    with (
+        tempfile.TemporaryDirectory(dir=cache, prefix=_PREFIX, ignore_cleanup_errors=True) as folder,
+        locks.locked(Path(folder)),
+    ):
+        yield Path(folder)
 
 
-def _run(link: Link, asked: dict[str, Any], root: str) -> int:
-    arguments = _with_own_inventory([root.join(pieces) for pieces in asked["arguments"]])
+def _do(link: Link, asked: dict[str, Any], asker: Asker) -> int:
+    inbox, outputs = _Inbox(link), str(asker.folder / "outputs")
+    mirror = Mirror(asker, link, inbox.answer, asked["profile"])
+    mirror.lay_out(asked["entries"])
+    mirror.serve()
+    for folder in asked["output_folders"]:
+        Path(outputs + folder).mkdir(parents=True, exist_ok=True)
+    status = _run(link, inbox, asked, asker, {"files": asker.root, "outputs": outputs})
+    mirror.stop()
+    for output in asked["outputs"]:
+        if (made := Path(outputs + output)).exists():
+            link.send("result", path=output)
+            _send(link, made, ".")
+            link.send("end")
+    return status
+
+
+class _Inbox:
+    """Reads all that the asking side sends, so that a signal gets through in the middle of a file."""
+
+    def __init__(self, link: Link) -> None:
+        self.signals: queue.SimpleQueue[int] = queue.SimpleQueue()
+        self._answers: queue.Queue[Frame | None] = queue.Queue(4)
+        threading.Thread(target=self._read, args=(link,), daemon=True).start()
+
+    def answer(self) -> Frame:
+        if (frame := self._answers.get()) is None:
+            self._answers.put(None)
+            raise EOFError
+        return frame
+
+    def _read(self, link: Link) -> None:
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                if (frame := link.receive())[0]["kind"] == "signal":
+                    self.signals.put(frame[0]["number"])
+                else:
+                    self._answers.put(frame)
+        self.signals.put(signal.SIGTERM)
+        self._answers.put(None)
+
+
+def _send(link: Link, path: Path, inner: str) -> None:
+    mode = path.lstat().st_mode
+    if stat.S_ISLNK(mode):
+        link.send("link", path=inner, target=os.readlink(path))  # noqa: PTH115 (as it is spelt)
+    elif stat.S_ISDIR(mode):
+        link.send("folder", path=inner, mode=mode)
+        for each in sorted(path.iterdir()):
+            _send(link, each, f"{inner}/{each.name}")
+    else:
+        link.send("file", path=inner, mode=mode)
+        link.send_file(path)
+
+
+def _run(link: Link, inbox: _Inbox, asked: dict[str, Any], asker: Asker, roots: dict[str, str]) -> int:
+    arguments = _with_own_inventory(
+        [first + roots[rest[0]] + rest[1] if rest else first for first, *rest in asked["arguments"]]
+    )
+    own = {"FARM_ON": "", VARIABLE: str(asker.folder)}
     ends = [_stream(is_terminal, asked["terminal_size"]) for is_terminal in asked["terminals"]]
     command = subprocess.Popen(
         [sys.executable, "-P", "-m", "farm", *arguments],
-        cwd=root + asked["folder"],
-        env={**os.environ, **_inventory_variable(arguments), **asked["variables"], "FARM_ON": ""},
+        cwd=asker.root + asked["folder"],
+        env={**os.environ, **_inventory_variable(arguments), **asked["variables"], **own},
+        umask=asked["umask"] if asked["outputs"] else -1,
         stdin=subprocess.DEVNULL,
         stdout=ends[0][1],
         stderr=ends[1][1],
@@ -95,14 +145,14 @@ def _run(link: Link, asked: dict[str, Any], root: str) -> int:
     def relay(stream: int, source: int) -> None:
         with contextlib.suppress(OSError):  # A terminal ends with an error.
             while data := _next_output(source, command):
+                for root in roots.values():
+                    data = data.replace(os.fsencode(root), b"")
                 with contextlib.suppress(BrokenPipeError):
-                    link.send("output", data.replace(root.encode(), b""), stream=stream)
+                    link.send("output", data, stream=stream)
 
     def pass_signals() -> None:
-        with contextlib.suppress(EOFError):
-            while True:
-                command.send_signal(link.receive()[0]["number"])
-        command.send_signal(signal.SIGTERM)
+        while True:
+            command.send_signal(inbox.signals.get())
 
     relays = [
         threading.Thread(target=relay, args=(n, ours), daemon=True) for n, (ours, _) in enumerate(ends, 1)

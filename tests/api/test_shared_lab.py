@@ -12,11 +12,12 @@ import sys
 import time
 from pathlib import Path
 
+import onnx
 import pytest
 from tvm import rpc
 
 from tests.compiler import onnx_models
-from tests.support import lab
+from tests.support import copies, lab
 from tests.support.sshd import Sshd
 
 KERNELS = r"""
@@ -42,6 +43,38 @@ def crash():
 
 def same(a):
     return a
+"""
+
+BORROWING = r"""
+import contextlib, ctypes, glob, importlib, os, pathlib, subprocess, tempfile
+from kernels import add
+
+def seen():
+    with tempfile.NamedTemporaryFile() as file:
+        assert os.path.exists(file.name)
+    assert ctypes.CDLL(None).access(b"data/other", os.R_OK) == 0 and not os.path.exists("absent")
+    assert "FARM_CACHE" not in os.environ
+    sizes = [
+        subprocess.check_output(["cat", "data/other"]),
+        (pathlib.Path.home() / "size").read_text(),
+        pathlib.Path(__file__).with_name("link").joinpath("size").read_text(),
+        len(glob.glob("data/*")),
+        importlib.import_module("sib" + "ling").SIZE,
+        os.getenv("SIZE"),
+    ]
+    assert set(map(int, sizes)) == {2}
+    return add()
+
+def hidden():
+    with contextlib.suppress(BaseException):
+        open(os.path.expanduser("~/.hidden"))
+    return add()
+
+def variable():
+    return add(int(os.environ.get("SECRET", 8)))
+
+def controllers():
+    return add(8 if os.path.exists(os.environ["SIZE_FILE"]) else 4)
 """
 
 
@@ -182,7 +215,11 @@ def test_a_profile_appears_in_the_report_of_the_same_code(farm, tmp_path):
 def laptop(served, sshd, tmp_path):
     """A Python without site-packages, and a FARM_HOME of its own."""
     login = sshd.entry()["ssh"]
-    there = [f"{name}={served.env[name]}" for name in ("FARM_HOME", "FARM_CACHE") if name in served.env]
+    there = [
+        f"{name}={served.env[name]}"
+        for name in ("FARM_HOME", "FARM_CACHE", "PYTHONPATH")
+        if name in served.env
+    ]
     ssh = [
         "ssh",
         "-F",
@@ -202,20 +239,25 @@ def laptop(served, sshd, tmp_path):
         "FARM_ON_COMMAND": shlex.join(["/usr/bin/env", f"PATH={os.environ['PATH']}", *there, *lab.command()]),
     }
 
-    def start(line):
+    def start(line, **more):
         command = [sys.executable, "-S", "-m", "farm", *shlex.split(line)]
-        return subprocess.Popen(command, env=variables, cwd=tmp_path, stdout=-1, stderr=-1, text=True)
+        return subprocess.Popen(command, env=variables | more, cwd=tmp_path, stdout=-1, stderr=-1, text=True)
 
     return start
 
 
-def test_on_takes_files_along_once_and_brings_outputs_back(laptop, farm, tmp_path):
-    def done(line, status=0):
-        with laptop(line) as process:
+@pytest.fixture
+def done(laptop):
+    def run(line, status=0, **variables):
+        with laptop(line, **variables) as process:
             out, err = process.communicate(timeout=300)
         assert process.returncode == status, out + err
         return out + err
 
+    return run
+
+
+def test_on_takes_files_along_once_and_brings_outputs_back(done, farm, tmp_path):
     (tmp_path / "suites").mkdir()
     (tmp_path / "mine.py").write_text(f"# {time.time()}\nfrom kernels import add\n")
     lab.write(
@@ -233,21 +275,46 @@ def test_on_takes_files_along_once_and_brings_outputs_back(laptop, farm, tmp_pat
     assert not (tmp_path / "unused").exists()
 
 
-def test_on_copies_a_folder_as_it_is(laptop, tmp_path):
-    (tmp_path / "data/empty").mkdir(parents=True)
-    for name, mode in (("key", 0o600), ("twin", 0o644)):
-        (tmp_path / "data" / name).write_text("the same")
-        (tmp_path / "data" / name).chmod(mode)
-    (tmp_path / "data/link").symlink_to("key")
-    there = tmp_path / "there"
-    for line in (f"copy data pi:{there}", f"copy --timeout=60 pi:{there} back"):
-        with laptop(line) as process:
-            said = process.communicate(timeout=300)
-        assert process.returncode == 0, said
-    found = [(there / name).stat() for name in ("key", "twin")]
-    assert [(each.st_mode & 0o777, each.st_nlink) for each in found] == [(0o600, 1), (0o644, 1)]
-    assert (there / "link").readlink() == Path("key")
-    assert (tmp_path / "back/empty").is_dir() and (tmp_path / "back/twin").read_text() == "the same"
+def test_on_gives_python_the_users_files_or_stops_it(done, farm, tmp_path):
+    for name in ("home/.hidden", "home/size", "data/size", "data/other", "unseen/size"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("2")
+    (tmp_path / "sibling.py").write_text("SIZE = 2")
+    (tmp_path / "link").symlink_to(tmp_path / "data")
+    (tmp_path / "mine.py").write_text(BORROWING)
+    names = ("seen", "hidden", "variable", "controllers")
+    lab.write(tmp_path / "s.yaml", workloads={name: {"python": f"mine.py:{name}"} for name in names})
+    # This machine is both sides, so the file that only the laptop has is found through its working folder.
+    (tmp_path / "here").symlink_to("/proc/self/cwd")
+    variables = {"HOME": str(tmp_path / "home"), "SIZE": "2", "SECRET": "1"}
+    variables |= {"SIZE_FILE": str(tmp_path / "here/unseen/size"), "FARM_ON_VARIABLES": "SIZE,SIZE_FILE"}
+    done("run s.yaml -d pi --processes 1", status=1, **variables)
+    errors = [result["error"] for result in json.loads(farm("show --json").stdout)["results"]]
+    assert errors[0] is None
+    assert ".hidden is needed" in errors[1] and "FARM_ON_VARIABLES=SECRET" in errors[2]
+    assert "not the same on the controller" in errors[3]
+
+
+def test_on_refuses_a_controller_of_another_version(done):
+    assert "different versions" in done("runs", status=1, FARM_ON_COMMAND="echo farm-on 1; read -r _ #")
+
+
+def test_on_reads_a_suite_as_the_controller_does(done, tmp_path):
+    (tmp_path / "models").mkdir()
+    graph = "(float[4, 512] x) => (float[4, 8] y) { y = MatMul(x, w) }"
+    onnx_models.write(model := tmp_path / "models/my model.onnx", graph, w=(512, 8))
+    onnx.save(onnx.load(model), model, save_as_external_data=True, location="weights")
+    (tmp_path / "lab suite").write_text("workloads:\n  m:\n    onnx: models/my model.onnx\n", "utf-16")
+    assert "1 of 1 job ok" in done("run 'lab suite' -d pi --processes 1")
+    assert 'did you mean "my model.onnx"' in done("run models/my_model.onnx", status=2)
+
+
+@pytest.mark.parametrize("case", ["merge", "link as the destination", "inner links", "content"])
+def test_on_copies_as_cp_does(done, tmp_path, case):
+    for way, line in (("put", "copy {} pi:{}"), ("get", "copy --timeout=60 pi:{} {}")):
+        copies.compare_with_cp(
+            tmp_path / way, case, lambda *paths, line=line: done(line.format(*paths)) is not None
+        )
 
 
 def test_add_and_remove_edit_the_inventory_of_the_running_farm(served, farm, tmp_path):
@@ -258,14 +325,15 @@ def test_add_and_remove_edit_the_inventory_of_the_running_farm(served, farm, tmp
 
 
 @pytest.mark.slow
-def test_on_passes_ctrl_c_and_returns_an_export(served, laptop, tmp_path):
+def test_on_passes_ctrl_c_and_returns_an_export(served, laptop, done, tmp_path):
     with laptop("run matmul -d pi --duration 300") as process:
         assert "laptop-user" in served.wait_for("pi", "busy")["holder"]
         process.send_signal(signal.SIGINT)
         out, _ = process.communicate(timeout=60)
     assert process.returncode == 130 and "cancelled" in out
-    with laptop("export matmul -d pi -o out") as process:
-        process.communicate(timeout=300)
+    for size in (8, 16):
+        done(f"export matmul --set m={size} -d pi -o out")
+    done("export matmul -d nowhere -o out", status=2)
     assert "verified: yes" in subprocess.check_output([tmp_path / "out/run"], text=True)
 
 

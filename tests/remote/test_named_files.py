@@ -10,6 +10,7 @@ from farm.remote.named_files import named_in
         ("copy :log -d pi --max-wait 5 here", [], ["here"]),
         ("copy -d pi[1:4] here :", ["here"], []),
         ("copy -dpi[1:4] -- here :", ["here"], []),
+        ("copy -d pi -- -o :", ["-o"], []),
         ("copy here pi: --address 127.0.0.1:1", ["here"], []),
     ],
 )
