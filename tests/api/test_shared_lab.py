@@ -326,6 +326,7 @@ def test_add_and_remove_edit_the_inventory_of_the_running_farm(served, farm, tmp
 
 @pytest.mark.slow
 def test_on_passes_ctrl_c_and_returns_an_export(served, laptop, done, tmp_path):
+    served.wait_for("pi", "idle")
     with laptop("run matmul -d pi --duration 300") as process:
         assert "laptop-user" in served.wait_for("pi", "busy")["holder"]
         process.send_signal(signal.SIGINT)
