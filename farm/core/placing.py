@@ -115,15 +115,28 @@ def _replacing(path: Path, mode: int) -> Iterator[IO[bytes]]:
     if exists and not os.access(path, os.W_OK):
         raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
     real, mode = path.resolve(), 0o600 if exists else mode
-    with (
-        _draft_of(real) as draft,
-        open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file,
-    ):
-        yield file
-        file.flush()
+    with _draft_of(real) as draft:
+        with _written(draft, mode) as file:
+            yield file
+            file.flush()
+            if exists:
+                os.fsync(file.fileno())
         if exists:
             _copy_rights(real, draft)
-            os.fsync(file.fileno())
+
+
+@contextlib.contextmanager
+def _written(path: Path, mode: int) -> Iterator[IO[bytes]]:
+    """Give a new file. Where the system can, it gets its name last, so that a kill leaves nothing behind."""
+    try:
+        descriptor, is_named = os.open(path.parent, os.O_TMPFILE | os.O_WRONLY, mode), False
+    except (AttributeError, OSError):
+        descriptor, is_named = os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, mode), True
+    with open(descriptor, "wb") as file:
+        yield file
+        if not is_named:
+            # Python follows the link in /proc only if it is given a descriptor, which this path ignores.
+            os.link(f"/proc/self/fd/{descriptor}", path, src_dir_fd=descriptor)
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ import io
 import os
 import shutil
 import subprocess
+import sys
 import tarfile
 from pathlib import Path
 
@@ -99,6 +100,19 @@ def test_an_archive_that_is_cut_short_replaces_nothing(tmp_path, home, monkeypat
     with pytest.raises(FarmError, match="137"):
         get("d", tmp_path)
     assert {file.name: file.read_text() for file in (tmp_path / "d").iterdir()} == {"a": "earlier"}
+
+
+def test_a_kill_leaves_the_earlier_file_and_no_draft(tmp_path):
+    (here := tmp_path / "here").mkdir()
+    (here / "a").write_text("earlier")
+    program = (
+        "import pathlib, sys; from farm.core.placing import Placer; "
+        "Placer(pathlib.Path(sys.argv[1]), 'a').file('.', 0o644, sys.stdin.buffer)"
+    )
+    with subprocess.Popen([sys.executable, "-c", program, here], stdin=subprocess.PIPE) as process:
+        process.stdin.write(bytes(4 << 20))  # More than a pipe holds, so it has begun to write.
+        process.kill()
+    assert {file.name: file.read_text() for file in here.iterdir()} == {"a": "earlier"}
 
 
 def test_a_file_whose_size_is_false_arrives_whole(tmp_path):
