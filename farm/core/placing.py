@@ -132,7 +132,7 @@ def _written(path: Path, mode: int) -> Iterator[IO[bytes]]:
         descriptor, is_named = os.open(path.parent, os.O_TMPFILE | os.O_WRONLY, mode), False
     except (AttributeError, OSError):
         descriptor, is_named = os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, mode), True
-    with open(descriptor, "wb") as file:
+    with os.fdopen(descriptor, "wb") as file:
         yield file
         if not is_named:
             # Python follows the link in /proc only if it is given a descriptor, which this path ignores.
