@@ -11,8 +11,11 @@ import statistics
 import time
 from collections.abc import Iterable, Iterator
 
+import numpy as np
+
 from farm.core.errors import WrongResult
 from farm.measure.session import Loaded
+from farm.results.wording import duration
 
 SAME_WORK = 1.25
 """A fresh call that takes no more than this many times a repeated one did the same work."""
@@ -23,10 +26,12 @@ WARMTH_SHARE = 2
 CLOCK_SECONDS = 0.5e-6
 GROSS_RATIO, GROSS_SECONDS = 10, 0.1
 # A sequential test: each pair adds to a score, until that reaches one of two ends.
-SLOWER, GROSSLY_SLOWER, ALIKE = 1, 4, -2
-REFUSED, PASSED = 12, -8
+SLOWER, GROSSLY_SLOWER, ALIKE = 1, 8, -2
+REFUSED, PASSED = 24, -8
 MOST_PAIRS = 60
 _ROOM_FOR_A_CALL = 1.5
+_ROUNDING = 0.01
+"""Two calls on the same inputs may add in another order, and differ by this share of their outputs."""
 
 Pair = tuple[float, float]
 """The seconds of a fresh call, and of its repetition."""
@@ -40,8 +45,8 @@ def check(program: Loaded, first_call_seconds: float, timed_seconds: float) -> N
     program.arguments.find_written()
     if found := skipped_work(_pairs(program, timed_seconds), timed_seconds):
         raise WrongResult(
-            f"it does less work when it is called again: {found[0] * 1e3:.3g} ms on new inputs and fresh "
-            f"outputs, but {found[1] * 1e3:.3g} ms when that call is repeated, so its time would be false. "
+            f"it does less work when it is called again: {duration(found[0])} on new inputs and fresh "
+            f"outputs, but {duration(found[1])} when that call is repeated, so its time would be false. "
             f"{_advice(program)}"
         )
     if (index := _ignored_input(program, first_call_seconds)) is not None:
@@ -93,18 +98,33 @@ def _ignored_input(program: Loaded, call_seconds: float) -> int | None:
     def has_room() -> bool:
         return program.deadline - time.monotonic() > 3 * _ROOM_FOR_A_CALL * call_seconds
 
-    before = program.outputs_checksum() if has_room() else None
+    def outputs_checksums() -> list[int]:
+        program.call_afresh()
+        return [arguments.checksum(arguments.tensors[index]) for index in arguments.written]
+
+    before = outputs_checksums() if has_room() else None
     for index in arguments.read:
         if not has_room():
             break
         if not arguments.shuffle(index):
             continue
-        after = program.outputs_checksum()
+        after = outputs_checksums()
         # An honest kernel's outputs may well not depend on it, but then neither do a new copy's.
-        if after == before and program.outputs_checksum(of_a_new_copy=True) != after:
+        if after == before and _a_new_copy_disagrees(program):
             return index
         before = after
     return None
+
+
+def _a_new_copy_disagrees(program: Loaded) -> bool:
+    tensors = [program.arguments.tensors[index] for index in program.arguments.written]
+    old = [tensor.numpy().astype(np.float64) for tensor in tensors]
+    program.call_afresh(new_copy=True)
+    for values, tensor in zip(old, tensors, strict=True):
+        largest = np.abs(values).max(where=np.isfinite(values), initial=0)
+        if not np.allclose(tensor.numpy(), values, rtol=0, atol=_ROUNDING * largest, equal_nan=True):
+            return True
+    return False
 
 
 def _advice(program: Loaded) -> str:

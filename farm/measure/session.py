@@ -186,10 +186,10 @@ class Loaded:
             self._set_inputs()
         return self._call()
 
-    def outputs_checksum(self, of_a_new_copy: bool = False) -> tuple[int, ...]:
-        """Call a function, or a copy of it that has never been called, and sum up what it wrote."""
+    def call_afresh(self, new_copy: bool = False) -> None:
+        """Call a function on fresh outputs, or with `new_copy` a copy of it that has never been called."""
         module = self._library
-        if of_a_new_copy:
+        if new_copy:
             name = f"{secrets.token_hex(8)}.so"  # Under a name that is loaded already, it would be the old.
             self._remote.upload(str(self._library_file), name)
             module = self._kept[object()] = self._remote.load_module(name)
@@ -197,7 +197,6 @@ class Loaded:
         function = self._kept[object()] = module[self._function]
         function(*self._passed)
         self._device.sync()
-        return tuple(self.arguments.checksum(self.arguments.tensors[n]) for n in self.arguments.written)
 
     def record(self) -> None:
         """Time a model as one CUDA graph from here on, if its launches do not depend on its data."""

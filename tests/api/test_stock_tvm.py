@@ -123,5 +123,11 @@ def test_other_peoples_servers_and_trackers_take_part_in_runs(open_fleet, tmp_pa
         assert all(result.bytes_sent for result in results[:4])
         assert "its keys are: pi" in results[-1].error
 
+        three = {"args": [{"shape": [64]}] * 3}
+        keeping = {name: kernel(name) | three for name in ("add_after_a_slow_start", "add_and_keep")}
+        suite = write(tmp_path / "keeping.yaml", workloads=keeping)
+        honest, keeps = fleet.run(suite, "direct", options=QUICK).results
+        assert honest.error is None and keeps.error.startswith("it reuses an earlier call's work")
+
         crash = write(tmp_path / "crash.yaml", workloads={"crash": kernel("segfault")})
         assert fleet.run(crash, "direct", options=QUICK).results[0].status == "crashed"

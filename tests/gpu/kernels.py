@@ -224,3 +224,21 @@ def two_stagings(width):
                 b[step * 32 + thread] = second[width - 1 - step * 32 - thread]
 
     return main
+
+
+@T.prim_func(s_tir=True)
+def copies_unless_done(a: T.Buffer((2, 4), "float32"), b: T.Buffer((2, 4), "float32")):
+    for block in T.thread_binding(2, "blockIdx.x"):
+        for thread in T.thread_binding(4, "threadIdx.x"):
+            if b[block, thread] != a[block, thread]:
+                b[block, thread] = T.float32(100)
+                for _ in range(2_000_000):
+                    b[block, thread] = b[block, thread] * T.float32(0.5) + T.float32(1)
+                b[block, thread] = a[block, thread] * T.min(b[block, thread], T.float32(1))
+
+
+@T.prim_func(s_tir=True)
+def halves(a: T.Buffer((2, 4), "float32")):
+    for block in T.thread_binding(2, "blockIdx.x"):
+        for thread in T.thread_binding(4, "threadIdx.x"):
+            a[block, thread] = a[block, thread] * T.float32(0.5)

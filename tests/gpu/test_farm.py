@@ -122,6 +122,12 @@ def test_a_write_past_a_gpu_kernels_output_is_found(run):
     assert result.status == "wrong_result" and "past the end of argument 1" in result.error
 
 
+def test_a_gpu_kernel_that_skips_its_work_is_refused_and_one_that_works_in_place_is_not(run):
+    skips, in_place = run("pocl", skips=python("copies_unless_done"), in_place=python("halves"))
+    assert skips.error.startswith("it does less work when it is called again")
+    assert_verified([in_place])
+
+
 def test_a_users_oversized_work_group_is_refused_with_the_limit(run):
     (result,) = run("narrow", wide=python("too_wide"))
     assert result.status == "unsupported"

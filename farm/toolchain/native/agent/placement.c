@@ -22,7 +22,7 @@ enum {
   CACHE_LINE = 64,
   SMALLEST_MOVED = 4096,
   LONGEST_TAIL = 128 << 10,
-  /* A block's padding is at most these fractions of it. */
+  /* A block moves by at most the first fraction of its size, and the second is added behind it. */
   LEAD_SHARE = 4,
   TAIL_SHARE = 16,
   SLOT_BITS = 12,
@@ -88,7 +88,8 @@ static void* placed(size_t alignment, size_t size) {
   size_t step = alignment > CACHE_LINE ? alignment : CACHE_LINE;
   size_t places = least(page, size / LEAD_SHARE) / step;
   size_t lead = places > 0 ? step * random_below(places) : 0;
-  size_t tail = least(LONGEST_TAIL, size / TAIL_SHARE);
+  /* The sum is not random: the allocator reuses memory by size, and would come to another peak. */
+  size_t tail = least(LONGEST_TAIL, size / TAIL_SHARE) + step * places - lead;
   void* base = NULL;
   if (alignment == 0) {
     base = next.malloc(lead + size + tail);
