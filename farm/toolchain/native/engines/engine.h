@@ -36,6 +36,8 @@ bool fail(const char* format, ...) __attribute__((format(printf, 1, 2)));
 bool open_library(const Model* model, const char* pattern);
 void* library_function(const char* name);
 size_t size_of(const DLTensor* tensor);
+/* Fails unless the runtime gave output `number` the shape of the tensor that was made for it. */
+bool has_shape(const DLTensor* output, int number, int rank, const int64_t* sizes);
 
 /* For a list of X(result, name, parameters), in a struct called `api`. */
 #define DECLARE(result, name, parameters) result(*name) parameters;

@@ -28,6 +28,7 @@ static char error[ERROR_SIZE];
 static Model model;
 static void* library;
 static DLTensor* bound;
+static int64_t* bound_sizes;
 static int bound_count;
 
 bool fail(const char* format, ...) {
@@ -63,6 +64,12 @@ size_t size_of(const DLTensor* tensor) {
   size_t size = tensor->dtype.bits / CHAR_BIT;
   for (int axis = 0; axis < tensor->ndim; axis++) size *= (size_t)tensor->shape[axis];
   return size;
+}
+
+bool has_shape(const DLTensor* output, int number, int rank, const int64_t* sizes) {
+  bool same = rank == output->ndim;
+  for (int axis = 0; same && axis < rank; axis++) same = sizes[axis] == output->shape[axis];
+  return same || fail("on these inputs, output %d has another shape than the one that was built", number);
 }
 
 static bool read_model(const char* folder) {
@@ -119,10 +126,19 @@ static bool bind(const TVMFFIAny* arguments, int count) {
   bound_count = 0;
   if (count <= model.inputs) return fail("the model takes %d inputs, and then its outputs", model.inputs);
   if ((bound = realloc(bound, (size_t)count * sizeof *bound)) == NULL) return fail("out of memory");
+  size_t axes = 0;
   for (int i = 0; i < count; i++) {
     const DLTensor* tensor = tensor_of(&arguments[i]);
     if (tensor == NULL || tensor->byte_offset != 0) return fail("argument %d is no plain tensor", i);
     bound[i] = *tensor;
+    axes += (size_t)tensor->ndim;
+  }
+  /* An argument's own list of sizes lasts only for its call. */
+  if ((bound_sizes = realloc(bound_sizes, (axes + 1) * sizeof *bound_sizes)) == NULL) return fail("out of memory");
+  int64_t* sizes = bound_sizes;
+  for (int i = 0; i < count; sizes += bound[i++].ndim) {
+    for (int axis = 0; axis < bound[i].ndim; axis++) sizes[axis] = bound[i].shape[axis];
+    bound[i].shape = sizes;
   }
   if (!engine_bind(&model, bound, count)) return false;
   bound_count = count;

@@ -9,12 +9,13 @@ enum { MOST_AXES = 8, ON_CPU = 1 };
 
 typedef int Status; /* 0 where all went well. */
 typedef struct {
+  unsigned rank : 7, has_strides : 1;
+  int32_t sizes[MOST_AXES];
+  uint32_t strides[MOST_AXES];
+} Layout;
+typedef struct {
   int32_t element;
-  struct {
-    unsigned rank : 7, has_strides : 1;
-    int32_t sizes[MOST_AXES];
-    uint32_t strides[MOST_AXES];
-  } layout;
+  Layout layout;
 } TensorType;
 
 #define FUNCTIONS(X)                                                                                \
@@ -33,6 +34,7 @@ typedef struct {
   X(Status, LiteRtGetSubgraphOutput, (void*, size_t, void**))                                       \
   X(Status, LiteRtGetRankedTensorType, (void*, TensorType*))                                        \
   X(Status, LiteRtCreateTensorBufferFromHostMemory, (const TensorType*, void*, size_t, void*, void**)) \
+  X(Status, LiteRtGetCompiledModelOutputTensorLayouts, (void*, size_t, size_t, Layout*, bool))      \
   X(Status, LiteRtRunCompiledModel, (void*, size_t, size_t, void**, size_t, void**))
 /* Options under any other name are ignored without a word. */
 #define CPU_OPTIONS "cpu_options"
@@ -45,6 +47,8 @@ static struct {
 } api;
 static void *compiled, *signature, *graph;
 static void** buffers;
+static const DLTensor** wrapped; /* What each of `buffers` holds. */
+static const DLTensor* outputs;
 static size_t input_count, output_count;
 
 static bool ok(const char* name, Status status) {
@@ -87,14 +91,15 @@ static bool wrap(void* declared, const DLTensor* tensor, void** buffer) {
 }
 
 /* The farm's tensors are in the graph's order, and a call takes them in the signature's. */
-static bool wrap_all(TensorAt in_signature, TensorAt in_graph, const DLTensor* tensors, size_t count, void** into) {
+static bool wrap_all(TensorAt in_signature, TensorAt in_graph, const DLTensor* tensors, size_t count, size_t first) {
   for (size_t place = 0; place < count; place++) {
     void *wanted, *found;
     if (!ok("its signature", in_signature(signature, place, &wanted))) return false;
     size_t index = 0;
     while (index < count && (in_graph(graph, index, &found) != 0 || found != wanted)) index++;
     if (index == count) return fail("its first signature is not that of its main graph");
-    if (!wrap(wanted, &tensors[index], &into[place])) return false;
+    if (!wrap(wanted, &tensors[index], &buffers[first + place])) return false;
+    wrapped[first + place] = &tensors[index];
   }
   return true;
 }
@@ -103,14 +108,29 @@ bool engine_bind(const Model* model, const DLTensor* tensors, int count) {
   input_count = (size_t)model->inputs;
   output_count = (size_t)count - input_count;
   if ((buffers = realloc(buffers, (size_t)count * sizeof *buffers)) == NULL) return fail("out of memory");
-  return wrap_all(api.LiteRtGetSignatureInputTensorByIndex, api.LiteRtGetSubgraphInput, tensors, input_count,
-                  buffers) &&
-         wrap_all(api.LiteRtGetSignatureOutputTensorByIndex, api.LiteRtGetSubgraphOutput, tensors + input_count,
-                  output_count, buffers + input_count);
+  if ((wrapped = realloc(wrapped, (size_t)count * sizeof *wrapped)) == NULL) return fail("out of memory");
+  outputs = tensors + input_count;
+  return wrap_all(api.LiteRtGetSignatureInputTensorByIndex, api.LiteRtGetSubgraphInput, tensors, input_count, 0) &&
+         wrap_all(api.LiteRtGetSignatureOutputTensorByIndex, api.LiteRtGetSubgraphOutput, outputs, output_count,
+                  input_count);
+}
+
+/* It fills the start of a tensor that is too large for an output, without a word. */
+static bool kept_their_shapes(void) {
+  Layout layouts[output_count];
+  if (!OK(LiteRtGetCompiledModelOutputTensorLayouts, compiled, 0, output_count, layouts, false)) return false;
+  for (size_t place = 0; place < output_count; place++) {
+    int64_t sizes[MOST_AXES];
+    for (int axis = 0; axis < layouts[place].rank && axis < MOST_AXES; axis++) sizes[axis] = layouts[place].sizes[axis];
+    const DLTensor* output = wrapped[input_count + place];
+    if (!has_shape(output, (int)(output - outputs), layouts[place].rank, sizes)) return false;
+  }
+  return true;
 }
 
 bool engine_run(void) {
-  return OK(LiteRtRunCompiledModel, compiled, 0, input_count, buffers, output_count, buffers + input_count);
+  return OK(LiteRtRunCompiledModel, compiled, 0, input_count, buffers, output_count, buffers + input_count) &&
+         kept_their_shapes();
 }
 
 const char* engine_version(void) { return ""; }

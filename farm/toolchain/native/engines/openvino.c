@@ -17,6 +17,9 @@ typedef struct {
   X(Status, ov_compiled_model_create_infer_request, (void*, void**))                          \
   X(Status, ov_tensor_create_from_host_ptr, (int, Shape, void*, void**))                      \
   X(void, ov_tensor_free, (void*))                                                            \
+  X(Status, ov_tensor_get_shape, (void*, Shape*))                                             \
+  X(Status, ov_shape_free, (Shape*))                                                          \
+  X(Status, ov_infer_request_get_output_tensor_by_index, (void*, size_t, void**))             \
   X(Status, ov_infer_request_set_input_tensor_by_index, (void*, size_t, void*))               \
   X(Status, ov_infer_request_set_output_tensor_by_index, (void*, size_t, void*))              \
   X(Status, ov_infer_request_infer, (void*))
@@ -33,6 +36,8 @@ static struct {
   FUNCTIONS(DECLARE)
 } api;
 static void* request;
+static const DLTensor* outputs;
+static int output_count;
 
 static bool ok(Status status) {
   const char* message = status == 0 ? NULL : api.ov_get_last_err_msg();
@@ -62,6 +67,8 @@ static bool wrap(const DLTensor* tensor, void** value) {
 }
 
 bool engine_bind(const Model* model, const DLTensor* tensors, int count) {
+  outputs = tensors + model->inputs;
+  output_count = count - model->inputs;
   for (int i = 0; i < count; i++) {
     void* value = NULL;
     if (!wrap(&tensors[i], &value) ||
@@ -75,6 +82,25 @@ bool engine_bind(const Model* model, const DLTensor* tensors, int count) {
   return true;
 }
 
-bool engine_run(void) { return ok(api.ov_infer_request_infer(request)); }
+/* It fills the start of a tensor that is too large for an output, without a word. */
+static bool kept_its_shape(int output) {
+  void* value;
+  Shape shape;
+  if (!ok(api.ov_infer_request_get_output_tensor_by_index(request, (size_t)output, &value))) return false;
+  bool found = ok(api.ov_tensor_get_shape(value, &shape));
+  api.ov_tensor_free(value);
+  if (!found) return false;
+  bool same = has_shape(&outputs[output], output, (int)shape.rank, shape.sizes);
+  api.ov_shape_free(&shape);
+  return same;
+}
+
+bool engine_run(void) {
+  if (!ok(api.ov_infer_request_infer(request))) return false;
+  for (int output = 0; output < output_count; output++) {
+    if (!kept_its_shape(output)) return false;
+  }
+  return true;
+}
 
 const char* engine_version(void) { return ""; }
