@@ -126,6 +126,7 @@ def concluded(
     """Verify after the samples. A job's first process also measures accuracy and looks for skipped work."""
     measured = verified(program, process, first_error)
     if task.call_seconds is None:
+        program.stop_copying()  # The copies would overwrite the samples that accuracy is measured on.
         measured = replace(measured, accuracy=program.accuracy())
         repeats.check(program, first_call_seconds, min(warm_seconds, *process.samples_seconds))
     return measured

@@ -177,10 +177,12 @@ class Loaded:
     def call_on(self, fresh: bool) -> float:
         """Time one call on new inputs and fresh outputs, or else on what a timed call finds."""
         if self.artifact.kind == "model":
-            # Its calls take turns at two places for their outputs, and the next call gets the older one.
+            # Its calls take turns at two places for their outputs, and both have to be prepared.
             if fresh:
                 self._scramble_outputs()
             self._call()
+            if fresh:
+                self._scramble_outputs()
         self.arguments.prepare(fresh, self.restores)
         if fresh:
             self._set_inputs()
@@ -325,6 +327,10 @@ class Loaded:
 
     def _call(self) -> float:
         function = self._kept["entry"] = self._module[self._function]
+        if (
+            self.replays
+        ):  # The model itself would take other memory than its graph, whose outputs are checked.
+            return self._host_timer(None, _REPLAY, 0.0, 1, [])[0][0]
         if self._has_agent:
             return self._host_timer(self._module, self._function, 0.0, 1, self._passed)[0][0]
         start = time.monotonic()

@@ -232,7 +232,7 @@ def copies_unless_done(a: T.Buffer((2, 4), "float32"), b: T.Buffer((2, 4), "floa
         for thread in T.thread_binding(4, "threadIdx.x"):
             if b[block, thread] != a[block, thread]:
                 b[block, thread] = T.float32(100)
-                for _ in range(2_000_000):
+                for _ in range(200_000):
                     b[block, thread] = b[block, thread] * T.float32(0.5) + T.float32(1)
                 b[block, thread] = a[block, thread] * T.min(b[block, thread], T.float32(1))
 

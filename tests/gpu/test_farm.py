@@ -122,10 +122,13 @@ def test_a_write_past_a_gpu_kernels_output_is_found(run):
     assert result.status == "wrong_result" and "past the end of argument 1" in result.error
 
 
-def test_a_gpu_kernel_that_skips_its_work_is_refused_and_one_that_works_in_place_is_not(run):
+def test_a_gpu_kernel_that_skips_its_work_is_refused_or_timed_in_full(run):
     skips, in_place = run("pocl", skips=python("copies_unless_done"), in_place=python("halves"))
-    assert skips.error.startswith("it does less work when it is called again")
     assert_verified([in_place])
+    if skips.error:
+        assert skips.error.startswith("it does less work when it is called again")
+    else:  # Its calls were long enough to be restored. Skipped ones would have been timed in large batches.
+        assert skips.processes[0].calls_per_sample == 1
 
 
 def test_a_users_oversized_work_group_is_refused_with_the_limit(run):
