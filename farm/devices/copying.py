@@ -97,11 +97,13 @@ async def put(transport: Transport, source: str | Path, destination: str) -> Non
         trap exit HUP INT TERM PIPE
         tar -C "$draft" -xmpof - || exit
         [ -e "$draft/whole" ] || fail "the upload was cut short" || exit
-        place "$draft/it" "$to\""""
+        """
     with tempfile.TemporaryFile() as packed, contextlib.closing(Console(transport)) as console:
         try:
             mask = await console.login_umask()
-            await asyncio.to_thread(_pack, source, mask, packed)
+            read_only = await asyncio.to_thread(_pack, source, mask, packed)
+            text += "".join(f'chmod u-w "$draft"/{shlex.quote(name)}\n' for name in read_only)
+            text += 'place "$draft/it" "$to"'
             blocks = iter(lambda: packed.read(BLOCK_BYTES), b"")
             await console.feed(f"umask {mask:03o}\n{text}", blocks, 10 * ANSWER_SECONDS)
         except ScriptFailed as error:
@@ -132,7 +134,10 @@ async def get(transport: Transport, device: Device, source: str, destination: Pa
         raise FarmError(("copied only in part: " if kind == b"folder" else "") + "; ".join(problems))
 
 
-def _pack(source: str | Path, mask: int, packed: IO[bytes]) -> None:
+def _pack(source: str | Path, mask: int, packed: IO[bytes]) -> list[str]:
+    """Return the read-only folders. They are packed as writable, or BusyBox's tar could not fill them."""
+    read_only: list[str] = []
+
     def add(path: Path, name: str) -> None:
         found, member = path.lstat(), tarfile.TarInfo(name)
         member.mode = found.st_mode & 0o777 & ~mask
@@ -144,7 +149,8 @@ def _pack(source: str | Path, mask: int, packed: IO[bytes]) -> None:
         if stat.S_ISLNK(found.st_mode):
             member.type, member.linkname = tarfile.SYMTYPE, os.readlink(path)  # noqa: PTH115 (as it is spelt)
         elif stat.S_ISDIR(found.st_mode):
-            member.type = tarfile.DIRTYPE
+            read_only.extend([] if member.mode & stat.S_IWUSR else [name])
+            member.type, member.mode = tarfile.DIRTYPE, member.mode | stat.S_IWUSR
         else:
             raise FarmError(f"{path} is neither a file, a folder nor a link")
         archive.addfile(member)
@@ -155,6 +161,7 @@ def _pack(source: str | Path, mask: int, packed: IO[bytes]) -> None:
         add(Path(source).resolve(), "it")
         archive.addfile(tarfile.TarInfo("whole"))  # tar can take a stream that is cut short for a whole one.
     packed.seek(0)
+    return read_only
 
 
 def _unpack(packed: IO[bytes], placer: Placer, problems: list[str]) -> None:
