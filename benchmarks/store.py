@@ -29,7 +29,8 @@ from farm.core.platform import Facts, Platform
 from farm.core.result import Process, Result, RunState, Stopped
 from farm.core.status import DeviceState, DeviceStatus, FarmStatus
 from farm.core.telemetry import Telemetry
-from farm.core.workload import NETWORKS, Network, Schedule, Workload
+from farm.core.variant import Variant
+from farm.core.workload import NETWORKS, Network, Workload
 from farm.results import Store, new_run_id
 from farm.web.server import serve_http
 
@@ -55,7 +56,7 @@ def made_up(job: Job) -> Result:
         for turn in range(PROCESSES)
     )
     return Result(
-        *(job.number, job.device, job.workload.name, job.schedule, Status.OK),
+        *(job.number, job.device, job.workload.name, job.variant.name, Status.OK),
         processes=processes,
         stopped=Stopped.PRECISE,
         verified=True,
@@ -69,7 +70,7 @@ def made_up(job: Job) -> Result:
 def fill(store: Store, results: int, devices: list[str]) -> None:
     """Each run is every network on every device."""
     jobs = tuple(
-        Job(number, device, Workload(name, Network(name)), Schedule.DEFAULT)
+        Job(number, device, Workload(name, Network(name)), Variant())
         for number, (device, name) in enumerate(itertools.product(devices, NETWORKS))
     )
     outcomes = [made_up(job) for job in jobs]
@@ -123,7 +124,7 @@ def main() -> None:
         with Store() as store:
             if not store.runs():
                 fill(store, options.results, devices)
-            stored, jobs = sum(store.tallies().jobs.values()), store.runs()[0].jobs
+            stored, jobs = sum(store.counters().jobs.values()), store.runs()[0].jobs
         print(
             f"{stored} results, {jobs} a run, {len(devices)} devices, {store.path.stat().st_size >> 20} MiB"
         )

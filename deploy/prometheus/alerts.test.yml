@@ -109,14 +109,14 @@ tests:
   - name: a lasting regression on real hardware
     interval: 5m
     input_series:
-      - {series: 'farm_benchmark_latency_seconds{device="pi", workload="mm", schedule="default"}', values: 1x59 1.5x30}
-      - {series: 'farm_benchmark_latency_seconds{device="mild", workload="mm", schedule="default"}', values: 1x59 1.1x30}
-      - {series: 'farm_benchmark_latency_seconds{device="blip", workload="mm", schedule="default"}', values: 1x79 2x10}
-      - {series: 'farm_benchmark_latency_seconds{device="qemu", workload="mm", schedule="default"}', values: 1x59 1.5x30}
-      - {series: 'farm_benchmark_mark{device="qemu", workload="mm", schedule="default", mark="emulated"}', values: 1x90}
+      - {series: 'farm_benchmark_latency_seconds{device="pi", workload="mm", variant="default"}', values: 1x59 1.5x30}
+      - {series: 'farm_benchmark_latency_seconds{device="mild", workload="mm", variant="default"}', values: 1x59 1.1x30}
+      - {series: 'farm_benchmark_latency_seconds{device="blip", workload="mm", variant="default"}', values: 1x79 2x10}
+      - {series: 'farm_benchmark_latency_seconds{device="qemu", workload="mm", variant="default"}', values: 1x59 1.5x30}
+      - {series: 'farm_benchmark_mark{device="qemu", workload="mm", variant="default", mark="emulated"}', values: 1x90}
     alert_rule_test:
       - alertname: FarmLatencyRegressed
         eval_time: 7h20m
         exp_alerts:
-          - exp_labels: {device: pi, workload: mm, schedule: default, severity: warning}
+          - exp_labels: {device: pi, workload: mm, variant: default, severity: warning}
             exp_annotations: {summary: mm (default) on pi takes 1.5 times its usual time. See `farm history mm`.}

@@ -59,7 +59,7 @@ groups:
       - alert: FarmResultsStale
         # By device, because a workload that someone ran once stays in the metrics.
         expr: |
-          time() - max without (workload, schedule, parameters) (farm_benchmark_last_success_timestamp_seconds) > 2 * 86400
+          time() - max without (workload, variant, engine, compute, parameters) (farm_benchmark_last_success_timestamp_seconds) > 2 * 86400
           unless ignoring (state) farm_device_state{state="drained"}
         for: 15m
         labels: {severity: warning}
@@ -74,5 +74,5 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: >-
-            {{ $labels.workload }} ({{ $labels.schedule }}) on {{ $labels.device }} takes
+            {{ $labels.workload }} ({{ $labels.variant }}) on {{ $labels.device }} takes
             {{ $value | humanize }} times its usual time. See `farm history {{ $labels.workload }}`.

@@ -66,12 +66,8 @@ def export(
     request, facts = build_request(workload, where, schedule, compute)
     ((known, checked),) = run_keys.given_keys(engines={engine: settings}).engines.items()
     if known is not Engine.TVM:
-        request = replace(
-            request,
-            variant=Variant(engine=known, compute=request.variant.compute),
-            settings=checked,
-            records=None,
-        )
+        variant = Variant(engine=known, compute=request.variant.compute, settings=checked)
+        request = replace(request, variant=variant, records=None)
     chosen = request.workload
     holding_out.check(chosen, [request.variant.compute])
     artifact = in_compiler(building(replace(request, reuse=Reuse.HASHED), RunOptions.build_timeout_seconds))
@@ -128,7 +124,7 @@ def export_stored(
                 raise InputError(f"the cache no longer has what was timed, and {not_kept}") from None
             artifact, platform = cached.within(job.workload.tolerance), resolve_target(result.target, None)
         entry = Device(result.device, backend=result.backend, allow_cpu_opencl=result.cpu_opencl)
-        title = _title(result.workload, result.schedule, result.device, result.parameters)
+        title = _title(result.workload, result.variant, result.device, result.parameters)
         own_engine = result.backend is not Backend.CPU or result.engine_version != artifact.engine_version
         _refuse_assumptions(title, artifact)
         _refuse_unproven(title, artifact, result)
@@ -217,10 +213,11 @@ def _result(run: Run, workload: str, device: str | None, schedule: str | None) -
     results = [result for result in run.results if schedule or not result.is_kept]
     if workload not in {result.workload for result in results}:
         workload = Path(workload).stem if workload.endswith(MODEL_SUFFIXES) else workload
-    for key, wanted in {"workload": workload, "device": device, "schedule": schedule}.items():
+    for key, wanted in {"workload": workload, "device": device, "variant": schedule}.items():
         names = list(dict.fromkeys(str(getattr(result, key)) for result in results))
         if wanted is None and len(names) > 1:
-            raise InputError(f"run {run.id} has it for {', '.join(names)}; choose one with --{key}")
+            options = "--schedule, --engine or --compute" if key == "variant" else f"--{key}"
+            raise InputError(f"run {run.id} has it for {', '.join(names)}; choose one with {options}")
         if wanted is not None and wanted not in names:
             raise InputError(
                 f'run {run.id} has no result for the {key} "{wanted}"; {suggestion(wanted, names)}'
@@ -231,8 +228,8 @@ def _result(run: Run, workload: str, device: str | None, schedule: str | None) -
     return results[0]
 
 
-def _title(workload: str, schedule: str, place: str, parameters: Mapping[str, str]) -> str:
-    return wording.with_parameters(f"{workload} ({schedule}) for {place}", parameters)
+def _title(workload: str, variant: str, place: str, parameters: Mapping[str, str]) -> str:
+    return wording.with_parameters(f"{workload} ({variant}) for {place}", parameters)
 
 
 def _write(subject: contents.Subject, trial: trials.Trial, folder: Path | str, *warnings: str) -> Export:

@@ -151,7 +151,6 @@ class Fleet:
             regression_percent=fail_on_regression,
             kept_limit_bytes=room,
             usage=suite.usage,
-            engine_settings=suite.engine_settings,
         )
         plan = planning.timed_against(plan, earlier) if earlier else plan
         return self._follow(run_id, plan, False, on_progress)
@@ -256,7 +255,9 @@ class Fleet:
         chosen = config.select(self.inventory, devices)
         own_leases.refuse_waiting(self._use(devices, drained_too=True), self._machine)
         here = upkeep.prune(older_than, dry_run)
-        on_devices = upkeep.prune_devices(self, chosen, older_than, dry_run, options or RunOptions())
+        on_devices = upkeep.prune_devices(
+            functools.partial(self.exec, options=options), chosen, older_than, dry_run
+        )
         return replace(here, devices=on_devices)
 
     def release(self, devices: Names) -> dict[str, str]:

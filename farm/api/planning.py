@@ -68,7 +68,7 @@ def kept_run(against: str | None, fail_on_regression: float | None = None) -> Ru
 
 
 def jobs_of(suite: Suite, devices: Sequence[Device]) -> tuple[Job, ...]:
-    every = [(d.name, w, v.name) for d in devices for w in suite.workloads for v in _variants(suite, d)]
+    every = [(d.name, w, v) for d in devices for w in suite.workloads for v in _variants(suite, d)]
     return tuple(Job(number, *job) for number, job in enumerate(every))
 
 
@@ -82,7 +82,7 @@ def timed_against(plan: Plan, found: Baselines) -> Plan:
     for name, job in own.items():
         jobs.append(job)
         if name in found.good:
-            jobs.append(replace(job, schedule=replace(job.variant, kept=found.good[name]).name))
+            jobs.append(replace(job, variant=replace(job.variant, kept=found.good[name])))
     with Store() as store:
         # Several suites may share a label, and this one's last run tells which jobs it had.
         last = store.run(next(run_id for name, run_id in found.tried.items() if name in own))
@@ -98,9 +98,10 @@ def _variants(suite: Suite, device: Device) -> Iterator[Variant]:
     """A GPU's code has no threads to sweep."""
     counts: Sequence[int | None] = suite.threads if device.backend is Backend.CPU else ()
     for engine in map(Engine, suite.engines):
+        settings = suite.engine_settings.get(engine, {})
         for schedule in suite.schedules if engine is Engine.TVM else (Schedule.DEFAULT,):
             for compute, threads in itertools.product(suite.computes, counts or (None,)):
-                yield Variant(schedule, engine, Compute(compute), threads=threads)
+                yield Variant(Schedule(schedule), engine, Compute(compute), None, threads, settings)
 
 
 def options_for(usage: Usage, options: RunOptions) -> RunOptions:

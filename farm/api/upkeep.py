@@ -4,22 +4,18 @@ from __future__ import annotations
 
 import shutil
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import TYPE_CHECKING
 
+from farm.api.leases import CommandResult
 from farm.core import folders
 from farm.core.device import Device
-from farm.core.job import RunOptions
+from farm.core.eviction import size_of
 from farm.devices.files import pruning_script
 from farm.engines import kept
 from farm.jobs.baselines import runs_in_use
 from farm.results import Store
 from farm.results.logs import JobLog, read
-
-if TYPE_CHECKING:
-    from farm.api.fleet import Fleet
 
 
 @dataclass(frozen=True)
@@ -45,7 +41,7 @@ def logs(run: str = "latest") -> list[JobLog]:
 
 
 def prune(older_than: float, dry_run: bool = False) -> Pruned:
-    """On the controller. A run stays while it runs or is timed against, or a gate may need it."""
+    """Prune the controller. A run stays while it runs or is timed against, or a gate may need it."""
     before = time.time() - older_than
     places = {
         "results": [*folders.home().glob("results.db*")],
@@ -54,7 +50,7 @@ def prune(older_than: float, dry_run: bool = False) -> Pruned:
         "tuning records": [folders.records()],
         "build cache": [folders.cache()],
     }
-    sizes = {kind: _size(paths) for kind, paths in places.items()}
+    sizes = {kind: size_of(paths) for kind, paths in places.items()}
     with Store() as store:
         in_use = runs_in_use(store)
         old = [run_id for run_id in store.unnamed_runs(before) if run_id not in in_use]
@@ -67,7 +63,7 @@ def prune(older_than: float, dry_run: bool = False) -> Pruned:
         freed = {
             "results": store.bytes_of(old),
             "kept artifacts": kept.remove(old, dry_run),
-            "logs": _size(old_logs),
+            "logs": size_of(old_logs),
         }
         if not dry_run:
             for folder in old_logs:
@@ -79,13 +75,16 @@ def prune(older_than: float, dry_run: bool = False) -> Pruned:
 
 
 def prune_devices(
-    fleet: Fleet, devices: Sequence[Device], older_than: float, dry_run: bool, options: RunOptions
+    execute: Callable[[str, list[str]], list[CommandResult]],
+    devices: Sequence[Device],
+    older_than: float,
+    dry_run: bool,
 ) -> dict[str, Space]:
-    """The artifacts and engines' libraries that no job has used for that long."""
+    """Remove the artifacts and engines' libraries that no job has used for that long."""
     found = {}
     for workdir in {device.workdir for device in devices if device.managed}:
         names = [device.name for device in devices if device.managed and device.workdir == workdir]
-        for result in fleet.exec(pruning_script(workdir, older_than, dry_run), names, options=options):
+        for result in execute(pruning_script(workdir, older_than, dry_run), names):
             if result.ok:
                 used, freed = map(int, result.stdout.split())
                 found[result.device] = Space(used * 1024, freed * 1024)
@@ -94,8 +93,3 @@ def prune_devices(
                     0, error=result.error or result.stderr.decode(errors="replace").strip()
                 )
     return dict(sorted(found.items()))
-
-
-def _size(paths: Iterable[Path]) -> int:
-    files = (file for path in paths for file in (path, *path.rglob("*")))
-    return sum(file.lstat().st_size for file in files if file.is_file())

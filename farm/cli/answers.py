@@ -19,7 +19,7 @@ from farm.core.errors import InputError
 from farm.core.job import RunOptions
 from farm.core.variant import Variant
 from farm.core.workload import shapes_text
-from farm.results import wording
+from farm.results import json_forms, wording
 
 Top = Annotated[int, typer.Option(min=1, help="How many of the costliest rows to show.")]
 
@@ -48,7 +48,7 @@ def profile(
     with Display().live("Profiling"), farm.connect(loaded, address=address) as fleet:
         profiles = fleet.profile(suite, devices or (), timeout=timeout)
     if as_json:
-        print_json({"format": 1, "profiles": [_profile_json(found) for found in profiles]})
+        print_json(json_forms.document(profiles=[_profile_json(found) for found in profiles]))
     else:
         for found in profiles:
             _print_profile(found, top)
@@ -108,13 +108,13 @@ def explain(
                 named = {
                     "workload": chosen.name,
                     "parameters": chosen.parameters,
-                    "schedule": schedule,
+                    "variant": variant,
                     "compute": compute,
                     "for": where,
                 }
                 documents.append(named | {"target": fields.pop("platform")["target"]} | fields)
     if as_json:
-        print_json({"format": 1, "explanations": documents})
+        print_json(json_forms.document(explanations=documents))
 
 
 def _profile_json(found: "farm.Profile") -> dict[str, Any]:
@@ -127,12 +127,12 @@ def _profile_json(found: "farm.Profile") -> dict[str, Any]:
         }
         for time in found.kernels
     ]
-    return dataclasses.asdict(found) | {"sum_seconds": found.sum_seconds or None, "kernels": kernels}
+    fields = {name: value for name, value in vars(found).items() if name != "schedule"}
+    return fields | {"variant": found.variant, "sum_seconds": found.sum_seconds or None, "kernels": kernels}
 
 
 def _print_profile(found: "farm.Profile", top: int) -> None:
-    variant = Variant(found.schedule, compute=found.compute).name
-    title = wording.with_parameters(f"{found.workload} ({variant}) on {found.device}", found.parameters)
+    title = wording.with_parameters(f"{found.workload} ({found.variant}) on {found.device}", found.parameters)
     print_line(wording.marked(title, found.marks), "bold")
     if found.whole_seconds is None:
         print_line(f"  {found.error}", "red")
@@ -149,7 +149,7 @@ def _print_profile(found: "farm.Profile", top: int) -> None:
         )
         for entry, time in zip(_profile_json(found)["kernels"], found.kernels, strict=True)
     ]
-    print_table(("operator", "calls", "time", "share", "GFLOP/s", "schedule", "shapes"), rows[:top])
+    print_table(("operator", "calls", "time", "share", "GFLOP/s", "rule", "shapes"), rows[:top])
     if len(rows) > top:
         print_line(f"and {len(rows) - top} more; see --top")
     total, whole = wording.duration(found.sum_seconds), wording.duration(found.whole_seconds)

@@ -17,6 +17,7 @@ from farm.core.device import Backend, Device, Ssh
 from farm.core.errors import FarmError, InputError
 from farm.core.status import DeviceState, DeviceStatus, FarmStatus
 from farm.core.telemetry import Telemetry
+from farm.results import json_forms
 
 Selectors = Annotated[
     list[str], typer.Argument(metavar="DEVICE...", help="Names, globs, pools or label=value.")
@@ -70,7 +71,7 @@ def probe(
     else:
         probes = farm.probe(config.select(farm.current_inventory(inventory), chosen or ()), capture)
     if as_json:
-        print_json({"devices": [_probe_json(found) for found in probes]})
+        print_json(json_forms.document(devices=[_probe_json(found) for found in probes]))
     else:
         for found in probes:
             _print_probe(found)
@@ -94,8 +95,8 @@ def check(
     with Display().live("Checking"), farm.connect(loaded, address=address) as fleet:
         checkups = fleet.check(chosen or ())
     if as_json:
-        entries = [{"name": c.device, "ok": c.ok, **dataclasses.asdict(c)} for c in checkups]
-        print_json({"devices": entries})
+        entries = [{"name": c.device, "ok": c.ok, **vars(c)} for c in checkups]
+        print_json(json_forms.document(devices=entries))
     for checkup in () if as_json else checkups:
         print_line(checkup.device, "bold")
         for step in checkup.steps:

@@ -1,6 +1,5 @@
 """The command that writes a folder to ship."""
 
-import dataclasses
 from pathlib import Path
 from typing import Annotated
 
@@ -15,6 +14,7 @@ from farm.config import run_keys
 from farm.core.device import Device
 from farm.core.errors import InputError
 from farm.core.workload import Compute, Engine, Schedule
+from farm.results import json_forms
 
 
 def export(
@@ -83,7 +83,7 @@ def export(
     for warning in written.warnings:
         note(f"warning: {warning}")
     if as_json:
-        print_json({"format": 1, **dataclasses.asdict(written), "folder": str(written.folder)})
+        print_json(json_forms.document(**vars(written)))
     else:
         print_line(f"Wrote {written.title} to {output} ({written.size_bytes / 1e6:.1f} MB).")
         print_line("Copy the folder to such a device, and start its `run` to verify and time it.")

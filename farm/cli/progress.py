@@ -64,7 +64,7 @@ class Display:
             timing = wording.marked(wording.duration(result.median_seconds), marks(result))
             outcome = timing if result.status is Status.OK else result.status
             job = wording.with_parameters(
-                f"{result.device} {result.workload} ({result.schedule})", result.parameters
+                f"{result.device} {result.workload} ({result.variant})", result.parameters
             )
             self.say(f"[{number}/{progress.jobs}] {job}: {outcome}")
         lines = [f"{device}: {activity}" for device, activity in progress.activities.items()]

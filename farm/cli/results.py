@@ -1,7 +1,6 @@
 """The commands that read stored results. They need no running farm."""
 
 import contextlib
-import dataclasses
 import fnmatch
 import math
 import sys
@@ -17,12 +16,12 @@ import farm
 from farm import results
 from farm.cli.options import OLDEST_DAYS, AllowUndecided, AsJson, FailOnRegression
 from farm.cli.progress import note
-from farm.cli.tables import print_comparison, print_json, print_line, print_run, print_run_json, print_table
+from farm.cli.tables import print_comparison, print_json, print_line, print_run, print_table
 from farm.core.errors import FarmError, InputError, suggestion
 from farm.core.parsing import seconds_of
 from farm.core.result import Run
 from farm.core.workload import MODEL_SUFFIXES
-from farm.results import Comparison, Series, Store, layout, wording
+from farm.results import Comparison, Series, Store, json_forms, layout, wording
 from farm.results.gate import gate_of
 from farm.results.logs import JobLog
 
@@ -108,7 +107,7 @@ def logs(
     if not found:
         raise InputError(f'run "{run}" has no such job')
     if as_json:
-        print_json({"format": 1, "logs": list(map(dataclasses.asdict, found))})
+        print_json(json_forms.document(logs=found))
     else:
         print(
             "\n".join(log_lines(found))
@@ -132,7 +131,7 @@ def show(run: RunReference = "latest", as_json: AsJson = False) -> None:
     with Store() as store:
         found = store.run(run)
     if as_json:
-        print_run_json(found)
+        print_json(results.run_json(found))
     else:
         print_run(found)
 
@@ -195,7 +194,7 @@ def compare(
 def history(
     workload: Annotated[str, typer.Argument(help="A workload's name, as `farm show` prints it.")],
     device: DeviceNames = None,
-    schedule: Annotated[str | None, typer.Option(help="Only this schedule.")] = None,
+    variant: Annotated[str | None, typer.Option("--variant", "--schedule", help="Only this variant.")] = None,
     label: Annotated[str | None, typer.Option(help="Only runs with this label.")] = None,
     limit: Limit = 20,
     as_json: AsJson = False,
@@ -211,7 +210,7 @@ def history(
             raise InputError(
                 f'no results for workload "{workload}"; {suggestion(workload, store.workloads())}'
             )
-    found = _selected(found, device or ["*"], schedule)
+    found = _selected(found, device or ["*"], variant)
     if as_json:
         print_json(results.history_json(found))
         return
@@ -254,7 +253,7 @@ def enforce_gate(comparison: Comparison, percent: float, allow_undecided: bool) 
         raise typer.Exit(UNDECIDED_STATUS)
 
 
-def _selected(found: list[Series], patterns: list[str], schedule: str | None) -> list[Series]:
+def _selected(found: list[Series], patterns: list[str], variant: str | None) -> list[Series]:
     devices = dict.fromkeys(series.device for series in found)
     chosen: set[str] = set()
     for pattern in patterns:
@@ -263,7 +262,7 @@ def _selected(found: list[Series], patterns: list[str], schedule: str | None) ->
             raise InputError(f'no results of it on device "{pattern}"; {suggestion(pattern, devices)}')
         chosen.update(matching)
     found = [series for series in found if series.device in chosen]
-    schedules = dict.fromkeys(series.schedule for series in found)
-    if schedule is not None and schedule not in schedules:
-        raise InputError(f'no results of it with schedule "{schedule}"; {suggestion(schedule, schedules)}')
-    return [series for series in found if schedule in (None, series.schedule)]
+    variants = dict.fromkeys(series.variant for series in found)
+    if variant is not None and variant not in variants:
+        raise InputError(f'no results of it with variant "{variant}"; {suggestion(variant, variants)}')
+    return [series for series in found if variant in (None, series.variant)]

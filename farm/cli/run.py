@@ -14,7 +14,7 @@ from farm import config, results
 from farm.cli import options
 from farm.cli.progress import Display, note
 from farm.cli.results import RunReference, enforce_gate, log_lines
-from farm.cli.tables import print_line, print_run, print_run_json
+from farm.cli.tables import print_json, print_line, print_run
 from farm.core.device import THIS_MACHINE, Inventory
 from farm.core.errors import InputError, Status
 from farm.core.job import RunOptions, Sampling
@@ -196,7 +196,7 @@ def _carry_out(
         except Interrupted as interrupted:
             done, status = interrupted.run, 130
         # Before the farm stops, which takes a moment.
-        print_run_json(done) if as_json else print_run(done)
+        print_json(results.run_json(done)) if as_json else print_run(done)
         sys.stdout.flush()
         if failed := [result.job for result in done.results if result.status in _WITH_OUTPUT]:
             if os.environ.get("FARM_DEBUG"):

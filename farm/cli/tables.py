@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
 import sys
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from pydantic_core import to_json
-
 from farm.core.errors import Status
 from farm.core.result import Run
-from farm.results import Comparison, compare_kept, layout, rankings, run_json, wording
+from farm.results import Comparison, compare_kept, layout, rankings, wording
+from farm.results.json_forms import Json, json_text
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -27,19 +25,9 @@ _STYLES = {
 _GAP = "  "
 
 
-def print_json(document: object) -> None:
-    # Indenting is for people, and makes Python's encoder several times slower.
-    print(
-        json.dumps(document, indent=2 if sys.stdout.isatty() else None, allow_nan=False, check_circular=False)
-    )
-
-
-def print_run_json(run: Run) -> None:
-    """A large run is mostly floats, which pydantic writes five times as fast as `json` does.
-
-    Unlike other documents, a stored run holds no surrogates, which pydantic would refuse.
-    """
-    print(to_json(run_json(run), indent=2 if sys.stdout.isatty() else None, ensure_ascii=True).decode())
+def print_json(whole: Json) -> None:
+    """Print a document of `json_forms`, indented if a person reads it."""
+    print(json_text(whole, indent=sys.stdout.isatty()))
 
 
 def print_line(text: str = "", style: str = "") -> None:

@@ -1,7 +1,6 @@
 """The command that searches for faster schedules."""
 
 import contextlib
-import dataclasses
 import sys
 import time
 from collections.abc import Mapping
@@ -15,7 +14,7 @@ from farm.cli import options
 from farm.cli.progress import Display, interactive, note
 from farm.cli.tables import print_json, print_line, print_table
 from farm.core.job import RunOptions
-from farm.results import wording
+from farm.results import json_forms, wording
 from farm.tuning.outcome import RecordComparison, Tuning, TuningFailed, TuningInterrupted, TuningProgress
 
 LINE_SECONDS = 5.0
@@ -61,8 +60,7 @@ def tune(
             )
         # Before the farm stops, which takes a moment.
         if as_json:
-            documents = [dataclasses.asdict(t) | {"records": t.records and str(t.records)} for t in tunings]
-            print_json({"format": 1, "tunings": documents})
+            print_json(json_forms.document(tunings=tunings))
         else:
             for tuning in tunings:
                 _print_tuning(tuning, {w.name: w.parameters for w in suite.workloads}[tuning.workload])

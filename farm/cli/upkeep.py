@@ -1,6 +1,5 @@
 """The commands that look after devices and files: exec, copy, release and prune."""
 
-import dataclasses
 import shlex
 import sys
 from collections.abc import Sequence
@@ -16,7 +15,7 @@ from farm.cli.progress import note
 from farm.cli.tables import print_json, print_line, print_table
 from farm.core.errors import FarmError, InputError
 from farm.core.job import RunOptions
-from farm.results import wording
+from farm.results import json_forms, wording
 
 Timeout = Annotated[float, options.duration("The limit on each device. Waiting does not count.")]
 _FOREVER = 1e9
@@ -124,7 +123,7 @@ def prune(
                 age, devices or (), dry_run=dry_run, options=RunOptions(max_wait_seconds=max_wait)
             )
     if as_json:
-        print_json({"format": 1, "dry_run": dry_run, **dataclasses.asdict(pruned)})
+        print_json(json_forms.document(dry_run=dry_run, **vars(pruned)))
     else:
         places = [
             *pruned.controller.items(),

@@ -115,9 +115,9 @@ class ActorCalls:
         for each in here if name is None else {name} & posts.keys():
             with contextlib.suppress(WorkerLost, TimeoutError):
                 found = await asyncio.wait_for(
-                    posts[each].host.ask(HostActor.hindrance, each, user), ASK_SECONDS
+                    posts[each].host.ask(HostActor.hindrance, each, user, name is None), ASK_SECONDS
                 )
-                if found and (name or "held by" in found):
+                if found:
                     return found if name else f"{found}; nothing compiles beside a lease of this machine"
         return None
 

@@ -78,8 +78,8 @@ class HostActor(Actor[HostConfig]):
         if monitor := (await self._devices()).monitors.get(name):
             monitor.release(holder)
 
-    async def hindrance(self, name: str, user: str) -> str | None:
-        return (await self._devices()).hindrance(name, user)
+    async def hindrance(self, name: str, user: str, leases_only: bool) -> str | None:
+        return (await self._devices()).hindrance(name, user, leases_only)
 
     async def lease_if_drained(self, name: str, user: str) -> Grant | None:
         group = await self._devices()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import secrets
 import shutil
@@ -14,6 +13,7 @@ from farm.core import folders
 from farm.core.artifact import EXPECTED, Artifact
 from farm.core.bundle import file_sha256
 from farm.core.errors import ArtifactLost, Unreachable
+from farm.core.eviction import evict
 
 PIECE_BYTES = 16 * 1024 * 1024
 LIMIT_BYTES = 4 * 1024**3
@@ -47,7 +47,7 @@ def store(piece: Piece) -> None:
     try:
         if not folder.exists():
             folder.mkdir(parents=True, exist_ok=True)
-            _evict()
+            evict(_root().iterdir(), LIMIT_BYTES, _remove)
         with part.open("ab") as file:
             file.write(piece.data)
         if piece.last:
@@ -82,10 +82,6 @@ def _folder(artifact: Artifact) -> Path:
     return _root() / f"{artifact.key[:32]}-{artifact.bundle.digest}-{artifact.build_id}"
 
 
-def _evict() -> None:
-    used = 0
-    with contextlib.suppress(FileNotFoundError):  # Another actor is evicting too.
-        for folder in sorted(_root().iterdir(), key=lambda path: -path.stat().st_mtime):
-            used += sum(file.stat().st_size for file in folder.iterdir())
-            if used > LIMIT_BYTES:
-                shutil.rmtree(folder, ignore_errors=True)
+def _remove(folder: Path) -> bool:
+    shutil.rmtree(folder, ignore_errors=True)
+    return True

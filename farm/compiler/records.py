@@ -9,16 +9,16 @@ from __future__ import annotations
 
 import hashlib
 import json
-import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 from pydantic import TypeAdapter
 
-from farm.core.artifact import BuildRequest
+from farm.core.artifact import BuildRequest, Concern
+from farm.core.drafts import write_whole
 from farm.core.errors import BuildFailed, Unsupported
 from farm.core.platform import Platform
 from farm.core.workload import Schedule, Workload
@@ -36,8 +36,6 @@ EDITION = 3
 _OPTIONS_EDITION = 2
 """A release raises this if it changes which options the rules have, or their order."""
 
-Concern = Literal["unscheduled", "fallback"] | None
-
 
 @dataclass(frozen=True)
 class Choice:
@@ -49,7 +47,8 @@ class Choice:
     """Of the record that was confirmed as faster, in MetaSchedule's JSON form."""
     reason: str = ""
     """Why there is no trace."""
-    edition: int = EDITION
+    edition: int = 1
+    """That of the rules that its trace was measured against. The first wrote no number."""
 
 
 Choices = Mapping[str, Choice]
@@ -57,7 +56,6 @@ Choices = Mapping[str, Choice]
 
 _FILE = TypeAdapter(dict[str, Choice])
 _RANKS = TypeAdapter(dict[str, int])
-_FIELDS = TypeAdapter(dict[str, dict[str, Any]])
 
 
 def target_name(platform: Platform) -> str:
@@ -93,18 +91,11 @@ def ranks(request: BuildRequest) -> Mapping[str, int]:
 
 
 def write_ranks(file: Path, found: Mapping[str, int]) -> None:
-    _replace(file, _RANKS.dump_json(dict(found)))
+    write_whole(file, _RANKS.dump_json(dict(found)))
 
 
 def write(file: Path, choices: Choices) -> None:
-    _replace(file, _FILE.dump_json(dict(choices)))
-
-
-def _replace(file: Path, content: bytes) -> None:
-    file.parent.mkdir(parents=True, exist_ok=True)
-    draft = file.with_suffix(f".{os.getpid()}")
-    draft.write_bytes(content)
-    draft.replace(file)
+    write_whole(file, _FILE.dump_json(dict(choices)))
 
 
 def read(request: BuildRequest) -> Choices:
@@ -112,8 +103,7 @@ def read(request: BuildRequest) -> Choices:
     if not (content := _content(request)):
         raise Unsupported(f"there are no tuning records for {name} on this target; run `farm tune`")
     try:
-        stored = _FIELDS.validate_json(content)
-        return _FILE.validate_python({kernel: {"edition": 1} | fields for kernel, fields in stored.items()})
+        return _FILE.validate_json(content)
     except ValueError:
         raise BuildFailed(
             f"the tuning choices for {name} are damaged; `farm tune --trials 0` makes them again"

@@ -5,10 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import json
-import os
 import re
-import shutil
-import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -22,6 +19,7 @@ from farm.config.text import Encoding, read_text
 from farm.config.validation import resolve
 from farm.core import locks
 from farm.core.device import Device
+from farm.core.drafts import write_whole
 from farm.core.errors import InputError, suggestion
 
 _UNWRAPPED = 1 << 20
@@ -48,7 +46,7 @@ def _edit(path: Path, change: Callable[[str], str]) -> None:
         # The file itself is replaced, so its folder holds the lock against other `farm add` commands.
         with locks.locked(file.parent.resolve()):
             text, encoding = _present(path)
-            _replace(file, encoding.encode(change(text)))
+            write_whole(file, encoding.encode(change(text)))
     except OSError as error:
         raise InputError(f"{path}: cannot be written: {error.strerror}") from None
 
@@ -216,16 +214,3 @@ def _add_lines(text: str, index: int, addition: Any, column: int) -> str:
         head += newline
     dumped = yaml.safe_dump(addition, sort_keys=False, allow_unicode=True, width=_UNWRAPPED)
     return head + "".join(" " * column + line + newline for line in dumped.split("\n")[:-1]) + text[index:]
-
-
-def _replace(file: Path, data: bytes) -> None:
-    """At once, since a running farm watches the file."""
-    with tempfile.TemporaryDirectory(dir=file.parent, prefix=".farm-") as folder:
-        draft = Path(folder, file.name)
-        with draft.open("wb") as stream:
-            stream.write(data)
-            stream.flush()
-            os.fsync(stream.fileno())
-        if file.exists():
-            shutil.copymode(file, draft)
-        draft.replace(file)

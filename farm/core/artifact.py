@@ -34,6 +34,9 @@ TENSOR_INDEX = "tensor-cache.json"
 KERNELS = "kernels.so"
 EXPECTED = "expected.npz"
 
+Concern = Literal["unscheduled", "fallback"] | None
+"""Why a kernel may be slow, if there is a reason."""
+
 # A warning with one of these says that the build took something for granted. Kept artifacts hold them too,
 # so they cannot be reworded.
 ONLY_ALIKE = "the code is right only for inputs that decide it alike"
@@ -62,8 +65,6 @@ class BuildRequest:
     reuse: Reuse = Reuse.UNTOUCHED
     inner_from: int | None = None
     """Build a model that returns its inner tensors instead of its outputs, leaving out this many."""
-    settings: Mapping[str, str] = field(default_factory=dict)
-    """A suite's, for the variant's engine."""
     ranks: Mapping[str, int] = field(default_factory=dict)
     """Which options the CPU rules take instead of their first: see `farm.compiler.cpu.options`."""
     log: Path | None = None
@@ -77,7 +78,7 @@ class Kernel:
     name: str
     rule: str
     """The schedule rule that it got."""
-    concern: Literal["unscheduled", "fallback"] | None = None
+    concern: Concern = None
     calls: int = 1
     flops: int = 0
     """Of one call."""
@@ -174,7 +175,7 @@ class Artifact:
     """New with each build, also of the same files."""
     runtime: EngineRuntime | None = None
     settings: Mapping[str, str] = field(default_factory=dict)
-    """As in its request."""
+    """Those of the variant that it was built for."""
 
     @property
     def digest(self) -> str:

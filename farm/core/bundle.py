@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import hashlib
-import secrets
 import shutil
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+
+from farm.core.drafts import draft_in
 
 
 def file_sha256(path: Path) -> str:
@@ -52,16 +53,13 @@ class Wheel:
 
 
 def store_copy(folder: Path, source: Path) -> str:
-    """Copies a file into `folder` under its SHA-256, which it returns. The source may change meanwhile."""
+    """Copy a file into `folder` under its SHA-256, and return that. The source may change meanwhile."""
     folder.mkdir(parents=True, exist_ok=True)
-    draft = folder / f"{secrets.token_hex(8)}.draft"
-    try:
+    with draft_in(folder) as draft:
         shutil.copyfile(source, draft)
         return draft.replace(folder / file_sha256(draft)).name
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def is_whole(copy: Path) -> bool:
-    """Of a file that is named by its SHA-256."""
+    """Say whether a file that is named by its SHA-256 is there, and still has that content."""
     return copy.is_file() and file_sha256(copy) == copy.name

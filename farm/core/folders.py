@@ -11,8 +11,6 @@ import platformdirs
 
 from farm.core.errors import InputError
 
-MACHINE_LOCK = "/tmp/tvm-farm.lock"
-"""On devices and the controller alike. A fixed path, so that it holds across logins and farms."""
 _OTHER_ACCOUNTS = stat.S_IRWXG | stat.S_IRWXO
 
 

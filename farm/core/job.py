@@ -9,7 +9,7 @@ from farm.core.channel import WAIT_SECONDS
 from farm.core.errors import InputError
 from farm.core.result import Result, Unpaired
 from farm.core.variant import Variant
-from farm.core.workload import Schedule, Usage, Workload
+from farm.core.workload import Usage, Workload
 
 
 @dataclass(frozen=True)
@@ -63,16 +63,7 @@ class Job:
     """Its place in the run, from 0."""
     device: str
     workload: Workload
-    schedule: Schedule | str
-    """The variant's name. A release that does not know the variant therefore refuses the plan."""
-
-    def __post_init__(self) -> None:
-        if self.variant.name == self.variant.schedule:
-            object.__setattr__(self, "schedule", self.variant.schedule)
-
-    @property
-    def variant(self) -> Variant:
-        return Variant.named(self.schedule)
+    variant: Variant
 
 
 @dataclass(frozen=True)
@@ -90,7 +81,6 @@ class Plan:
     kept_limit_bytes: float = 0.0
     """The room for all kept artifacts. With none, this run keeps none."""
     usage: Usage = field(default_factory=Usage)
-    engine_settings: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     unpaired: Unpaired = field(default_factory=Unpaired)
 
 

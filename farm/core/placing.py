@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
-import secrets
 import shutil
 import stat
 from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import IO
 
+from farm.core.drafts import draft_in
 from farm.core.errors import FarmError
 
 _PERMISSIONS = 0o777
@@ -141,13 +141,9 @@ def _written(path: Path, mode: int) -> Iterator[IO[bytes]]:
 
 @contextlib.contextmanager
 def _draft_of(path: Path) -> Iterator[Path]:
-    draft = path.with_name(f".farm-{secrets.token_hex(6)}")
-    try:
+    with draft_in(path.parent) as draft:
         yield draft
         draft.replace(path)
-    finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()
 
 
 def _copy_rights(earlier: Path, draft: Path) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ from enum import StrEnum
 
 from farm.core.device import Backend, Target
 from farm.core.errors import Status
+from farm.core.measurements import QUANTITIES, Measurement, Quantity, footprint
 from farm.core.telemetry import Telemetry
 
 JobName = tuple[str, str, str]
@@ -30,16 +32,6 @@ class RunState(StrEnum):
     RUNNING = "running"
     FINISHED = "finished"
     CANCELLED = "cancelled"
-
-
-FOOTPRINT = (
-    "load_seconds",
-    "first_call_seconds",
-    "peak_memory_bytes",
-    "peak_gpu_memory_bytes",
-    "artifact_bytes",
-)
-"""The fields of a result that tell what it costs besides its calls."""
 
 
 @dataclass(frozen=True)
@@ -100,7 +92,7 @@ class Result:
     job: int
     device: str
     workload: str
-    schedule: str
+    variant: str
     status: Status
     error: str | None = None
     processes: tuple[Process, ...] = ()
@@ -148,21 +140,31 @@ class Result:
     commit: str | None = None
     same_as: int | None = None
     """The job whose processes these are. A kept artifact that equals the new one is not timed as well."""
-    load_seconds: float | None = None
-    first_call_seconds: float | None = None
-    peak_memory_bytes: int | None = None
-    peak_gpu_memory_bytes: int | None = None
-    """These four are the medians of its processes'."""
     artifact_bytes: int | None = None
     engine_settings: Mapping[str, str] = field(default_factory=dict)
     rate_hz: float | None = None
     duration_seconds: float | None = None
     copies: bool = False
     batch: int | None = None
+    schedule: str | None = None
+    """Which of TVM's schedules built it. Other engines have none."""
+    kept: str | None = None
+    """The run whose kept artifact it timed."""
 
-    @property
-    def footprint(self) -> dict[str, float]:
-        return {name: value for name in FOOTPRINT if (value := getattr(self, name)) is not None}
+    @functools.cached_property
+    def measurements(self) -> dict[str, Measurement]:
+        """Those of `QUANTITIES` that it has, by name. A job that failed has none."""
+        found = {each.name: each.of(self) for each in QUANTITIES} if self.status is Status.OK else {}
+        return {name: measured for name, measured in found.items() if measured}
+
+    def value(self, quantity: Quantity) -> float | None:
+        found = self.measurements.get(quantity.name)
+        return found.value if found else None
+
+    load_seconds = property(lambda self: self.value(footprint.LOAD))
+    first_call_seconds = property(lambda self: self.value(footprint.FIRST_CALL))
+    peak_memory_bytes = property(lambda self: self.value(footprint.MEMORY))
+    peak_gpu_memory_bytes = property(lambda self: self.value(footprint.GPU_MEMORY))
 
     @property
     def is_unfinished(self) -> bool:
@@ -170,18 +172,14 @@ class Result:
         return self.status in (Status.CANCELLED, Status.UNREACHABLE) or self.stopped is Stopped.INTERRUPTED
 
     @property
-    def variant(self) -> str:
-        return str(self.schedule)
-
-    @property
     def job_name(self) -> JobName:
         """A kept artifact has the name of the job that it is timed beside."""
-        return self.device, self.workload, self.variant.partition("@")[0]
+        return self.device, self.workload, self.variant.removesuffix(f"@{self.kept}")
 
     @property
     def is_kept(self) -> bool:
         """Whether it timed an earlier run's artifact."""
-        return "@" in self.schedule
+        return self.kept is not None
 
     @property
     def samples_seconds(self) -> tuple[float, ...]:

@@ -145,10 +145,6 @@ class UserFunction:
     function: str
 
 
-Callable = UserFunction
-"""Its released name."""
-
-
 @dataclass(frozen=True)
 class PythonKernel:
     python: UserFunction

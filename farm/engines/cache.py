@@ -20,6 +20,7 @@ from farm.core import folders, locks
 from farm.core.artifact import Artifact, BuildRequest, Reuse
 from farm.core.bundle import file_sha256
 from farm.core.errors import BuildFailed
+from farm.core.eviction import evict
 from farm.core.workload import Workload
 from farm.engines import versions
 from farm.workloads import identity
@@ -27,8 +28,6 @@ from farm.workloads import identity
 MANIFEST = "artifact.json"
 _MANIFEST_HASH = "artifact.sha256"
 DEFAULT_LIMIT_GB = 10.0
-# An entry this fresh may be waiting for a device, so it is evicted only at twice the limit.
-RECENT_SECONDS = 3600
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,7 +96,7 @@ def key(request: BuildRequest) -> str:
         toolset.tvm_build,
         toolset.compiler_build,
     ]
-    parts += [records.fingerprint(request), request.settings]
+    parts += [records.fingerprint(request), request.variant.settings]
     parts += [
         str((request.per_kernel, request.inner_from)),
         os.environ.get("FARM_NVCC", "") if platform["backend"] == "cuda" else "",
@@ -156,25 +155,20 @@ def _remove(folder: Path) -> None:
 
 
 def _evict(limit: float) -> None:
-    entries = []
-    for path in _root().iterdir():
-        with contextlib.suppress(OSError, locks.LockHeld):  # It is in use, or another process removed it.
-            if not path.suffix:
-                entries.append((path.stat().st_mtime, sum(f.stat().st_size for f in path.iterdir()), path))
-            elif path.suffix == ".draft":  # Left by a build that was killed.
-                with _locked(path, wait=False):
-                    shutil.rmtree(path)
-    for copy in folders.sources().glob("*"):
-        with contextlib.suppress(OSError):
-            entries.append((copy.stat().st_mtime, copy.stat().st_size, copy))
-    total = sum(size for _, size, _ in entries)
-    for used, size, folder in sorted(entries):
-        if total <= (2 * limit if time.time() - used < RECENT_SECONDS else limit):
-            return
-        if folder.parent == folders.sources():
-            folder.unlink(missing_ok=True)
-            total -= size
-            continue
-        with contextlib.suppress(locks.LockHeld), _locked(folder, wait=False):
-            _remove(folder)
-            total -= size
+    def remove(path: Path) -> bool:
+        if path.parent == folders.sources():
+            path.unlink(missing_ok=True)
+            return True
+        with contextlib.suppress(locks.LockHeld), _locked(path, wait=False):
+            _remove(path)
+            return True
+        return False
+
+    for draft in _root().glob("*.draft"):  # Unless it is locked, its build was killed.
+        with contextlib.suppress(OSError, locks.LockHeld), _locked(draft, wait=False):
+            shutil.rmtree(draft)
+    evict(
+        [*(path for path in _root().iterdir() if not path.suffix), *folders.sources().glob("*")],
+        limit,
+        remove,
+    )

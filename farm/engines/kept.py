@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
 import shutil
@@ -19,6 +20,7 @@ from pydantic import TypeAdapter
 from farm.core import folders, locks
 from farm.core.artifact import EXPECTED, Artifact, Kernel
 from farm.core.bundle import file_sha256, is_whole, store_copy
+from farm.core.drafts import write_whole
 from farm.core.errors import FarmError, Unsupported
 from farm.core.job import Job, Plan
 from farm.core.platform import Facts, Platform
@@ -89,7 +91,8 @@ def has_artifacts(run_id: str) -> bool:
     return any(_run_folder(run_id).glob("*.json"))
 
 
-def keep(run_id: str, plan: Plan, job: Job, artifact: Artifact, facts: Facts) -> None:
+def keep(run_id: str, plan: Plan, job: Job, artifact: Artifact, facts: Facts, so_far: dict[str, int]) -> None:
+    """`so_far` holds the sizes of the files that the run has kept, by their hashes, and gains these."""
     files = {file.name: file.sha256 for file in artifact.bundle.files}
     rules = tuple(Kernel("", rule) for rule in sorted({kernel.rule for kernel in artifact.kernels}))
     names = (job.device, job.workload.name, job.variant.name)
@@ -100,7 +103,7 @@ def keep(run_id: str, plan: Plan, job: Job, artifact: Artifact, facts: Facts) ->
         sizes = {sha256: (artifact.folder / name).stat().st_size for name, sha256 in files.items()}
         folders.kept().mkdir(parents=True, exist_ok=True)
         with locks.locked(folders.kept(), shared=True):
-            if sum((_sizes(_run_folder(run_id)) | sizes).values()) > plan.kept_limit_bytes:
+            if sum((so_far | sizes).values()) > plan.kept_limit_bytes:
                 raise NotKept(f"this run's artifacts alone pass {LIMIT_VARIABLE}")
             for name, sha256 in files.items():
                 if (
@@ -108,14 +111,12 @@ def keep(run_id: str, plan: Plan, job: Job, artifact: Artifact, facts: Facts) ->
                     and store_copy(_file(sha256).parent, artifact.folder / name) != sha256
                 ):
                     raise NotKept(f"{artifact.folder / name} has changed since it was built")
-            _run_folder(run_id).mkdir(parents=True, exist_ok=True)
-            draft = _run_folder(run_id) / f"{job.number}.draft"
             provenance = Provenance.of(job, plan)
             kept = Kept(
                 FORMAT, plan.label or "", names, files, facts.platform, facts.model, provenance, described
             )
-            draft.write_bytes(_MANIFESTS.dump_json(kept))
-            draft.replace(draft.with_suffix(".json"))
+            write_whole(_run_folder(run_id) / f"{job.number}.json", _MANIFESTS.dump_json(kept))
+            so_far |= sizes
     except OSError as error:
         raise NotKept(str(error)) from None
 
@@ -197,18 +198,30 @@ def _sizes(folder: Path) -> dict[str, int]:
 
 
 def find(run_id: str, job: Job) -> Kept:
-    wanted = (job.device, job.workload.name, replace(job.variant, kept=None).name)
-    problem = "has no kept artifact of it"
-    for manifest in _run_folder(run_id).glob("*.json"):
+    folder = _run_folder(run_id)
+    manifests, problem = _by_job(frozenset(folder.glob("*.json")))
+    if file := manifests.get((job.device, job.workload.name, replace(job.variant, kept=None).name)):
         try:
-            described = json.loads(content := manifest.read_bytes())
-            if described["format"] != FORMAT:
+            return _MANIFESTS.validate_json(file.read_bytes())
+        except (OSError, ValueError):
+            problem = f"has a kept artifact that cannot be read, {file}"
+    raise Unsupported(f"run {run_id} {problem}; label a new run")
+
+
+@functools.lru_cache(maxsize=16)
+def _by_job(manifests: frozenset[Path]) -> tuple[dict[tuple[str, ...], Path], str]:
+    """Read a run's manifests once for all its jobs. The text says why a job may not be among them."""
+    found, problem = {}, "has no kept artifact of it"
+    for manifest in manifests:
+        try:
+            described = json.loads(manifest.read_bytes())
+            if described["format"] == FORMAT:
+                found[tuple(described["job"])] = manifest
+            else:
                 problem = f"kept it in format {described['format']}, and this farm reads format {FORMAT}"
-            elif tuple(described["job"]) == wanted:
-                return _MANIFESTS.validate_json(content)
         except (OSError, ValueError, LookupError, TypeError):
             problem = f"has a kept artifact that cannot be read, {manifest}"
-    raise Unsupported(f"run {run_id} {problem}; label a new run")
+    return found, problem
 
 
 def _canonical(platform: Platform) -> str:

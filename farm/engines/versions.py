@@ -13,6 +13,7 @@ from pathlib import Path
 
 from farm.core import folders
 from farm.core.bundle import file_sha256
+from farm.core.drafts import write_whole
 from farm.core.errors import BuildFailed
 
 PACKAGE = Path(__file__).parent.parent
@@ -74,11 +75,7 @@ def tvm_build() -> str:
             return known
     content = hashlib.sha256("".join(map(file_sha256, libraries)).encode()).hexdigest()[:12]
     name = f"{metadata.version('apache-tvm')}+{content}"
-    memo.parent.mkdir(parents=True, exist_ok=True)
-    draft = memo.with_suffix(f".{os.getpid()}")
-    draft.write_text(name)
-    with contextlib.suppress(FileNotFoundError):  # Another thread moved it.
-        draft.replace(memo)
+    write_whole(memo, name.encode())
     return name
 
 

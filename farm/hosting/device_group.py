@@ -81,8 +81,8 @@ class DeviceGroup:
     def gateway(self) -> Address:
         return self._tracker[0], self.gateway_port
 
-    def hindrance(self, name: str, user: str) -> str | None:
-        """What keeps this user from the device, or from its machine."""
+    def hindrance(self, name: str, user: str, leases_only: bool) -> str | None:
+        """Say what keeps this user from the device or its machine, or only whose lease does."""
         if (monitor := self.monitors.get(name)) is None:
             return None
         status, lease = monitor.status(), monitor.lease
@@ -91,7 +91,7 @@ class DeviceGroup:
         if lease is None or lease.has_machine:
             return None
         if not monitor.device.managed:
-            return f"{name}, whose RPC server has another client"
+            return None if leases_only else f"{name}, whose RPC server has another client"
         for other in self.monitors.values():
             found = other.status()
             same = found.facts and status.facts and found.facts.machine == status.facts.machine
@@ -104,7 +104,7 @@ class DeviceGroup:
                 )
         return (
             None
-            if lease.began_at > time.time() - _BRIEF_SECONDS
+            if leases_only or lease.began_at > time.time() - _BRIEF_SECONDS
             else f"the machine of {name}, which a compile or another farm is using"
         )
 

@@ -9,42 +9,36 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from farm.core import folders, locks
+from farm.core.drafts import write_whole
 from farm.core.errors import FarmError, InputError
 
 CANCEL_SECONDS = 30.0
 
 
 def drained() -> frozenset[str]:
-    names = set()
-    for path in (folders.home() / "drained").glob("*"):
-        with contextlib.suppress(FileNotFoundError):
-            names.add(path.read_text(encoding="utf-8"))
-    return frozenset(names)
+    return frozenset(drain_reasons())
 
 
 def drain_reasons() -> dict[str, str]:
-    """By drained device."""
+    """Return why each drained device is drained. Its file holds its name, a NUL and the reason."""
     reasons = {}
-    for name in drained():
-        reasons[name] = "by `farm drain`"
+    for path in (folders.home() / "drained").glob("[!.]*"):
         with contextlib.suppress(FileNotFoundError):
-            reasons[name] = _reason_file(name).read_text(encoding="utf-8")
+            name, _, reason = path.read_text(encoding="utf-8").partition("\0")
+            reasons[name] = reason or "by `farm drain`"
     return reasons
 
 
 def drain(names: str | Iterable[str], reason: str | None = None) -> None:
     """Within a second, any farm of this FARM_HOME gives these devices no new lease."""
     for name in _each(names):
-        for file, text in ((_reason_file(name), reason), (_drain_file(name), name)):
-            if text:
-                file.parent.mkdir(parents=True, exist_ok=True)
-                file.write_text(text, encoding="utf-8", errors="replace")
+        if reason or not _drain_file(name).exists():
+            write_whole(_drain_file(name), f"{name}\0{reason or ''}".encode(errors="replace"))
 
 
 def undrain(names: str | Iterable[str]) -> None:
     for name in _each(names):
         _drain_file(name).unlink(missing_ok=True)
-        _reason_file(name).unlink(missing_ok=True)
 
 
 @contextlib.contextmanager
@@ -97,10 +91,6 @@ def _each(names: str | Iterable[str]) -> Iterable[str]:
 
 def _drain_file(name: str) -> Path:
     return folders.home() / "drained" / hashlib.sha256(name.encode()).hexdigest()[:16]
-
-
-def _reason_file(name: str) -> Path:
-    return folders.home() / "drain-reasons" / _drain_file(name).name
 
 
 def _run_file(run_id: str, kind: str) -> Path:

@@ -38,13 +38,13 @@ class Deployer:
         self._tasks: dict[str, asyncio.Task[Artifact]] = {}
         self._first_jobs: dict[str, int] = {}
         self._builds: dict[int, _Build] = {}
+        self._kept_sizes: dict[str, int] = {}
         self._held = contextlib.ExitStack()
 
     def start_build(self, job: Job, device: Device, facts: Facts) -> None:
         if job.variant.kept or self._refusal(job, device):
             return
         options, variant = self._plan.options, replace(job.variant, threads=None)
-        settings = self._plan.engine_settings.get(variant.engine, {})
         records = folders.records() if job.variant.schedule is Schedule.TUNED else None
         reuse = Reuse.NEVER if options.rebuild else Reuse.UNTOUCHED
         request = BuildRequest(
@@ -53,7 +53,6 @@ class Deployer:
             facts.platform,
             records=records,
             reuse=reuse,
-            settings=settings,
             log=logs.of_compiler(self._run_id, job.number),
         )
         key = repr((job.workload.definition, job.workload.snapshot, variant, facts.platform))
@@ -72,7 +71,7 @@ class Deployer:
         if refusal := self._refusal(job, session.device):
             raise Unsupported(refusal)
         session.activity = (
-            f"{'loading' if job.variant.kept else 'compiling'} {job.workload.name} ({job.schedule})"
+            f"{'loading' if job.variant.kept else 'compiling'} {job.workload.name} ({job.variant.name})"
         )
         if job.variant.kept:
             scratch = Path(self._held.enter_context(tempfile.TemporaryDirectory(prefix="farm-kept-")))
@@ -119,4 +118,6 @@ class Deployer:
     async def _keep(self, session: DeviceSession, job: Job, deployment: Deployment) -> None:
         # What is kept can never be built again, so the cache's files are not taken on trust.
         await session.repair(deployment)
-        await asyncio.to_thread(kept.keep, self._run_id, self._plan, job, deployment.artifact, session.facts)
+        await asyncio.to_thread(
+            kept.keep, self._run_id, self._plan, job, deployment.artifact, session.facts, self._kept_sizes
+        )

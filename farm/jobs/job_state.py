@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import statistics
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from farm.core.artifact import Artifact
 from farm.core.device import Backend, Device
 from farm.core.errors import Status
 from farm.core.job import Job, RunOptions
 from farm.core.platform import Facts
-from farm.core.result import FOOTPRINT, Process, Result, Stopped
+from farm.core.result import Process, Result, Stopped
 from farm.core.workload import Engine, Usage
 from farm.engines.kept import Provenance
 from farm.jobs.rotation import Side
@@ -46,7 +43,7 @@ class JobState:
     """Whether it is a new or a kept artifact that is timed against the other."""
 
     def start(self, deployment: Deployment) -> None:
-        title = f"{self.job.workload.name} ({self.job.schedule})"
+        title = f"{self.job.workload.name} ({self.job.variant.name})"
         self.side = Side(title, deployment, self._next_task, self.options.cool_down_seconds)
 
     @property
@@ -73,7 +70,6 @@ class JobState:
             verified=bool(errors),
             max_abs_error=max(errors, default=None),
             accuracy=next(filter(None, (o.measured.accuracy for o in self._outcomes())), None),
-            **_median_footprint(self.processes),
         )
         return replace(result, warnings=result.warnings + timing_warnings(result))
 
@@ -82,7 +78,7 @@ class JobState:
 
     def same_as(self, other: Result) -> Result:
         """For a kept artifact that equals the one that `other` timed."""
-        timing = ("error", "processes", "stopped", "verified", "max_abs_error", "accuracy", *FOOTPRINT)
+        timing = ("error", "processes", "stopped", "verified", "max_abs_error", "accuracy")
         return replace(
             self._described(other.status),
             same_as=other.job,
@@ -127,11 +123,13 @@ class JobState:
             job.number,
             job.device,
             job.workload.name,
-            job.schedule,
+            job.variant.name,
             status,
             group=self.group,
             engine=str(job.variant.engine),
             compute=job.variant.compute,
+            schedule=job.variant.schedule if job.variant.engine == Engine.TVM else None,
+            kept=job.variant.kept,
             cold_cache=self.options.sampling.cold_cache,
             retaken=len(self._taken()) - len(self.processes),
             cooled_seconds=self.side.cooled_seconds if self.side else 0.0,
@@ -179,12 +177,6 @@ class JobState:
                 warnings=result.warnings + artifact.warnings + self.warnings,
             )
         return result
-
-
-def _median_footprint(processes: Sequence[Process]) -> dict[str, Any]:
-    found = {name: [getattr(process, name, None) for process in processes] for name in FOOTPRINT}
-    known = {name: [value for value in values if value is not None] for name, values in found.items()}
-    return {name: statistics.median_high(values) for name, values in known.items() if values}
 
 
 def _too_many(threads: int | None, facts: Facts) -> tuple[str, ...]:

@@ -45,6 +45,10 @@ class Profile:
     warnings: tuple[str, ...] = ()
 
     @property
+    def variant(self) -> str:
+        return Variant(self.schedule, compute=self.compute).name
+
+    @property
     def sum_seconds(self) -> float:
         return sum(each.seconds * each.kernel.calls for each in self.kernels)
 
@@ -96,9 +100,9 @@ def _described(session: DeviceSession, named: Profile, found: Side | JobError) -
     ]
     kernels.sort(key=lambda each: -each.seconds * each.kernel.calls)
     wholes, verified = [each.call_seconds for each in processes], processes[0].max_abs_error is not None
-    artifact, variant = found.deployment.artifact, Variant(named.schedule, compute=named.compute)
+    artifact = found.deployment.artifact
     warnings = (*artifact.warnings, *filter(None, [noise_warning(wholes)]))
-    key, whole = profile_key(session.name, variant.name, artifact.run_digest), statistics.median(wholes)
+    key, whole = profile_key(session.name, named.variant, artifact.run_digest), statistics.median(wholes)
     with Store() as store:
         store.add_profile(
             StoredProfile(key, time.time(), whole, tuple((k.kernel, k.seconds) for k in kernels), warnings)

@@ -54,11 +54,6 @@ def deadlines(result: Result) -> tuple[int, int] | None:
     return (sum(process.missed_deadlines or 0 for process in paced), calls) if paced else None
 
 
-def items_per_second(result: Result) -> float | None:
-    median = result.median_seconds
-    return result.batch / median if result.batch and median else None
-
-
 def _stretch(taken: Sequence[Window]) -> Stretch:
     return Stretch(
         max(statistics.median(window.median_seconds for window in taken), 1e-12),

@@ -10,10 +10,11 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 from farm.core.errors import InputError, Status, suggestion
+from farm.core.measurements.intervals import Interval, process_medians
 from farm.core.result import Process, Result, Run
 from farm.results import ratios
 from farm.results.conditions import Difference, conditions, differences, different_work, marks
-from farm.results.figures import Interval, process_medians, timing
+from farm.results.figures import timing
 from farm.results.store import Store
 
 FAMILY_MISS = 0.05
@@ -24,7 +25,7 @@ NEGLIGIBLE = 0.01
 SAME_WITHIN = 0.05
 _DRIFT_HISTORY = 50
 _VANISHED = "this run does not have it"
-_AXES = ("schedule", "workload", "device")
+_AXES = ("variant", "workload", "device")
 """What a baseline can be, in the order in which a name is looked up."""
 
 
@@ -58,7 +59,7 @@ class Pair:
 class Skipped:
     device: str
     workload: str
-    schedule: str
+    variant: str
     reason: str
     broken: bool
     """Whether the first has a timing, and the second should have had one too."""
@@ -87,7 +88,7 @@ class Comparison:
     @property
     def baseline_runs(self) -> tuple[str, ...]:
         """The ids of the runs that the first side's results or kept artifacts come from."""
-        kept = (result.variant.partition("@")[2] for result in self.second.results if result.is_kept)
+        kept = (result.kept for result in self.second.results if result.kept)
         return tuple(dict.fromkeys((self.against, *kept))) if self.against else (self.first.id,)
 
     @property
@@ -95,27 +96,20 @@ class Comparison:
         alike = [pair.ratio for pair in self.pairs if not pair.different_work]
         return statistics.geometric_mean(alike) if alike else None
 
-    def regressions(self, percent: float) -> tuple[Pair, ...]:
-        """Those shown to be slower, by an estimated `percent` or more."""
-        return tuple(p for p in self.pairs if p.verdict is Verdict.SLOWER and p.ratio >= 1 + percent / 100)
-
 
 def compare(first: Run, second: Run, store: Store | None = None, drift: float | None = None) -> Comparison:
-    """Set each result of `second` against the same device, workload and schedule in `first`.
+    """Set each result of `second` against the same device, workload and variant in `first`.
 
     The intervals allow for drift between runs: `drift` (0.02 is 2%) if given, else what earlier runs in
     `store` show, else an assumed amount. If `second` timed the kept artifacts of `first`, those are used.
     """
     if second.against == first.id:
         return compare_kept(second)
-    firsts, seconds = (
-        {(r.device, r.workload, r.schedule): r for r in run.results if not r.is_kept}
-        for run in (first, second)
-    )
+    firsts, seconds = ({r.job_name: r for r in run.results if not r.is_kept} for run in (first, second))
     if not firsts.keys() & seconds.keys():
         raise InputError(
-            f"runs {first.id} and {second.id} have no device, workload and schedule in common. To compare "
-            "workloads or schedules with each other, put them in one run and use --baseline."
+            f"runs {first.id} and {second.id} have no device, workload and variant in common. To compare "
+            "workloads or variants with each other, put them in one run and use --baseline."
         )
     couples, skipped = _sorted_out(
         [(firsts.get(key), seconds.get(key)) for key in firsts | seconds],
@@ -142,7 +136,7 @@ def compare_kept(run: Run) -> Comparison:
     never_good = set(run.unpaired.never_good)
     skipped = tuple(
         replace(job, new=False, reason="no earlier run could time it")
-        if (job.device, job.workload, job.schedule) in never_good
+        if (job.device, job.workload, job.variant) in never_good
         else job
         for job in skipped
     )
@@ -224,7 +218,7 @@ def _sorted_out(
             reason = "; ".join(f"{side}: {lack}" for side, lack in zip(sides, lacks, strict=True) if lack)
             new, vanished = first is None and complete[0] and not lacks[1], second is None and complete[1]
             broken = not lacks[0] and not vanished
-            names = (named.device, named.workload, named.schedule)
+            names = (named.device, named.workload, named.variant)
             skipped.append(Skipped(*names, reason, broken, named.parameters, new, vanished))
     return couples, tuple(skipped)
 
@@ -260,7 +254,7 @@ def _measured(first: Result, second: Result, store: Store | None, label: str | N
     # Nothing after the earlier of the two, or the change under test would count as drift.
     until = min(first.finished_at, second.finished_at)
     found = store.history(
-        first.workload, first.device, first.schedule, _DRIFT_HISTORY, until, first.parameters
+        first.workload, first.device, first.variant, _DRIFT_HISTORY, until, first.parameters
     )
     points = found[0].points if found else ()
     # Runs with other labels are often experiments, whose real changes would count as drift too.
@@ -277,11 +271,11 @@ def _intended(first: Result, second: Result) -> tuple[str, ...]:
     found: tuple[str, ...] = ()
     if first.device != second.device:
         found += ("model", "target", "threads", "cores", "governor", "power_mode", "rules")
-    if first.is_kept or (first.workload, first.schedule) == (second.workload, second.schedule):
+    if first.is_kept or (first.workload, first.variant) == (second.workload, second.variant):
         return found
     if first.engine != second.engine:
         found += ("engine", "tvm_build", "compiler_build")
-    if "thread" in first.schedule + second.schedule:
+    if first.threads != second.threads:
         found += ("threads", "cores")
     return (*found, "workload_digest", "evaluation_digest", "input_shapes", "rules")
 

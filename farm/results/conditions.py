@@ -23,8 +23,6 @@ MARKS = {
 }
 _SAME_WORK = ("algorithm", "inputs")
 """Parameters that change how, or on which values, the same thing is computed."""
-_NEWER = ("compiler_build", "input_shapes", "evaluation_digest", "power_mode")
-"""Conditions that older results lack, which is no sign that they changed."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +77,7 @@ def differences(first: Conditions, second: Conditions) -> tuple[Difference, ...]
     return tuple(
         Difference(name, first.get(name), second.get(name))
         for name in {**first, **second}
-        if first.get(name) != second.get(name) and (name not in _NEWER or (name in first and name in second))
+        if first.get(name) != second.get(name)
     )
 
 

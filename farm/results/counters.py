@@ -7,7 +7,7 @@ import math
 import sqlite3
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from farm.core.errors import Status
 from farm.core.result import Result
@@ -15,28 +15,28 @@ from farm.results.conditions import marks
 from farm.results.documents import mapping, storable
 
 SeriesKey = tuple[str, str, str, str]
-"""Workload, device, schedule and parameters."""
+"""Workload, device, variant and parameters."""
 
 BUILD_BUCKETS = (0.1, 0.5, 1.0, 2.5, 5.0, 15.0, 30.0, 60.0, 120.0, 300.0, 900.0, math.inf)
 SCRATCH_FAILURE_SECONDS = 86400.0
 """How long a failure counts if its run has no label. Nobody may ever run that workload again."""
-_ONE_SERIES = "WHERE workload = ? AND device = ? AND schedule = ? AND parameters = ?"
+_ONE_SERIES = "WHERE workload = ? AND device = ? AND variant = ? AND parameters = ?"
 
 
 @dataclass(frozen=True)
 class Latest:
     device: str
     workload: str
-    schedule: str
+    variant: str
+    engine: str
+    compute: str
     failing: bool
-    latency_seconds: float | None
-    """Of the last good result, unless a wrong result has come since."""
     succeeded_at: float | None
     marks: tuple[str, ...]
     build_seconds: Mapping[str, float]
-    parameters: Mapping[str, str] = field(default_factory=dict)
-    footprint: Mapping[str, float] = field(default_factory=dict)
-    """Of the result that its latency is from."""
+    parameters: Mapping[str, str]
+    measurements: Mapping[str, float]
+    """The values of the last good result by name, unless a wrong result has come since."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def series_key(result: Result) -> SeriesKey:
     return (
         storable(result.workload),
         storable(result.device),
-        storable(result.schedule),
+        storable(result.variant),
         parameters_column(result.parameters),
     )
 
@@ -75,72 +75,65 @@ def count(db: sqlite3.Connection, result: Result, finished_at: float) -> None:
             ON CONFLICT (bound) DO UPDATE SET count = count + 1, seconds = seconds + excluded.seconds""",
             (next(bound for bound in BUILD_BUCKETS if seconds <= bound), seconds),
         )
-    if not result.is_kept:  # Its timing is of an earlier run's code.
-        stages = json.dumps(dict(result.build_seconds)) if result.build_seconds else None
-        latest = (result.status, finished_at, result.median_seconds, " ".join(marks(result)), stages)
-        update_series(db, series_key(result), *latest)
-        db.execute(
-            f"UPDATE series SET footprint = ? {_ONE_SERIES} AND succeeded_at = ?",
-            (json.dumps(result.footprint), *series_key(result), finished_at),
-        )
+    update_series(db, result, finished_at)
 
 
-def update_series(
-    db: sqlite3.Connection,
-    key: SeriesKey,
-    status: str,
-    finished_at: float,
-    median_seconds: float | None,
-    its_marks: str,
-    stages: str | None,
-) -> None:
-    if status == Status.CANCELLED:
+def measurements_column(result: Result) -> str:
+    return json.dumps({name: measured.value for name, measured in result.measurements.items()})
+
+
+def update_series(db: sqlite3.Connection, result: Result, finished_at: float) -> None:
+    if (
+        result.status == Status.CANCELLED or result.is_kept
+    ):  # A kept one's timing is of an earlier run's code.
         return
+    key = series_key(result)
     newest = db.execute(
-        """INSERT INTO series (workload, device, schedule, parameters, status, finished_at)
-        VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (workload, device, schedule, parameters) DO UPDATE
+        """INSERT INTO series (workload, device, variant, parameters, engine, compute, status, finished_at)
+        VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (workload, device, variant, parameters) DO UPDATE
         SET status = excluded.status, finished_at = excluded.finished_at
         WHERE excluded.finished_at >= finished_at""",
-        (*key, status, finished_at),
+        (*key, result.engine, result.compute, result.status, finished_at),
     ).rowcount
     if not newest:
         return
-    if status == Status.OK:
+    if result.status == Status.OK:
         db.execute(
-            f"UPDATE series SET latency_seconds = ?, succeeded_at = ?, marks = ? {_ONE_SERIES}",
-            (median_seconds, finished_at, its_marks, *key),
+            f"UPDATE series SET measurements = ?, succeeded_at = ?, marks = ? {_ONE_SERIES}",
+            (measurements_column(result), finished_at, " ".join(marks(result)), *key),
         )
-    elif status == Status.WRONG_RESULT:
-        db.execute(f"UPDATE series SET latency_seconds = NULL, marks = '' {_ONE_SERIES}", key)
-    if stages:
-        db.execute(f"UPDATE series SET build_seconds = ? {_ONE_SERIES}", (stages, *key))
+    elif result.status == Status.WRONG_RESULT:
+        db.execute(f"UPDATE series SET measurements = '{{}}', marks = '' {_ONE_SERIES}", key)
+    if stages := dict(result.build_seconds):
+        db.execute(f"UPDATE series SET build_seconds = ? {_ONE_SERIES}", (json.dumps(stages), *key))
 
 
 def read(db: sqlite3.Connection) -> Counters:
     rows = db.execute(
-        """SELECT device, workload, schedule,
+        """SELECT device, workload, variant, engine, compute,
             status != 'ok' AND (finished_at > ? OR EXISTS (
                 SELECT 1 FROM results r JOIN runs ON id = run WHERE label IS NOT NULL
-                AND (r.workload, r.device, r.schedule, r.parameters, r.finished_at)
-                = (s.workload, s.device, s.schedule, s.parameters, s.finished_at))),
-            latency_seconds, succeeded_at, marks, build_seconds, parameters, footprint
+                AND (r.workload, r.device, r.variant, r.parameters, r.finished_at)
+                = (s.workload, s.device, s.variant, s.parameters, s.finished_at))),
+            succeeded_at, marks, build_seconds, parameters, measurements
         FROM series s""",
         (time.time() - SCRATCH_FAILURE_SECONDS,),
     )
     series = tuple(
         Latest(
-            device,
-            workload,
-            schedule,
+            row[0],
+            row[1],
+            row[2],
+            row[3],
+            row[4],
             bool(failing),
-            latency,
             at,
-            tuple(names.split()),
+            tuple(its_marks.split()),
             mapping(stages, (float, int)),
             mapping(parameters, str),
-            {} if latency is None else mapping(costs, (float, int)),
+            mapping(values, (float, int)),
         )
-        for device, workload, schedule, failing, latency, at, names, stages, parameters, costs in rows
+        for *row, failing, at, its_marks, stages, parameters, values in rows
     )
     jobs = {(device, status): total for device, status, total in db.execute("SELECT * FROM job_counts")}
     builds = db.execute("SELECT bound, count, seconds FROM build_counts").fetchall()

@@ -7,9 +7,10 @@ import math
 import statistics
 from collections.abc import Sequence
 
+from farm.core.measurements.intervals import FEWEST_FOR_INTERVAL, process_medians
 from farm.core.result import Result
 from farm.results.conditions import readings
-from farm.results.figures import FEWEST_FOR_INTERVAL, process_medians, spread
+from farm.results.figures import spread
 from farm.results.wording import counted, duration
 
 NOISY_SPREAD = 0.05

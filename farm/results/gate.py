@@ -8,19 +8,12 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from farm.core.errors import Status
+from farm.core.measurements import QUANTITIES, Quantity
 from farm.core.result import Run
 from farm.results import layout, ratios
 from farm.results.comparison import SINGLE_MISS, Comparison, Pair, Verdict, compare_kept, least_regression
-from farm.results.wording import counted, duration, size
+from farm.results.wording import amount, counted
 
-_SIZES = {
-    "peak_memory_bytes": ("peak memory", 4 << 20),
-    "peak_gpu_memory_bytes": ("peak GPU memory", 1 << 20),
-    "artifact_bytes": ("the artifact", 256 << 10),
-}
-"""By field, its name and the least growth that counts. Resident memory moves in huge pages of 2 MiB."""
-_TIMES = {"load_seconds": "loading", "first_call_seconds": "the first call"}
-_LEAST_SECONDS = 0.01
 _FEWEST_PAIRS = 5
 _MOST_NAMED = 5
 
@@ -74,7 +67,7 @@ def judge(comparison: Comparison, percent: float) -> Gate:
     for job in comparison.skipped:
         if job.broken:
             failures.append(f"regression: {layout.job_title(job)}: {job.reason}")
-        elif not (job.new or job.vanished or (job.device, job.workload, job.schedule) in failed):
+        elif not (job.new or job.vanished or (job.device, job.workload, job.variant) in failed):
             undecided.append(f"undecided: {layout.job_title(job)} was not compared: {job.reason}")
     if not failures and len(run.results) < run.jobs:
         failures.append(f"run {run.id} has no result for {counted(run.jobs - len(run.results), 'job')}")
@@ -102,8 +95,8 @@ def judge_pair(pair: Pair, percent: float) -> tuple[GateOutcome, str]:
         return GateOutcome.UNDECIDED, f"undecided: {name} did different work ({pair.different_work})"
     if pair.verdict is Verdict.SLOWER and pair.ratio >= 1 + percent / 100:
         return GateOutcome.FAILED, f"regression: {name} is {pair.ratio - 1:.1%} slower (limit {percent:g}%)"
-    if grown := _grown(pair, percent):
-        return GateOutcome.FAILED, f"regression: {name}: {' and '.join(grown)} (limit {percent:g}%)"
+    if worse := _worsened(pair, percent):
+        return GateOutcome.FAILED, f"regression: {name}: {' and '.join(worse)} (limit {percent:g}%)"
     if pair.interval and pair.interval[1] < least_regression(percent):
         return GateOutcome.PASSED, ""
     change = (
@@ -115,28 +108,36 @@ def judge_pair(pair: Pair, percent: float) -> tuple[GateOutcome, str]:
     return GateOutcome.UNDECIDED, f"undecided: the change in {name} {change} (limit {percent:g}%); {advice}"
 
 
-def _grown(pair: Pair, percent: float) -> list[str]:
-    """The parts of its footprint that have. Variants are meant to differ in theirs."""
-    first, second, limit = pair.first, pair.second, least_regression(percent)
-    if not first.is_kept and layout.job_name(first) != layout.job_name(second):
+def _worsened(pair: Pair, percent: float) -> list[str]:
+    """Describe each other measurement that has. Variants are meant to differ in theirs."""
+    if pair.first.job_name != pair.second.job_name:
         return []
-    found = []
-    for field, (name, least) in _SIZES.items():
-        before, after = getattr(first, field), getattr(second, field)
-        if before and after and after >= max(before * limit, before + least):
-            found.append(f"{name} grew from {size(before)} to {size(after)}")
-    for field, name in _TIMES.items():
-        before, after = getattr(first, field), getattr(second, field)
-        if before and after and after >= before + _LEAST_SECONDS and _least_ratio(pair, field) > limit:
-            found.append(f"{name} went from {duration(before)} to {duration(after)}")
+    found, limit = [], least_regression(percent)
+    for quantity in QUANTITIES:
+        before, after = pair.first.value(quantity), pair.second.value(quantity)
+        if (
+            before
+            and after
+            and quantity.least_change is not None
+            and abs(after - before) >= quantity.least_change
+        ):
+            ratio = _least_worsening(pair, quantity) if quantity.drifts else quantity.worsening(before, after)
+            if ratio >= limit:
+                both = (amount(value, quantity.unit) for value in (before, after))
+                found.append(
+                    f"{quantity.title} {'grew' if after > before else 'fell'} from {' to '.join(both)}"
+                )
     return found
 
 
-def _least_ratio(pair: Pair, field: str) -> float:
-    """Only processes that took turns can show it, since these times drift as the calls' do."""
-    firsts = {process.turn: getattr(process, field) for process in pair.first.processes}
-    both = ((firsts.get(process.turn), getattr(process, field)) for process in pair.second.processes)
-    steps = [math.log(after / before) for before, after in both if before and after]
+def _least_worsening(pair: Pair, quantity: Quantity) -> float:
+    """Return the low end of its interval, from the processes that took turns."""
+    firsts, seconds = (
+        dict(zip((process.turn for process in side.processes), quantity.readings(side), strict=True))
+        for side in (pair.first, pair.second)
+    )
+    both = ((firsts.get(turn), after) for turn, after in seconds.items())
+    steps = [math.log(quantity.worsening(before, after)) for before, after in both if before and after]
     if pair.drift or len(steps) < _FEWEST_PAIRS:
         return 0.0
     interval = ratios.paired(steps, SINGLE_MISS)[1]

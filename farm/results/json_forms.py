@@ -8,21 +8,35 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from farm.core.result import FOOTPRINT, Process, Result, Run
+from pydantic_core import to_json
+
+from farm.core.measurements import QUANTITIES, speed
+from farm.core.result import Process, Result, Run
 from farm.core.status import DeviceStatus, FarmStatus
 from farm.core.telemetry import Telemetry
 from farm.results import as_used
 from farm.results.comparison import Comparison, Pair, compare_kept
 from farm.results.conditions import conditions, marks
+from farm.results.documents import storable
 from farm.results.figures import percentiles, timing
 from farm.results.gate import judge
 from farm.results.ranking import Ranking, rankings
-from farm.results.series import Point, Series
+from farm.results.series import Series
 from farm.results.store import RunSummary
 
-FORMAT = 1
+FORMAT = 2
 Json = dict[str, Any]
-_AS_THEY_ARE = frozenset({type(None), bool, int, str})
+_AS_THEY_ARE = frozenset({type(None), bool, int})
+
+
+def document(**fields: object) -> Json:
+    """Return a command's whole document, with its fields as JSON's own types."""
+    return {"format": FORMAT, **_plain(fields)}
+
+
+def json_text(whole: Json, indent: bool = False) -> str:
+    """Write a document of this module. A large run is mostly floats, at which `json` is five times slower."""
+    return to_json(whole, indent=2 if indent else None, ensure_ascii=True).decode()
 
 
 def run_json(run: Run) -> Json:
@@ -50,18 +64,16 @@ def _against_json(run: Run) -> Json:
 def result_json(result: Result) -> Json:
     timed = timing(result)
     processes = result.processes if timed else ()
-    energies = [p.energy_per_call_joules for p in processes if p.energy_per_call_joules is not None]
     missed, paced = as_used.deadlines(result) or (None, None)
     derived = {
-        "variant": result.variant,
+        "measurements": result.measurements,
+        **_flat({name: measured.value for name, measured in result.measurements.items()}),
         "median_seconds": timed and timed.median_seconds,
         "interval_seconds": timed and timed.interval_seconds,
         "spread": timed and timed.spread,
         "gflops": timed and timed.gflops,
         "samples_are": timed and ("single_calls" if timed.single_calls else "batch_means"),
         "percentiles_seconds": {f"p{percent}": at for percent, at in percentiles(result).items()} or None,
-        "energy_per_call_joules": statistics.median(energies) if energies else None,
-        "items_per_second": timed and as_used.items_per_second(result),
         "missed_deadlines": missed,
         "paced_calls": paced,
         "sustained": as_used.sustained(result),
@@ -69,8 +81,8 @@ def result_json(result: Result) -> Json:
         "conditions": conditions(result),
     }
     return {
-        **_fields(result, "processes"),
         **_plain(derived),
+        **_fields(result, "processes", "schedule", "measurements"),
         "samples_seconds": list(result.samples_seconds) if timed else [],
         "processes": [_process_json(process) for process in processes],
     }
@@ -103,10 +115,11 @@ def comparison_json(comparison: Comparison, regression_percent: float | None = N
 
 def status_json(status: FarmStatus) -> Json:
     return {
+        "format": FORMAT,
         "devices": [_device_json(device) for device in status.devices],
         "queue": _plain(status.queue),
         "trackers": {site: {"host": host, "port": port} for site, (host, port) in status.trackers.items()},
-        "inventory_error": status.inventory_error,
+        "inventory_error": _plain(status.inventory_error),
         "taken_at": status.taken_at or None,
     }
 
@@ -147,8 +160,8 @@ def _series_json(series: Series) -> Json:
         **_fields(series, "points"),
         "points": [
             {
-                **_fields(point, "footprint"),
-                **_footprint(point),
+                **_fields(point, "measurements"),
+                **_flat(point.measurements),
                 "changes": _plain(changes),
                 "step": _plain(step),
             }
@@ -157,15 +170,15 @@ def _series_json(series: Series) -> Json:
     }
 
 
-def _footprint(point: Point) -> Json:
-    return {name: point.footprint.get(name) for name in FOOTPRINT}
+def _flat(values: Mapping[str, float]) -> Json:
+    """Return a key with its unit for each quantity but the time, which is `median_seconds`."""
+    return {each.key: values.get(each.name) for each in QUANTITIES if each is not speed.TIME}
 
 
 def _pair_json(pair: Pair) -> Json:
     return {
         "device": pair.second.device,
         "workload": pair.second.workload,
-        "schedule": pair.second.variant,
         "variant": pair.second.variant,
         "ratio": pair.ratio,
         "interval": _plain(pair.interval),
@@ -216,9 +229,9 @@ def _plain(value: Any) -> Any:
     if isinstance(value, int):
         return value
     if isinstance(value, str):
-        return str(value)
+        return str(value) if value.isascii() else storable(value)
     if isinstance(value, (list, tuple)):
         return [_plain(item) for item in value]
     if isinstance(value, (dict, Mapping)):
-        return {key: _plain(item) for key, item in value.items()}
+        return {_plain(key): _plain(item) for key, item in value.items()}
     return _fields(value) if dataclasses.is_dataclass(value) else str(value)

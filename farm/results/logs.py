@@ -63,7 +63,7 @@ def read(run_id: str, job: Job) -> JobLog:
         of_device(run_id, job.number),
     )
     texts = (_content(file).decode(errors="replace") for file in files)
-    return JobLog(job.number, job.device, job.workload.name, str(job.schedule), *texts)
+    return JobLog(job.number, job.device, job.workload.name, job.variant.name, *texts)
 
 
 def _content(file: Path) -> bytes:

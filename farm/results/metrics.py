@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 from farm.core.errors import Status
+from farm.core.measurements import QUANTITIES, speed
 from farm.core.status import WAIT_BUCKETS, DeviceStatus, FarmStatus
 from farm.results.counters import BUILD_BUCKETS, Counters, Latest
 from farm.results.documents import storable
@@ -28,14 +29,6 @@ _SENSORS = {
     "power_watts": "A power sensor's reading.",
     "frequency_hertz": "A clock's current frequency.",
     "utilization_ratio": "How busy a processor is, from 0 to 1.",
-}
-# And these of Result.
-_FOOTPRINT = {
-    "load_seconds": "How long the model took to load.",
-    "first_call_seconds": "The time of a process's first call.",
-    "peak_memory_bytes": "The resident memory of the model's process at its peak.",
-    "peak_gpu_memory_bytes": "The most that the model held on its GPU.",
-    "artifact_bytes": "The size of the model's code and weights.",
 }
 
 
@@ -68,14 +61,11 @@ def metrics_text(store: Store, status: FarmStatus | None = None) -> bytes:
 
 def _benchmarks(latest: Sequence[Latest]) -> Iterator[Metric]:
     series = [({"device": s.device, **dict(_names(s))}, s) for s in latest]
-    yield _family(
-        "farm_benchmark_latency_seconds",
-        "The median time of one call in the last good result. Absent after a wrong result.",
-        ((labels, s.latency_seconds) for labels, s in series),
-    )
-    for field, text in _FOOTPRINT.items():
+    for quantity in QUANTITIES:
         yield _family(
-            f"farm_benchmark_{field}", text, ((labels, s.footprint.get(field)) for labels, s in series)
+            f"farm_benchmark_{'latency_seconds' if quantity is speed.TIME else quantity.key}",
+            f"{quantity.meaning} It is of the last good result, and absent after a wrong result.",
+            ((labels, s.measurements.get(quantity.name)) for labels, s in series),
         )
     yield _family(
         "farm_benchmark_last_success_timestamp_seconds",
@@ -107,7 +97,9 @@ def _benchmarks(latest: Sequence[Latest]) -> Iterator[Metric]:
 
 def _names(series: Latest) -> list[tuple[str, str]]:
     parameters = [("parameters", storable(parameters_text(series.parameters)))] if series.parameters else []
-    return [("workload", series.workload), ("schedule", series.schedule), *parameters]
+    return [
+        (name, getattr(series, name)) for name in ("workload", "variant", "engine", "compute")
+    ] + parameters
 
 
 def _totals(counters: Counters, devices: Sequence[str]) -> Iterator[Metric]:

@@ -7,12 +7,13 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from farm.core.measurements import QUANTITIES
 from farm.core.result import Result, Run
 from farm.core.workload import Compute
 from farm.results.figures import Timing, timing
 
-MEMORY_SLACK, LOAD_SLACK = 1.02, 1.1
-"""A choice with no more than this many times another's memory, or load time, is no worse in it."""
+MEMORY_SLACK = 1.02
+"""A choice with no more than this many times another's memory is no worse in it."""
 COSINE_DIGITS = 4
 """Beyond these, float32 results differ only by their rounding."""
 
@@ -43,7 +44,8 @@ def rankings(run: Run) -> list[Ranking]:
 
 def memory_bytes(result: Result) -> int | None:
     """A board's CPU and GPU share one memory, so the two count together."""
-    return result.peak_memory_bytes and result.peak_memory_bytes + (result.peak_gpu_memory_bytes or 0)
+    resident: int | None = result.peak_memory_bytes
+    return resident and resident + (result.peak_gpu_memory_bytes or 0)
 
 
 def _ranking(found: list[tuple[Result, Timing]]) -> Ranking:
@@ -63,10 +65,15 @@ def _faster(first: Timing, second: Timing) -> bool:
 
 def _no_worse(first: Result, second: Result) -> bool:
     """What is not known of both cannot be said to be no worse."""
-    costs = (
-        (memory_bytes(first), memory_bytes(second), MEMORY_SLACK),
-        (first.load_seconds, second.load_seconds, LOAD_SLACK),
-    )
+    costs: list[tuple[float | None, float | None, float]] = [
+        (memory_bytes(first), memory_bytes(second), MEMORY_SLACK)
+    ]
+    for quantity in QUANTITIES:
+        own, other = first.value(quantity), second.value(quantity)
+        if quantity.slack and (own, other) != (None, None):
+            costs.append(
+                (own, other, quantity.slack) if quantity.better == "lower" else (other, own, quantity.slack)
+            )
     lowered = first.compute not in (Compute.FLOAT32, second.compute)
     if lowered and not (first.accuracy and second.accuracy and first.accuracy.cosine is not None):
         return False

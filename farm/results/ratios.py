@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from farm.results.figures import Interval, deviation
+from farm.core.measurements.intervals import Interval, deviation
 from farm.results.series import Point
 
 Estimate = tuple[float, Interval | None]

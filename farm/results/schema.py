@@ -5,39 +5,13 @@ from __future__ import annotations
 import sqlite3
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from farm.core.errors import FarmError
-from farm.core.job import Plan
-from farm.results import counters
-from farm.results.documents import Unreadable, decode
+from farm.results import upgrades
 
 BUSY_SECONDS = 30.0
-
-
-def _split_series_by_parameters(db: sqlite3.Connection) -> None:
-    """The parameters of earlier results are in their runs' plans."""
-    for (run_id,) in db.execute("SELECT id FROM runs").fetchall():
-        with suppress(Unreadable):
-            jobs = decode(
-                Plan, db.execute("SELECT plan FROM runs WHERE id = ?", (run_id,)).fetchone()[0]
-            ).jobs
-            db.executemany(
-                "UPDATE results SET parameters = ? WHERE run = ? AND job = ?",
-                [
-                    (counters.parameters_column(found), run_id, job.number)
-                    for job in jobs
-                    if (found := job.workload.parameters)
-                ],
-            )
-    rows = db.execute(
-        """SELECT workload, device, schedule, parameters, status, finished_at, median_seconds, marks,
-            CASE WHEN json_valid(result) THEN json_extract(result, '$.build_seconds') END
-        FROM results ORDER BY rowid"""
-    )
-    for row in rows:
-        counters.update_series(db, row[:4], *row[4:])
 
 
 # A file's version is the number of these that it has had. Append only: files with each exist.
@@ -79,7 +53,6 @@ MIGRATIONS: tuple[tuple[str | Callable[[sqlite3.Connection], None], ...], ...] =
             status TEXT NOT NULL, finished_at REAL NOT NULL, latency_seconds REAL, succeeded_at REAL,
             marks TEXT NOT NULL DEFAULT '', build_seconds TEXT NOT NULL DEFAULT '{}',
             PRIMARY KEY (workload, device, schedule, parameters)) WITHOUT ROWID""",
-        _split_series_by_parameters,
         # The new columns lie behind the large documents, so histories read them from indexes.
         """CREATE INDEX results_by_series
             ON results (workload, device, schedule, parameters, finished_at, artifact)""",
@@ -95,6 +68,24 @@ MIGRATIONS: tuple[tuple[str | Callable[[sqlite3.Connection], None], ...], ...] =
     (
         "CREATE TABLE profiles (key TEXT NOT NULL, taken_at REAL NOT NULL, profile TEXT NOT NULL)",
         "CREATE INDEX profiles_by_key ON profiles (key, taken_at)",
+    ),
+    (
+        "DROP INDEX results_by_series",
+        "ALTER TABLE results RENAME COLUMN schedule TO variant",
+        "ALTER TABLE results RENAME COLUMN footprint TO measurements",
+        "DROP TABLE series",
+        """CREATE TABLE series (
+            workload TEXT NOT NULL, device TEXT NOT NULL, variant TEXT NOT NULL, parameters TEXT NOT NULL,
+            engine TEXT NOT NULL, compute TEXT NOT NULL, status TEXT NOT NULL, finished_at REAL NOT NULL,
+            succeeded_at REAL, marks TEXT NOT NULL DEFAULT '', build_seconds TEXT NOT NULL DEFAULT '{}',
+            measurements TEXT NOT NULL DEFAULT '{}',
+            PRIMARY KEY (workload, device, variant, parameters)) WITHOUT ROWID""",
+        upgrades.spell_out_variants,
+        upgrades.give_first_results_their_parameters,
+        upgrades.rewrite_results,
+        upgrades.merge_drain_reasons,
+        """CREATE INDEX results_by_series
+            ON results (workload, device, variant, parameters, finished_at, artifact, measurements)""",
     ),
 )
 

@@ -1,4 +1,4 @@
-"""One workload with its parameters, device and schedule over time."""
+"""One workload with its parameters, device and variant over time."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from farm.core.errors import Status
+from farm.core.measurements.intervals import Interval
 from farm.results.conditions import Conditions, Difference, differences
-from farm.results.figures import Interval
 from farm.results.steps import find_steps
 
 
@@ -25,7 +25,8 @@ class Point:
     conditions: Conditions
     commit: str | None = None
     artifact: str | None = None
-    footprint: Mapping[str, float] = field(default_factory=dict)
+    measurements: Mapping[str, float] = field(default_factory=dict)
+    """The value of each, by name."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class LevelChange:
 class Series:
     device: str
     workload: str
-    schedule: str
+    variant: str
     points: tuple[Point, ...]
     """Oldest first."""
     parameters: Mapping[str, str] = field(default_factory=dict)

@@ -6,10 +6,11 @@ import statistics
 from collections.abc import Sequence
 
 from farm.core.job import Sampling
+from farm.core.measurements.intervals import FEWEST_FOR_INTERVAL, median_interval, process_medians
 from farm.core.result import Process, Stopped
 from farm.results import ratios
 from farm.results.comparison import Verdict, least_regression, miss_among, paired_steps, verdict
-from farm.results.figures import FEWEST_FOR_INTERVAL, median_interval, process_medians, reach
+from farm.results.figures import reach
 
 # A process that takes no longer than this is worth running over budget, to get an interval at all.
 CHEAP_PROCESS_SECONDS = 10.0

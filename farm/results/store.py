@@ -12,7 +12,7 @@ import threading
 import time
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -80,16 +80,6 @@ def new_run_id() -> str:
     return secrets.token_hex(6)
 
 
-def _result(document: str, parameters: str) -> Result:
-    """The documents of store version 1 lack their parameters."""
-    result = decode(Result, document)
-    return (
-        result
-        if result.parameters or parameters == "{}"
-        else replace(result, parameters=mapping(parameters, str))
-    )
-
-
 class Store:
     def __init__(self, path: Path | None = None, *, busy_seconds: float = schema.BUSY_SECONDS) -> None:
         self.path = path or folders.store()
@@ -136,13 +126,14 @@ class Store:
             json.dumps(conditions(result)),
             encode(result),
             result.artifact,
-            json.dumps(result.footprint),
+            counters.measurements_column(result),
         )
         with self._transaction(write=True) as db:
             self._require(run_id)
             added = db.execute(
-                """INSERT INTO results (run, job, workload, device, schedule, parameters, status, finished_at,
-                    median_seconds, low_seconds, high_seconds, marks, conditions, result, artifact, footprint)
+                """INSERT INTO results (run, job, workload, device, variant, parameters, status, finished_at,
+                    median_seconds, low_seconds, high_seconds, marks, conditions, result, artifact,
+                    measurements)
                 VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
                 ON CONFLICT (run, job) DO NOTHING""",
                 row,
@@ -158,8 +149,8 @@ class Store:
         """Make the run ready to resume, by dropping the results of the jobs that it did not finish."""
         with self._transaction(write=True) as db:
             self._set_state(run_id, RunState.RUNNING)
-            rows = db.execute("SELECT result, parameters FROM results WHERE run = ?", (run_id,)).fetchall()
-            again = [(run_id, found.job) for row in rows if (found := _result(*row)).is_unfinished]
+            rows = db.execute("SELECT result FROM results WHERE run = ?", (run_id,)).fetchall()
+            again = [(run_id, found.job) for row in rows if (found := decode(Result, row[0])).is_unfinished]
             db.executemany("DELETE FROM results WHERE run = ? AND job = ?", again)
 
     def plan(self, run_id: str) -> Plan:
@@ -185,8 +176,8 @@ class Store:
                 FROM runs WHERE id = ?""",
                 (run_id,),
             ).fetchone()
-            rows = db.execute("SELECT result, parameters FROM results WHERE run = ? ORDER BY job", (run_id,))
-            results = tuple(_result(*row) for row in rows)
+            rows = db.execute("SELECT result FROM results WHERE run = ? ORDER BY job", (run_id,))
+            results = tuple(decode(Result, row[0]) for row in rows)
             gate = (commit, against, percent, decode(Unpaired, unpaired or "{}"))
         return Run(run_id, label, word(RunState, state), started_at, finished_at, jobs, results, *gate)
 
@@ -212,7 +203,7 @@ class Store:
         (of_runs, first), (of_results, second) = only.of_runs(), only.of_results()
         with self._transaction() as db:
             return db.execute(
-                f"""SELECT run, label, git_commit, results.finished_at, device, workload, schedule,
+                f"""SELECT run, label, git_commit, results.finished_at, device, workload, variant,
                     parameters, status, median_seconds, low_seconds, high_seconds, marks, artifact
                 FROM runs JOIN results ON id = run WHERE {of_runs} AND {of_results} ORDER BY number, job""",
                 (*first, *second),
@@ -222,11 +213,11 @@ class Store:
         """Return those of one label, or of all labels, with the newest first."""
         with self._transaction() as db:
             rows = db.execute(
-                """SELECT id, device, workload, schedule, status = 'ok' AS ok, max(number) AS newest,
+                """SELECT id, device, workload, variant, status = 'ok' AS ok, max(number) AS newest,
                     (SELECT label != runs.label FROM runs AS other WHERE other.id = runs.against)
                 FROM runs JOIN results ON id = run
-                WHERE label = coalesce(?, label) AND schedule NOT LIKE '%@%'
-                GROUP BY label, device, workload, schedule, ok ORDER BY newest DESC""",
+                WHERE label = coalesce(?, label) AND variant NOT LIKE '%@%'
+                GROUP BY label, device, workload, variant, ok ORDER BY newest DESC""",
                 (label,),
             )
             return [LabelledJob(row[0], row[1:4], bool(row[4]), bool(row[6])) for row in rows]
@@ -261,8 +252,8 @@ class Store:
             db.execute("DELETE FROM profiles WHERE taken_at < ?", (before,))
             db.execute(
                 """DELETE FROM series WHERE NOT EXISTS (SELECT 1 FROM results r WHERE
-                    (r.workload, r.device, r.schedule, r.parameters)
-                    = (series.workload, series.device, series.schedule, series.parameters))"""
+                    (r.workload, r.device, r.variant, r.parameters)
+                    = (series.workload, series.device, series.variant, series.parameters))"""
             )
         # Shrinking takes room for a second copy. Without it, later results reuse the freed pages.
         with self._lock, suppress(sqlite3.OperationalError):
@@ -295,21 +286,21 @@ class Store:
         self,
         workload: str,
         device: str | None = None,
-        schedule: str | None = None,
+        variant: str | None = None,
         limit: int = 20,
         until: float = math.inf,
         parameters: Mapping[str, str] | None = None,
         label: str | None = None,
     ) -> list[Series]:
-        """A series for each device, schedule and parameters, with its last `limit` results up to a time."""
-        names = [name and storable(name) for name in (workload, device, schedule)]
+        """A series for each device, variant and parameters, with its last `limit` results up to a time."""
+        names = [name and storable(name) for name in (workload, device, variant)]
         column = None if parameters is None else counters.parameters_column(parameters)
         with self._transaction() as db:
             keys = db.execute(
-                """SELECT device, workload, schedule, parameters FROM series
-                WHERE workload = ? AND device = coalesce(?, device) AND schedule = coalesce(?, schedule)
+                """SELECT device, workload, variant, parameters FROM series
+                WHERE workload = ? AND device = coalesce(?, device) AND variant = coalesce(?, variant)
                     AND parameters = coalesce(?, parameters)
-                ORDER BY device, schedule, finished_at""",
+                ORDER BY device, variant, finished_at""",
                 (*names, column),
             ).fetchall()
             found = [
@@ -328,15 +319,12 @@ class Store:
         with self._transaction() as db:
             return counters.read(db)
 
-    tallies = counters
-    """Its released name."""
-
     def _points(self, key: tuple[str, ...], limit: int, until: float, label: str | None) -> tuple[Point, ...]:
         rows = self._db.execute(
             """SELECT run, label, results.finished_at, status, median_seconds, low_seconds, high_seconds,
-                marks, conditions, git_commit, artifact, footprint
+                marks, conditions, git_commit, artifact, measurements
             FROM results JOIN runs INDEXED BY runs_by_id ON id = run
-            WHERE device = ? AND workload = ? AND schedule = ? AND parameters = ? AND results.finished_at <= ?
+            WHERE device = ? AND workload = ? AND variant = ? AND parameters = ? AND results.finished_at <= ?
                 AND status != 'cancelled' AND label IS coalesce(?, label)
             ORDER BY results.finished_at DESC LIMIT ?""",
             (*key, until, label, limit),
@@ -356,9 +344,9 @@ class Store:
                 parsed(text),
                 commit,
                 artifact,
-                mapping(costs, (float, int)),
+                mapping(values, (float, int)),
             )
-            for run, label, at, status, median, low, high, names, text, commit, artifact, costs in rows[::-1]
+            for run, label, at, status, median, low, high, names, text, commit, artifact, values in rows[::-1]
         )
 
     def _ids(self, clause: str, *values: object) -> list[str]:

@@ -139,7 +139,7 @@ class TunedKernel:
         winners = [pair for pair in compared if confirm.is_faster(pair[0])]
         self.comparison, trace = min(winners or compared, key=lambda p: p[0].ratio, default=(None, None))
         return (
-            Choice(self.choice.default, trace)
+            Choice(self.choice.default, trace, edition=records.EDITION)
             if winners
             else Choice(self.choice.default, None, NOTHING_FASTER)
         )

@@ -15,6 +15,7 @@ from farm.core.errors import FarmError, InputError
 from farm.core.network import host_name, is_loopback
 from farm.core.status import FarmStatus
 from farm.results import Store
+from farm.results.json_forms import json_text
 from farm.web.overview import STALE_SECONDS, overview
 
 Answer = TypeVar("Answer")
@@ -94,13 +95,13 @@ async def _health(request: web.Request) -> web.Response:
 
 
 async def _devices(request: web.Request) -> web.Response:
-    return web.json_response(results.status_json(_status(request)))
+    return web.json_response(results.status_json(_status(request)), dumps=json_text)
 
 
 async def _run(request: web.Request) -> web.Response:
     async with request.app[_REPORTING]:
         document = await _from_store(lambda store: results.run_json(store.run(request.match_info["run"])))
-    return web.json_response(document)
+    return web.json_response(document, dumps=json_text)
 
 
 async def _report(request: web.Request) -> web.Response:

@@ -28,9 +28,9 @@ def digest(workload: Workload, copies: Mapping[str, str] | None = None) -> str:
         return workload.snapshot.digest
     try:
         described = _describe(workload.definition, copies or {})
-        if workload.samples:
-            described = [described, _describe(workload.samples, copies or {})]
-        described = [described, workload.params] if workload.params else described
+        # Each optional part counts only where it is set, so a new one changes no digest that is stored.
+        for part in filter(None, (workload.samples, workload.params)):
+            described = [described, _describe(part, copies or {})]
     except OSError as error:
         where = f"{workload.origin}: " if workload.origin else ""
         raise InputError(f"{where}cannot read {error.filename}: {error.strerror}") from None

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import farm
-from farm.core.variant import Variant
 from tests.compiler import onnx_models
 from tests.compiler.quantized import models
 from tests.support import lab
@@ -124,8 +123,3 @@ def test_bad_samples_are_refused_before_any_job(fleet, tmp_path, model, arrays, 
     np.savez(tmp_path / "samples.npz", **arrays)
     with pytest.raises(farm.InputError, match=message):
         fleet.run(lab.write(tmp_path / "suite.yaml", workloads={"model": model}))
-
-
-@pytest.mark.parametrize("name", ["default+int8", "openvino+bfloat16+2threads", "tuned+float16@abc"])
-def test_a_variant_is_found_again_by_its_name(name):
-    assert Variant.named(name).name == name and Variant.named(name).compute in name

@@ -44,10 +44,10 @@ def test_show():
         "1  pi      default            12.3 ms  12.3 ms to 12.3 ms  -       -     verified",
         "2  qemu    default  2.00 s (emulated)  1.99 s to 2.01 s    -       -     unverified",
         "",
-        "device  workload  schedule             median  spread  GFLOP/s  verified",
-        "pi      mm        default             12.3 ms    0.3%     81.3  yes",
-        "qemu    mm        default   2.00 s (emulated)    0.3%        -  unverified",
-        "orin    mm        default             crashed       -        -  -",
+        "device  workload  variant             median  spread  GFLOP/s  verified",
+        "pi      mm        default            12.3 ms    0.3%     81.3  yes",
+        "qemu    mm        default  2.00 s (emulated)    0.3%        -  unverified",
+        "orin    mm        default            crashed       -        -  -",
         "",
         "Sampling (95% interval of the median)",
         f"  pi / mm / default: {sampled}",
@@ -87,7 +87,7 @@ def test_compare_two_runs():
     assert "drift of 3.0% (assumed)" in text
     assert "threads: 4 -> 2" in text
     (pair,) = json.loads(farm("compare", "old", "new", "--json", "--drift", "1"))["comparisons"]
-    assert [pair[key] for key in ("device", "workload", "schedule", "verdict")] == [
+    assert [pair[key] for key in ("device", "workload", "variant", "verdict")] == [
         "pi",
         "mm",
         "default",
@@ -97,9 +97,9 @@ def test_compare_two_runs():
 
 
 def test_compare_variants():
-    stored(made.result(1.0, schedule="naive"), made.result(0.1, job=1))
+    stored(made.result(1.0, variant="naive"), made.result(0.1, job=1))
     (pair,) = json.loads(farm("compare", "latest", "--baseline", "naive", "--json"))["comparisons"]
-    assert (pair["schedule"], pair["verdict"], pair["interleaved"]) == ("default", "faster", True)
+    assert (pair["variant"], pair["verdict"], pair["interleaved"]) == ("default", "faster", True)
 
 
 @pytest.mark.parametrize(
@@ -146,7 +146,7 @@ def test_the_list_of_runs_shows_each_gate():
     with Store() as store:
         store.create_run(replace(made.plan(2), against=earlier, regression_percent=3), "gated")
         store.add_result("gated", made.result(2.0))
-        store.add_result("gated", made.result(1.0, 1, schedule=f"default@{earlier}"))
+        store.add_result("gated", made.result(1.0, 1, variant=f"default@{earlier}"))
         store.set_state("gated", RunState.FINISHED)
     assert [run["gate"] for run in json.loads(farm("runs", "--json"))["runs"]] == ["failed", None]
     assert [line.split()[-1] for line in farm("runs").splitlines()[:2]] == ["gate", "failed"]
@@ -167,8 +167,9 @@ def test_report_and_metrics(tmp_path):
     stored(made.result(0.5))
     farm("report", "latest", "-o", str(tmp_path / "r.md"), "--against", "old")
     assert "| slower |" in (tmp_path / "r.md").read_text()
-    assert 'farm_benchmark_latency_seconds{device="pi",schedule="default",workload="mm"} 0.5\n' in farm(
-        "metrics"
+    assert (
+        'farm_benchmark_latency_seconds{compute="float32",device="pi",engine="tvm",variant="default",workload="mm"} 0.5\n'
+        in farm("metrics")
     )
 
 

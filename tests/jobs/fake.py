@@ -13,6 +13,7 @@ from farm.core.job import Job, Plan, RunOptions, Sampling
 from farm.core.platform import Facts, Platform
 from farm.core.result import Process
 from farm.core.telemetry import Telemetry
+from farm.core.variant import Variant
 from farm.core.workload import Matmul, Schedule, Workload
 from farm.jobs.execution import Execution
 from farm.jobs.workers import LeaseOutcome
@@ -27,8 +28,11 @@ def exactly(processes, **options):
     return RunOptions(sampling=Sampling(0.0, 1e9, processes, processes), **options)
 
 
-def jobs(*schedules, device="pi"):
-    return tuple(Job(n, device, MM, schedule) for n, schedule in enumerate(schedules or [Schedule.DEFAULT]))
+def jobs(*schedules, device="pi", kept=None):
+    return tuple(
+        Job(n, device, MM, Variant(schedule, kept=kept))
+        for n, schedule in enumerate(schedules or [Schedule.DEFAULT])
+    )
 
 
 def execute(workers, plan: Plan, run_id="abc"):

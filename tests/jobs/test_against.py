@@ -217,7 +217,7 @@ def test_files_are_kept_once_and_within_the_limit_with_each_labels_newest_last(l
 
 def test_what_a_running_run_is_timed_against_is_not_pruned(lab):
     with Store() as store:
-        store.create_run(Plan(jobs(f"default@{lab.main.id}")), running := new_run_id())
+        store.create_run(Plan(jobs(kept=lab.main.id)), running := new_run_id())
     with control_files.running(running, afresh=True):
         lab.run(2.0, "main", room=len(WEIGHTS) + 10)
         assert upkeep.prune(0).runs == () and planning.kept_run(lab.main.id) == lab.main

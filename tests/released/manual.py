@@ -28,5 +28,7 @@ def shown_part(names, code):
             # The manual sends the reader to the source of `Result` for its fields.
             whole = "build_cached" in described.get("members", ())
             members = {m: v for m, v in described.get("members", {}).items() if whole or m in words}
+            if whole:  # Programs read results, and do not make them.
+                described = {"members": members}
             kept[path] = described | ({"members": members} if "members" in described else {})
     return kept

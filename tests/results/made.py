@@ -10,7 +10,8 @@ from farm.core.platform import Facts, Platform
 from farm.core.result import Process, Result, Run, RunState, Stopped
 from farm.core.status import DeviceState, DeviceStatus, FarmStatus
 from farm.core.telemetry import Telemetry
-from farm.core.workload import Matmul, Schedule, Workload
+from farm.core.variant import Variant
+from farm.core.workload import Matmul, Workload
 from farm.results import new_run_id
 
 STEADY = (1.0, 1.002, 0.998, 1.004, 0.996, 1.001, 0.999)
@@ -21,6 +22,7 @@ FOOTPRINT = {
     "peak_gpu_memory_bytes": 10**7,
     "artifact_bytes": 10**6,
 }
+_OF_PROCESSES = FOOTPRINT.keys() - {"artifact_bytes"} | {"energy_per_call_joules"}
 # Means something to HTML, Markdown, rich, a terminal, a spreadsheet and Prometheus.
 AWKWARD = '=<b id="x">[red]|*a*\\"\x1b[31m\n:smile:</b>'
 
@@ -32,8 +34,11 @@ def processes(medians, **fields):
     )
 
 
-def result(seconds=0.01, job=0, device="pi", workload="mm", schedule="default", **fields):
+def result(seconds=0.01, job=0, device="pi", workload="mm", variant="default", **fields):
+    """Each process gets those of the `fields` that a result derives from its processes."""
+    readings = {name: fields.pop(name) for name in fields.keys() & _OF_PROCESSES}
     usual = {
+        "kept": variant.partition("@")[2] or None,
         "processes": processes(seconds * factor for factor in STEADY),
         "stopped": Stopped.PRECISE,
         "verified": True,
@@ -43,11 +48,12 @@ def result(seconds=0.01, job=0, device="pi", workload="mm", schedule="default", 
         "tvm_build": "0.27.0+aaaa",
         "finished_at": time.time(),
     }
-    return Result(job, device, workload, schedule, Status.OK, **usual | fields)
+    made = Result(job, device, workload, variant, Status.OK, **usual | fields)
+    return replace(made, processes=tuple(replace(each, **readings) for each in made.processes))
 
 
-def failure(status, job=0, device="pi", workload="mm", schedule="default", error="it broke", **fields):
-    return Result(job, device, workload, schedule, status, error, **{"finished_at": time.time()} | fields)
+def failure(status, job=0, device="pi", workload="mm", variant="default", error="it broke", **fields):
+    return Result(job, device, workload, variant, status, error, **{"finished_at": time.time()} | fields)
 
 
 def run(*results, jobs=None):
@@ -56,7 +62,7 @@ def run(*results, jobs=None):
 
 def plan(jobs=1, label=None):
     return Plan(
-        tuple(Job(number, "pi", Workload("mm", Matmul()), Schedule.DEFAULT) for number in range(jobs)),
+        tuple(Job(number, "pi", Workload("mm", Matmul()), Variant()) for number in range(jobs)),
         label=label,
     )
 

@@ -52,7 +52,7 @@ def test_pairing_by_turn_sees_through_drift_that_hides_the_change_otherwise():
     levels = [1.0, 1.4, 0.8, 1.9, 1.1, 0.7, 1.5]
     slower = made.processes(1.1 * level * wobble for level, wobble in zip(levels, made.STEADY, strict=True))
     for group, verdict in [(0, "slower"), (1, "inconclusive")]:
-        variant = made.result(job=1, schedule="tuned", processes=slower[2:], group=group)
+        variant = made.result(job=1, variant="tuned", processes=slower[2:], group=group)
         (pair,) = compare_variants(made.run(timed(levels), variant), "default").pairs
         assert pair.verdict == verdict
         assert (pair.drift is None) == (group == 0)
@@ -68,7 +68,7 @@ def test_a_baseline_is_matched_within_each_device_and_schedule():
     assert [(job.device, job.reason) for job in comparison.skipped] == [("nano", "the baseline: no result")]
     with pytest.raises(InputError, match='did you mean "default"'):
         compare_variants(run, "defualt")
-    with pytest.raises(InputError, match="no other schedule"):
+    with pytest.raises(InputError, match="no other variant"):
         compare_variants(run, "default")
 
 

@@ -20,11 +20,11 @@ def test_a_good_result():
     run = made.run(made.result(0.5, flops=10**9, bytes_sent=7, emulated=True))
     document = strict(run_json(run))
     (result,) = document["results"]
-    assert (document["format"], document["run"]) == (1, run.id)
+    assert (document["format"], document["run"]) == (2, run.id)
     expected = {
         "device": "pi",
         "workload": "mm",
-        "schedule": "default",
+        "variant": "default",
         "status": "ok",
         "error": None,
         "median_seconds": 0.5,
@@ -82,3 +82,20 @@ def test_status():
         ["orin", "cuda", None, {}, "unknown", None],
     ]
     assert document["queue"] == [{"key": "pi", "user": "al", "priority": 1, "waited_seconds": 2.5}]
+
+
+def test_each_measurement_has_its_value_interval_and_unit():
+    result = made.result(0.25, batch=8, energy_per_call_joules=2.0, **made.FOOTPRINT)
+    (found,) = run_json(made.run(result))["results"]
+    assert found["measurements"]["time"] == {"value": 0.25, "interval": [0.249, 0.251], "unit": "seconds"}
+    assert {name: each["value"] for name, each in found["measurements"].items()} == {
+        "time": 0.25,
+        "items": 32,
+        "load": 0.1,
+        "first_call": 0.3,
+        "energy_per_call": 2.0,
+        "peak_memory": 10**8,
+        "peak_gpu_memory": 10**7,
+        "artifact": 10**6,
+    }
+    assert "schedule" not in found

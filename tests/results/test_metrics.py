@@ -5,12 +5,14 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from farm.core.errors import Status
+from farm.core.result import Accuracy
 from farm.core.status import DeviceState, WaitingRequest
 from farm.results import Store, metrics_text
 from tests.results import made
 from tests.support.prometheus import check_metrics
 
-SERIES = {"device": "pi", "workload": "mm", "schedule": "default"}
+VARIANT = {"variant": "default", "engine": "tvm", "compute": "float32"}
+SERIES = {"device": "pi", "workload": "mm", **VARIANT}
 
 
 @pytest.fixture
@@ -52,7 +54,7 @@ def test_the_contracted_metrics_have_exactly_their_labels(store):
     assert [value("farm_lease_wait_seconds_bucket", le=le) for le in ("0.5", "1.0", "+Inf")] == [2, 3, 4]
     assert [value("farm_build_seconds_bucket", le=le) for le in ("1.0", "2.5", "+Inf")] == [0, 1, 1]
     assert value("farm_build_seconds_sum") == 2
-    assert value("farm_build_stage_seconds", workload="mm", schedule="default", stage="lower") == 1.5
+    assert value("farm_build_stage_seconds", workload="mm", **VARIANT, stage="lower") == 1.5
 
 
 @pytest.mark.parametrize(
@@ -104,13 +106,23 @@ def test_promtool_accepts_all_of_it_names_stay_text_and_each_metric_is_documente
     check_metrics(metrics_text(store, None))
     odd = {"device": made.AWKWARD, "workload": "é\\n"}
     made.stored(
-        store, made.result(0.25, **odd, emulated=True, build_seconds={"lower": 1.0}, **made.FOOTPRINT)
+        store,
+        made.result(
+            0.25,
+            **odd,
+            batch=2,
+            accuracy=Accuracy(1.0),
+            energy_per_call_joules=1.0,
+            emulated=True,
+            build_seconds={"lower": 1.0},
+            **made.FOOTPRINT,
+        ),
     )
     made.stored(store, made.failure(Status.CRASHED, **odd))
     status = made.status(made.device(made.AWKWARD), made.device("new\udcff", facts=None, telemetry=None))
     text = metrics_text(store, status)
     check_metrics(text)
-    assert scrape(store, status)("farm_benchmark_latency_seconds", **odd, schedule="default") == 0.25
+    assert scrape(store, status)("farm_benchmark_latency_seconds", **odd, **VARIANT) == 0.25
     manual = (Path(__file__).parents[2] / "docs/metrics.md").read_text()
     listed = " ".join(re.findall(r"^\| ([^|]+)", manual, re.M))
     assert set(re.findall(r"`(farm_\w+)`", listed)) == set(re.findall(r"# TYPE (\w+)", text.decode()))

@@ -21,7 +21,7 @@ def beaten(*results):
 
 
 def choice(name, seconds, **fields):
-    return made.result(seconds, schedule=name, **USUAL | fields)
+    return made.result(seconds, variant=name, **USUAL | fields)
 
 
 @pytest.mark.parametrize(
@@ -65,7 +65,7 @@ def test_a_device_as_the_baseline_allows_for_drift():
         (found,) = compare_variants(run, baseline).pairs
         return found
 
-    devices, variants = pair("x86", device="pi"), pair("default", schedule="naive")
+    devices, variants = pair("x86", device="pi"), pair("default", variant="naive")
     assert (devices.second.device, devices.verdict, devices.ratio) == ("pi", "slower", pytest.approx(2))
     assert devices.drift and not variants.drift
     assert devices.interval[0] < variants.interval[0] and variants.interval[1] < devices.interval[1]
@@ -77,19 +77,17 @@ def test_a_device_as_the_baseline_allows_for_drift():
         ("peak_memory_bytes", 100 * MIB, 110 * MIB, "peak memory grew"),
         ("peak_memory_bytes", 20 * MIB, 22 * MIB, None),
         ("peak_memory_bytes", 1000 * MIB, 1010 * MIB, None),
-        ("artifact_bytes", 1 * MIB, 2 * MIB, "the artifact grew"),
-        ("load_seconds", 0.1, 0.2, "loading went"),
+        ("artifact_bytes", 1 * MIB, 2 * MIB, "artifact grew"),
+        ("load_seconds", 0.1, 0.2, "load grew"),
         ("load_seconds", 0.001, 0.002, None),
         ("first_call_seconds", 0.2, 0.1, None),
     ],
 )
 def test_the_gate_fails_a_footprint_that_has_grown(field, before, after, said):
-    def side(job, schedule, value):
+    def side(job, variant, value):
         each = {field: value} if field in Process.__dataclass_fields__ else {}
         processes = made.processes([0.01 * factor for factor in made.STEADY * 2], **each)
-        return made.result(
-            job=job, schedule=schedule, processes=processes, artifact=schedule, **{field: value}
-        )
+        return made.result(job=job, variant=variant, processes=processes, artifact=variant, **{field: value})
 
     run = replace(made.run(side(0, "default", after), side(1, "default@abc", before)), against="abc")
     gate = judge(compare_kept(run), 3)

@@ -15,7 +15,7 @@ def store():
         for threads in (2, 4):
             made.stored(
                 opened,
-                made.result(2.0, schedule="naive", threads=threads, emulated=True),
+                made.result(2.0, variant="naive", threads=threads, emulated=True),
                 made.result(0.5, job=1, threads=threads, emulated=True, warnings=("too warm",)),
                 made.failure(Status.CRASHED, 2, device=made.AWKWARD, error="-SIGSEGV\nin _kernel_"),
                 label=" @SUM(1)",

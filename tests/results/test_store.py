@@ -12,13 +12,17 @@ from pathlib import Path
 
 import pytest
 
+import farm
 from farm.core import folders
 from farm.core import workload as kinds
+from farm.core.drafts import write_whole
 from farm.core.errors import FarmError, InputError, Status
 from farm.core.job import Job, Plan, RunOptions, Sampling
 from farm.core.result import RunState, Stopped
 from farm.core.telemetry import Telemetry
+from farm.core.variant import Variant
 from farm.results import Store, schema
+from farm.results.documents import encode
 from tests.results import made
 from tests.support.programs import lacking
 
@@ -52,7 +56,9 @@ def test_every_kind_of_workload_comes_back_as_it_was_planned(store):
         kinds.PythonKernel(function, function),
         kinds.Library(Path("/lab/add.so"), "add", (kinds.Tensor((4,), "int8"),)),
     ]
-    jobs = [Job(n, "01", kinds.Workload("w", d), kinds.Schedule.NAIVE) for n, d in enumerate(definitions)]
+    jobs = [
+        Job(n, "01", kinds.Workload("w", d), Variant(kinds.Schedule.NAIVE)) for n, d in enumerate(definitions)
+    ]
     plan = Plan(tuple(jobs), RunOptions(math.inf, sampling=Sampling(cold_cache=True)), "1.10", "/lab/l.yaml")
     store.create_run(plan, "a")
     assert store.plan("a") == plan
@@ -87,18 +93,18 @@ def test_a_run_is_created_once_and_a_job_has_one_result(store):
     store.add_result("a", made.result(2.0))
     run = store.run("a")
     assert (run.label, run.jobs, run.results) == ("first", 2, (first,))
-    assert store.tallies().jobs == {("pi", "ok"): 1}
+    assert store.counters().jobs == {("pi", "ok"): 1}
 
 
 def test_reopening_drops_only_what_is_worth_trying_again_and_no_count_falls(store):
     statuses = [Status.CRASHED, Status.CANCELLED, Status.UNREACHABLE]
     run_id = made.stored(store, made.result(job=3), *(made.failure(s, job) for job, s in enumerate(statuses)))
-    counts = store.tallies().jobs
+    counts = store.counters().jobs
     store.reopen(run_id)
     run = store.run(run_id)
     assert [result.job for result in run.results] == [0, 3]
     assert (run.state, run.finished_at) == (RunState.RUNNING, None)
-    assert store.tallies().jobs == counts
+    assert store.counters().jobs == counts
     store.add_result(run_id, made.result(job=1))
     (summary,) = store.runs()
     assert (summary.jobs, summary.ok, summary.failed) == (4, 2, 1)
@@ -157,12 +163,12 @@ def test_history_keeps_the_newest_of_each_series_and_finds_changes_across_a_fail
     assert [point.status for point in pi.points] == ["ok", "ok", "crashed", "ok"]
     assert [list(map(str, found)) for found in pi.changes()] == [[], [], [], ["threads: 2 -> 4"]]
     assert store.history("mm", device="orin", limit=4) == [orin]
-    assert store.history("mm", schedule="naive") == []
+    assert store.history("mm", variant="naive") == []
 
 
 def test_documents_with_fewer_or_more_fields_stay_readable(store):
     run_id = made.stored(store, made.result())
-    document = {"job": 0, "device": "pi", "workload": "mm", "schedule": "default", "status": "ok"}
+    document = {"job": 0, "device": "pi", "workload": "mm", "variant": "default", "status": "ok"}
     document |= {"processes": [{"samples_seconds": [0.5], "fan_rpm": 9}], "from_the_future": True}
     sql(store.path, "UPDATE results SET result = ?", json.dumps(document))
     (found,) = store.run(run_id).results
@@ -200,7 +206,7 @@ def test_a_full_disk_is_named_and_loses_nothing_stored(store):
     store._db.execute("PRAGMA max_page_count = 1")  # SQLite then fails as it does on ENOSPC.
     with pytest.raises(FarmError, match=r"results\.db: database or disk is full.*farm resume"):
         store.add_result("a", large)
-    assert store.tallies().jobs == {("pi", "ok"): 1}
+    assert store.counters().jobs == {("pi", "ok"): 1}
     store._db.execute("PRAGMA max_page_count = 100000")
     store.add_result("a", large)
     assert len(store.run("a").results) == 2
@@ -220,7 +226,7 @@ with Store() as store:
     assert [writer.returncode for writer in writers] == [0, 0, 0]
     with Store() as store:
         assert store.run("a").ok
-        assert store.tallies().jobs == {("pi", "ok"): 40}
+        assert store.counters().jobs == {("pi", "ok"): 40}
 
 
 def test_threads_share_one_store(store):
@@ -246,7 +252,7 @@ for job in range(10**9):
     with Store() as store:
         jobs = [result.job for result in store.run("a").results]
         assert len(jobs) >= 50
-        assert jobs == list(range(store.tallies().jobs["pi", "ok"]))
+        assert jobs == list(range(store.counters().jobs["pi", "ok"]))
     assert sql(store.path, "PRAGMA integrity_check") == [("ok",)]
 
 
@@ -306,3 +312,27 @@ def test_pruning_on_a_disk_without_room_to_shrink_the_file_still_removes(tmp_pat
             assert [run.id for run in store.runs()] == [staying]
     finally:
         subprocess.run(["umount", "--lazy", tmp_path], check=True)
+
+
+def test_the_variants_settings_and_drain_reasons_of_version_4_are_migrated(monkeypatch):
+    names = {
+        "openvino+bfloat16+2threads": Variant("default", "openvino", "bfloat16", None, 2, {"KEY": "1"}),
+        "tuned+int8@abc": Variant("tuned", compute="int8", kept="abc"),
+    }
+    plan = json.loads(encode(made.plan(2))) | {"engine_settings": {"openvino": {"KEY": "1"}}}
+    for job, name in zip(plan["jobs"], names, strict=True):
+        job["schedule"], _ = name, job.pop("variant")
+    with monkeypatch.context() as earlier:
+        earlier.setattr(schema, "MIGRATIONS", schema.MIGRATIONS[:4])
+        with contextlib.closing(schema.connect(folders.store())) as db:
+            columns = "id, state, started_at, jobs, plan"
+            db.execute(
+                f"INSERT INTO runs ({columns}) VALUES ('old', 'finished', 1, 2, ?)", (json.dumps(plan),)
+            )
+    farm.drain("pi")
+    (drain,) = (folders.home() / "drained").iterdir()
+    drain.write_text("pi")
+    write_whole(folders.home() / "drain-reasons" / drain.name, b"new fan")
+    with Store() as store:
+        assert {job.variant.name: job.variant for job in store.plan("old").jobs} == names
+    assert farm.drain_reasons() == {"pi": "new fan"}

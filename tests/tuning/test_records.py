@@ -44,7 +44,10 @@ def choose(request, **fields):
     func = tvm.ir.load_json(source.unscheduled)
     [(_, trace)] = with_trials(func, request.platform, ms.database.MemoryDatabase(), 1).fastest(1)
     file = records.choices_file(request.records, request.workload, request.platform)
-    records.write(file, {source.digest: replace(Choice(source.default_digest, trace), **fields)})
+    records.write(
+        file,
+        {source.digest: replace(Choice(source.default_digest, trace, edition=records.EDITION), **fields)},
+    )
     return file
 
 

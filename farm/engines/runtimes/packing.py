@@ -79,19 +79,23 @@ def pack(runtime: RuntimeDescription, request: BuildRequest, key: str, folder: P
         warnings=warnings,
         engine_version=wheel.requirement.partition("==")[2],
         runtime=EngineRuntime(runtime.engine, arch, wheel, runtime.pins_threads),
-        settings=request.settings,
+        settings=request.variant.settings,
     )
 
 
 def _settings(runtime: RuntimeDescription, request: BuildRequest, case: Case) -> Settings:
     platform = request.platform
     if narrow := runtime.in_16_bits.get((request.variant.compute, platform.arch)):
-        return {**request.settings, **narrow}
+        return {**request.variant.settings, **narrow}
     if not (case.reference and case.reference.noise):
-        return request.settings
+        return request.variant.settings
     is_x86 = (platform.backend, platform.arch) == (Backend.CPU, "x86_64")
     saturates = is_x86 and not any(dot.left == "uint8" for dot in machine_of(platform).dots)
-    return {**runtime.when_quantized, **(runtime.without_vnni if saturates else {}), **request.settings}
+    return {
+        **runtime.when_quantized,
+        **(runtime.without_vnni if saturates else {}),
+        **request.variant.settings,
+    }
 
 
 def _refuse_impossible(runtime: RuntimeDescription, request: BuildRequest) -> None:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 
+from farm.core.measurements.intervals import Interval
 from farm.results.comparison import Comparison, Pair, Skipped
 from farm.results.conditions import marks
-from farm.results.figures import Interval
 from farm.results.layout.runs import (
     Table,
     gathered,
@@ -39,13 +39,13 @@ def comparison_headline(comparison: Comparison) -> str:
 
 
 def comparison_table(comparison: Comparison) -> Table:
-    sides = ("first", "second") if comparison.baseline is None else ("baseline", comparison.varied)
+    sides = ("first", "second") if comparison.baseline is None else ("baseline", "compared")
     sides = ("kept", "new") if comparison.against else sides
     rows = [
         (
             pair.second.device,
             pair.second.workload,
-            pair.second.schedule,
+            pair.second.variant,
             *(marked(duration(side.median_seconds), marks(side)) for side in (pair.first, pair.second)),
             number(pair.ratio),
             _between(pair.interval),
@@ -53,7 +53,7 @@ def comparison_table(comparison: Comparison) -> Table:
         )
         for pair in comparison.pairs
     ]
-    headers = ("device", "workload", "schedule", *sides, "ratio", "interval", "verdict")
+    headers = ("device", "workload", "variant", *sides, "ratio", "interval", "verdict")
     return with_columns(
         Table(headers, rows), [pair.second for pair in comparison.pairs], {"parameters": work}
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from farm.core.measurements import footprint
 from farm.results.figures import reach
 from farm.results.layout.runs import (
     Table,
@@ -52,8 +53,8 @@ def history_table(series: Series) -> Table:
                 marked(duration(median), point.marks) if median else point.status.value,
                 f"±{reach(median, interval):.1%}" if median and interval else ABSENT,
                 f"{median / before - 1:+.1%}" if median and before else ABSENT,
-                size(point.footprint.get("peak_memory_bytes")),
-                duration(point.footprint.get("load_seconds")),
+                size(point.measurements.get(footprint.MEMORY.name)),
+                duration(point.measurements.get(footprint.LOAD.name)),
                 "; ".join(map(str, changes)),
             )
         )

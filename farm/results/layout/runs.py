@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from farm.core.errors import Status
+from farm.core.measurements import QUANTITIES, speed
 from farm.core.result import Result, Run, Stopped
 from farm.results import as_used
 from farm.results.comparison import Skipped
@@ -17,6 +18,7 @@ from farm.results.series import Series
 from farm.results.store import RunSummary
 from farm.results.wording import (
     ABSENT,
+    amount,
     counted,
     duration,
     marked,
@@ -45,7 +47,7 @@ class Table:
 
 
 def job_name(job: Result | Series | Skipped) -> str:
-    return f"{job.device} / {job.workload} / {job.schedule}"
+    return f"{job.device} / {job.workload} / {job.variant}"
 
 
 def job_title(job: Result | Series | Skipped) -> str:
@@ -81,11 +83,11 @@ def run_headline(run: Run) -> str:
 
 
 def results_table(run: Run) -> Table:
-    rows = [(r.device, r.workload, r.schedule, *_figures(r)) for r in run.results]
-    headers = ("device", "workload", "schedule", "median", "spread", "GFLOP/s", "verified")
+    rows = [(r.device, r.workload, r.variant, *_figures(r)) for r in run.results]
+    headers = ("device", "workload", "variant", "median", "spread", "GFLOP/s", "verified")
     columns: dict[str, Callable[[Result], str]] = {}
     if any((result.batch or 1) > 1 for result in run.results):
-        columns["items/s"] = lambda result: number(as_used.items_per_second(result))
+        columns["items/s"] = lambda result: number(result.value(speed.THROUGHPUT))
     if any(result.rate_hz for result in run.results):
         columns["p90"] = lambda result: duration(percentiles(result).get(90))
         columns["p99"] = lambda result: duration(percentiles(result).get(99))
@@ -105,14 +107,10 @@ def _missed(result: Result) -> str:
     return f"{counts[0]} of {counts[1]}" if counts else ABSENT
 
 
-def footprint_note(result: Result) -> str:
-    parts = {
-        "load": duration(result.load_seconds),
-        "first call": duration(result.first_call_seconds),
-        "memory": memory(result),
-        "artifact": size(result.artifact_bytes),
-        "missed deadlines": _missed(result),
-    }
+def measurements_note(result: Result) -> str:
+    """List all its measurements but the time."""
+    parts = {q.title: amount(result.value(q), q.unit) for q in QUANTITIES if q is not speed.TIME}
+    parts["missed deadlines"] = _missed(result)
     return " · ".join(f"{name} {text}" for name, text in parts.items() if text != ABSENT)
 
 

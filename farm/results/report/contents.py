@@ -22,13 +22,13 @@ PROFILE_ROWS = 15
 @dataclass(frozen=True)
 class Matrix:
     columns: list[tuple[str, str]]
-    """Each a workload, with its parameters, and a schedule."""
+    """Each a workload, with its parameters, and a variant."""
     rows: dict[str, list[Result | None]]
     """By device."""
 
 
 def matrix(run: Run) -> Matrix:
-    cells = {(r.device, with_parameters(r.workload, r.parameters), r.schedule): r for r in run.results}
+    cells = {(r.device, with_parameters(r.workload, r.parameters), r.variant): r for r in run.results}
     columns = list(dict.fromkeys(key[1:] for key in cells))
     devices = dict.fromkeys(result.device for result in run.results)
     return Matrix(columns, {device: [cells.get((device, *key)) for key in columns] for device in devices})
@@ -42,7 +42,7 @@ def histories(store: Store, run: Run) -> dict[int, Series]:
         for series in store.history(
             result.workload,
             result.device,
-            result.schedule,
+            result.variant,
             HISTORY_POINTS,
             result.finished_at or math.inf,
             result.parameters,
@@ -51,13 +51,13 @@ def histories(store: Store, run: Run) -> dict[int, Series]:
 
 
 def usual_comparisons(store: Store, run: Run, past: dict[int, Series]) -> list[Comparison]:
-    """The run's schedules with each other, and the run with the one that last timed most of its jobs."""
+    """The run's variants with each other, and the run with the one that last timed most of its jobs."""
     if run.against:
         return [compare_kept(run)]
     found = []
-    schedules = list(dict.fromkeys(result.schedule for result in run.results))
-    if len(schedules) > 1:
-        found.append(compare_variants(run, schedules[0]))
+    variants = list(dict.fromkeys(result.variant for result in run.results))
+    if len(variants) > 1:
+        found.append(compare_variants(run, variants[0]))
     previous: Counter[str] = Counter()
     for series in past.values():
         previous.update([p.run for p in series.points if p.median_seconds and p.run != run.id][-1:])
@@ -84,7 +84,7 @@ def profiles(store: Store, run: Run) -> list[tuple[str, Table, tuple[str, ...]]]
             ]
             headline = f"Profile of {job_title(result)}, taken {moment(profile.taken_at)}"
             found.append(
-                (headline, Table(("operator", "calls", "time", "share", "schedule"), rows), profile.warnings)
+                (headline, Table(("operator", "calls", "time", "share", "rule"), rows), profile.warnings)
             )
     return found
 

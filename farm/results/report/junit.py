@@ -21,7 +21,7 @@ def junit_report(_store: Store, run: Run, comparison: Comparison | None = None) 
     # Variants are meant to differ, so being slower than a baseline among them is no failure.
     compared = comparison if comparison and comparison.baseline is None else None
     pairs = {pair.second.job: pair for pair in compared.pairs} if compared else {}
-    skipped = {(job.device, job.workload, job.schedule): job for job in compared.skipped} if compared else {}
+    skipped = {(job.device, job.workload, job.variant): job for job in compared.skipped} if compared else {}
     root = Element("testsuites")
     suite = SubElement(root, "testsuite", name=printable(f"farm {run.label or run.id}"))
     for result in run.results:
@@ -43,7 +43,7 @@ def junit_report(_store: Store, run: Run, comparison: Comparison | None = None) 
 
 
 def _named_case(job: Result | Skipped) -> Element:
-    name = with_parameters(f"{job.workload} ({job.schedule})", job.parameters)
+    name = with_parameters(f"{job.workload} ({job.variant})", job.parameters)
     return Element("testcase", classname=printable(job.device), name=printable(name))
 
 

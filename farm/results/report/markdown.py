@@ -40,7 +40,7 @@ def markdown_report(store: Store, run: Run, comparison: Comparison | None = None
     )
     grid = contents.matrix(run)
     medians = Table(
-        ("device", *(f"{workload} ({schedule})" for workload, schedule in grid.columns)),
+        ("device", *(f"{workload} ({variant})" for workload, variant in grid.columns)),
         [(device, *map(_median, results)) for device, results in grid.rows.items()],
     )
     blocks = [f"# {_text(layout.run_headline(run))}", f"Started {moment(run.started_at)}."]
@@ -91,7 +91,7 @@ def _details(run: Run, comparisons: list[Comparison], tables: bool = True) -> li
     blocks += _section("Failures", _list(f"{layout.job_title(r)}: {layout.failure(r)}" for r in failed))
     blocks += _section("Warnings", _list(layout.mark_notes(run) + layout.warning_notes(run)))
     blocks += _section("Over the duration", _notes(run, layout.sustained_note))
-    blocks += _section("Footprint", _notes(run, layout.footprint_note))
+    blocks += _section("Other measurements", _notes(run, layout.measurements_note))
     blocks += _section("Sampling", _list(layout.sampling_notes(run)))
     return blocks + _section("Conditions", _table(contents.conditions_table(run)))
 

@@ -6,7 +6,8 @@ import csv
 import io
 from datetime import UTC, datetime
 
-from farm.core.result import FOOTPRINT, Run
+from farm.core.measurements import QUANTITIES, speed
+from farm.core.result import Run
 from farm.results.comparison import Comparison
 from farm.results.documents import mapping
 from farm.results.json_forms import result_json
@@ -16,22 +17,18 @@ from farm.results.store import TIME_COLUMNS, Store
 from farm.results.wording import printable
 
 _COLUMNS = (
-    *("run", "label", "device", "workload", "schedule", "status"),
-    *("median_seconds", "low_seconds", "high_seconds", "spread", "gflops", "processes", "samples_are"),
-    *("stopped", "verified", "max_abs_error", "marks", "model", "threads", "tvm_build", "conditions"),
-    *("warnings", "error"),
+    *("run", "label", "commit", "device", "workload", "parameters", "variant", "engine", "compute", "status"),
+    *("median_seconds", "low_seconds", "high_seconds", "spread", "gflops", "missed_deadlines"),
+    *(quantity.key for quantity in QUANTITIES if quantity is not speed.TIME),
+    *("processes", "samples_are", "stopped", "verified", "max_abs_error", "marks"),
+    *("model", "threads", "tvm_build", "engine_version", "artifact", "conditions", "warnings", "error"),
 )
-_LATER_COLUMNS = (
-    *("parameters", "commit", "artifact", "engine", "engine_version", *FOOTPRINT),
-    *("items_per_second", "missed_deadlines"),
-)
-"""Last, so that every earlier column keeps its place."""
 _COMPARISON_COLUMNS = ("ratio", "ratio_low", "ratio_high", "verdict")
 
 
 def csv_report(_store: Store, run: Run, comparison: Comparison | None = None) -> str:
     pairs = {pair.second.job: pair for pair in comparison.pairs} if comparison else {}
-    columns = _COLUMNS + (_COMPARISON_COLUMNS if comparison else ()) + _LATER_COLUMNS
+    columns = _COLUMNS + (_COMPARISON_COLUMNS if comparison else ())
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(columns)
