@@ -9,7 +9,7 @@ run: $(VENV)/.product
 
 test: $(VENV)/.development
 	tests/install-programs
-	$(BIN)/python -m pytest
+	tests/run $(BIN)/python
 
 lint: $(VENV)/.development
 	$(BIN)/ruff check .

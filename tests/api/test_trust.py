@@ -12,6 +12,7 @@ import pytest
 import farm
 from farm.core import folders
 from farm.core.artifact import EXPECTED, LIBRARY
+from farm.core.bundle import file_sha256
 from farm.engines import cache
 from tests.support.lab import QUICK, kernel, write
 
@@ -268,8 +269,10 @@ def test_files_that_are_saved_in_mid_run_change_nothing_of_it(run, fleet, tmp_pa
 def test_a_damaged_cache_file_of_the_same_size_and_time_is_not_blamed_on_the_kernel(run, tmp_path, name):
     scaling_model(tmp_path / "m.onnx", secrets.randbelow(2**22) + 0.5)
     (first,) = run(m={"onnx": "m.onnx"})
-    built = max((folders.cache() / "artifacts").glob(f"*/{name}"), key=lambda file: file.stat().st_mtime)
-    copy = max(folders.sources().iterdir(), key=lambda file: file.stat().st_mtime)
+    built, copy = (
+        cache.find(first.artifact).folder / name,
+        folders.sources() / file_sha256(tmp_path / "m.onnx"),
+    )
     on_device = max(tmp_path.parent.glob(f"device*/artifacts/*/{LIBRARY}"), key=lambda f: f.stat().st_mtime)
     for file in (built, copy, on_device):
         status, content = file.stat(), file.read_bytes()

@@ -167,10 +167,8 @@ def test_report_and_metrics(tmp_path):
     stored(made.result(0.5))
     farm("report", "latest", "-o", str(tmp_path / "r.md"), "--against", "old")
     assert "| slower |" in (tmp_path / "r.md").read_text()
-    assert (
-        'farm_benchmark_latency_seconds{compute="float32",device="pi",engine="tvm",variant="default",workload="mm"} 0.5\n'
-        in farm("metrics")
-    )
+    labels = 'compute="float32",device="pi",engine="tvm",variant="default",workload="mm"'
+    assert f"farm_benchmark_latency_seconds{{{labels}}} 0.5\n" in farm("metrics")
 
 
 @pytest.mark.parametrize(
