@@ -5,6 +5,8 @@ import platformdirs
 import pytest
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# A rule of the compiler that raises fails the test, in whichever process it builds.
+os.environ["FARM_STRICT_RULES"] = "1"
 # Cross compilers and foreign runtimes take a while to build and fetch, so test sessions share a cache.
 os.environ["FARM_CACHE"] = os.environ.get("FARM_TEST_CACHE", platformdirs.user_cache_dir("tvm-farm-tests"))
 

@@ -86,7 +86,7 @@ def explain(
     platform = request.platform
     text = codegen.source(compiled.module, platform) if source else None
     text = _code_of(kernel, form, compiled, platform) if kernel else text
-    warnings = program.case.warnings + records.warnings(request)
+    warnings = program.case.warnings + compiled.warnings + records.warnings(request)
     found = Explanation(platform, compiled.kernels, clock.times(), stages.seconds, text, warnings=warnings)
     if request.variant.compute != Compute.FLOAT32:
         found = replace(found, losses=models.layer_losses(request.workload, request.variant.compute))

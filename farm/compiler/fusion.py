@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,7 +11,15 @@ import numpy as np
 import tvm
 from tvm import IRModule, ir, relax, tirx
 
-from farm.compiler import inspection, interpolation, precision, recurrence, rewrite, winograd
+from farm.compiler import (
+    inspection,
+    interpolation,
+    precision,
+    recurrence,
+    rewrite,
+    transposed_product,
+    winograd,
+)
 from farm.compiler.cpu import lowering
 from farm.compiler.gpu import lowering as gpu_lowering
 from farm.compiler.program import MAIN, Program
@@ -65,9 +72,7 @@ def fuse(
         elif schedule is not Schedule.NAIVE:
             mod = rewrite.apply(mod, partial(words.lower, {}))
         mod = rewrite.apply(mod, rewrite.first_of(interpolation.lower, recurrence.unroll))
-        # It fails, in many ways, on matmul(x, transpose(x)) and on broadcast operands. Those do without.
-        with contextlib.suppress(Exception):
-            mod = passes.FuseTransposeMatmul()(mod)
+        mod = rewrite.apply(mod, transposed_product.fuse)
         mod = relax.backend.DispatchSortScan()(relax.backend.DispatchSampling()(mod))
         mod = passes.AnnotateTIROpPattern()(passes.LegalizeOps()(mod))
     with stages("fold"):

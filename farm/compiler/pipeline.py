@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import tvm
 
-from farm.compiler import codegen, fusion, precision, records, scheduling
+from farm.compiler import codegen, failures, fusion, precision, records, scheduling
 from farm.compiler.frontend.load import load
 from farm.compiler.program import Program
 from farm.core.artifact import BuildRequest, Kernel
@@ -26,6 +26,8 @@ class Compiled:
     kernels: tuple[Kernel, ...]
     weights: tuple[Array, ...]
     scheduled: tvm.IRModule
+    warnings: tuple[str, ...]
+    """These name the rules that failed."""
 
 
 def fused_kernels(
@@ -55,12 +57,17 @@ def refuse_impossible(request: BuildRequest) -> None:
 
 
 def compile_program(program: Program, request: BuildRequest, stages: Stages) -> Compiled:
-    fused = fusion.fuse(program, request.platform, request.variant.schedule, stages, records.ranks(request))
+    failed: list[failures.Failure] = []
+    with failures.collected("its graph", failed):
+        fused = fusion.fuse(
+            program, request.platform, request.variant.schedule, stages, records.ranks(request)
+        )
     with stages("schedule"):
         if request.platform.backend is not Backend.CPU:
             from farm.compiler.gpu.check import check_support
 
             check_support(fused.mod, request.platform)
-        mod, kernels = scheduling.schedule_kernels(fused, request)
+        mod, kernels = scheduling.schedule_kernels(fused, request, failed)
     with stages("codegen"):
-        return Compiled(codegen.generate(mod, request.platform), kernels, fused.weights, mod)
+        module = codegen.generate(mod, request.platform)
+    return Compiled(module, kernels, fused.weights, mod, failures.warnings(failed))

@@ -8,7 +8,7 @@ from typing import Literal
 
 from tvm import IRModule, tirx
 
-from farm.compiler import inspection, records
+from farm.compiler import failures, inspection, records
 from farm.compiler.cpu import passes
 from farm.compiler.cpu import schedule as cpu
 from farm.compiler.fusion import Fused
@@ -23,13 +23,17 @@ _LEAST_SHARE = 0.005
 _LEAST_WORK = 100_000
 
 
-def schedule_kernels(fused: Fused, request: BuildRequest) -> tuple[IRModule, tuple[Kernel, ...]]:
+def schedule_kernels(
+    fused: Fused, request: BuildRequest, failed: list[failures.Failure]
+) -> tuple[IRModule, tuple[Kernel, ...]]:
+    """Schedule every kernel, and add the failures of rules to `failed`."""
     mod = fused.mod.clone()
     kernels = []
     choices = records.read(request) if request.variant.schedule is Schedule.TUNED else None
     for name, calls in fused.calls.items():
         func = mod[name]
-        by_rule = schedule_kernel(func, request)
+        with failures.collected(f"its kernel {name}", failed):
+            by_rule = schedule_kernel(func, request)
         mod[name], rule, concern = by_rule if choices is None else records.choose(choices, func, by_rule)
         if isinstance(request.workload.definition, Network | ModelFile):
             mod[name] = mod[name].with_attr(passes.UNCHECKED, True)

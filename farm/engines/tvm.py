@@ -29,12 +29,14 @@ def make(request: BuildRequest, key: str, folder: Path) -> Artifact:
     program.case.refuse_nan()
     kernels: tuple[Kernel, ...]
     weights: tuple[Array, ...]
+    warnings = program.case.warnings
     if isinstance(definition, Library):
         shutil.copyfile(snapshots.copy_of(request.workload, definition.library), folder / LIBRARY)
         kernels, weights = (Kernel(program.entry, "prebuilt", args=program.case.args),), ()
     else:
         compiled = compile_program(program, request, stages)
         kernels, weights = compiled.kernels, compiled.weights
+        warnings += compiled.warnings
         with stages("link"):
             codegen.link(compiled.module, folder / LIBRARY, request.platform)
             if request.per_kernel and program.kind == "model" and kernels:
@@ -57,7 +59,7 @@ def make(request: BuildRequest, key: str, folder: Path) -> Artifact:
         tvm_build=versions.loaded().tvm_build,
         compiler_build=versions.loaded().compiler_build,
         engine_version=metadata.version("apache-tvm"),
-        warnings=program.case.warnings + scheduling.warnings(kernels, request),
+        warnings=warnings + scheduling.warnings(kernels, request),
         reference_failure=program.case.reference_failure,
     )
     return _with_sizes(artifact, program, weights)

@@ -8,6 +8,7 @@ from typing import Literal
 
 from tvm import ir, s_tir, tirx
 
+from farm.compiler import failures
 from farm.compiler.cpu import (
     blocks,
     elementwise,
@@ -42,15 +43,13 @@ def schedule_kernel(
     if not _is_plain(func):
         return func, "none", "unscheduled"
     for rules in (RULES, ()):
-        try:
+        with failures.survived():
             sch = s_tir.Schedule(func, error_render_level="fast")
             _inline(sch)
             names = _apply(sch, rules, machine_of(platform))
-        except Exception:
-            continue  # TVM could not prove a step safe; its errors for that have no common type.
-        scheduled = tails.separate(_write_marked(sch.mod["main"], machine_of(platform)))
-        scheduled = functions.expand(scheduled).with_attr(passes.SMALL_LOCALS, True)
-        return scheduled, " + ".join(names), "fallback" if _FALLBACK in names else None
+            scheduled = tails.separate(_write_marked(sch.mod["main"], machine_of(platform)))
+            scheduled = functions.expand(scheduled).with_attr(passes.SMALL_LOCALS, True)
+            return scheduled, " + ".join(names), "fallback" if _FALLBACK in names else None
     return func, "none", "unscheduled"
 
 

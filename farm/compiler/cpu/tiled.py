@@ -7,19 +7,19 @@ cannot end a row with a shorter vector, nor let tiles overlap.
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections.abc import Sequence
 
 import numpy as np
 import tvm_ffi
-from tvm import ir, s_tir, tirx
+from tvm import ir, s_tir, sym, tirx
 
 from farm.compiler import statements as s
 from farm.compiler.cpu import blocks, prefetch, registers
 from farm.compiler.cpu.blocks import Block
 from farm.compiler.cpu.machine import CACHE_BYTES, Machine, Tile, largest_divisor
 from farm.compiler.cpu.products import DOT, TILE
+from farm.compiler.inspection import find
 from farm.compiler.statements import Expr
 
 STORES = "farm.stores"
@@ -176,10 +176,19 @@ def _mark_consumer(sch: s_tir.Schedule, block: Block) -> None:
     is_free = (
         STORES not in node.annotations and not blocks.is_reduction(node) and blocks.is_assignment(node.body)
     )
-    if same and once and in_order and is_free and blocks.can_vectorize(node):
-        with contextlib.suppress(
-            Exception
-        ):  # It does not read each sum once, which TVM says in several ways.
-            variables = [axis.var for axis in node.iter_vars]
-            sch.transform_block_layout(consumers[0], tirx.IndexMap(variables, reads[0], None))
-            sch.annotate(consumers[0], STORES, summing.name_hint)
+    if same and once and in_order and is_free and blocks.can_vectorize(node) and _counts_up(node, reads[0]):
+        layout = tirx.IndexMap([axis.var for axis in node.iter_vars], reads[0], None)
+        try:
+            sch.transform_block_layout(consumers[0], layout)
+        except s_tir.ScheduleError:  # It does not read each sum once.
+            return
+        sch.annotate(consumers[0], STORES, summing.name_hint)
+
+
+def _counts_up(block: s_tir.SBlock, indices: Sequence[Expr]) -> bool:
+    """Return whether the indices start at 0 and never step back. TVM cannot lay a block out by others."""
+    if find(indices, (tirx.Sub, tirx.Min, tirx.Max, tirx.Select, ir.TensorLoad, ir.Call)):
+        return False
+    origin = {axis.var: 0 for axis in block.iter_vars}
+    starts_at_zero = all(sym.Analyzer().can_prove_equal(s.substitute(each, origin), 0) for each in indices)
+    return starts_at_zero and all(int(number) >= 0 for number in find(indices, tirx.IntImm))

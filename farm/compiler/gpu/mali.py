@@ -65,6 +65,8 @@ def schedule(func: tirx.PrimFunc, group: int, in_float16: bool = False) -> tuple
     sums = [stage for stage in stages if stage.is_reduction()]
     if not sums or not all(_suits(_describe(sch, stage)) for stage in sums):
         return None
+    if any(_is_statistic(sch, _describe(sch, stage)) for stage in sums):
+        return None
     name = _rule_name(sch, [_describe(sch, stage) for stage in sums])
 
     for stage in stages:
@@ -93,7 +95,23 @@ def _describe(sch: s_tir.Schedule, stage: Any) -> _Reduction:
 
 def _suits(reduction: _Reduction) -> bool:
     terms = math.prod(axis.extent for axis in reduction.reduced)
-    return bool(reduction.spatial) and (reduction.is_product or terms <= _LARGEST_WINDOW)
+    return bool(reduction.spatial and reduction.reduced) and (
+        reduction.is_product or terms <= _LARGEST_WINDOW
+    )
+
+
+def _is_statistic(sch: s_tir.Schedule, reduction: _Reduction) -> bool:
+    """Return whether it is spread over its row again, as in softmax. TVM's rules make that one kernel."""
+    consumers = sch.get_consumers(reduction.block)
+    return not reduction.is_product and any(_broadcasts(sch, each, reduction.block) for each in consumers)
+
+
+def _broadcasts(sch: s_tir.Schedule, consumer: Any, producer: Any) -> bool:
+    """Return whether the consumer reads the producer's result without regard to one of its own axes."""
+    block, written = sch.get(consumer), {region.source for region in sch.get(producer).writes}
+    places = [load.indices for load in inspection.find(block.body, ir.TensorLoad) if load.source in written]
+    axes = {axis.var for axis in block.iter_vars if int(axis.dom.extent) > 1}
+    return any(axes - set(inspection.find(place, ir.Var)) for place in places)
 
 
 def _rule_name(sch: s_tir.Schedule, reductions: list[_Reduction]) -> str:
@@ -121,7 +139,9 @@ def _split(sch: s_tir.Schedule, reduction: _Reduction, sizes: list[int]) -> tupl
     """The block that stores a tile of these sizes, the loops over tiles, and those within one."""
     store = sch.cache_write(reduction.block, 0, "local")
     for epilogue in sch.get_consumers(store):
-        with contextlib.suppress(s_tir.ScheduleError):  # It broadcasts or sums, so it is a kernel.
+        if _broadcasts(sch, epilogue, store):
+            continue  # It stays a kernel. TVM would fail inside, and not refuse.
+        with contextlib.suppress(s_tir.ScheduleError):  # It sums or skips elements, so it stays a kernel.
             sch.reverse_compute_inline(epilogue)
     outer: list[Any] = []
     tile: list[Any] = []
@@ -155,13 +175,13 @@ def _tile_depthwise(sch: s_tir.Schedule, reduction: _Reduction, group: int) -> l
     store, outer, tile = _split(sch, reduction, [1] * len(others) + sizes)
     sch.reorder(*outer, *window, *tile)
     sch.reverse_compute_at(store, outer[-1])
-    patch = sch.cache_read(block, 0, "local")
+    patch = sch.cache_read(block, 0, "local", [block])
     sch.compute_at(patch, outer[-1])
     for padding in paddings:
         with contextlib.suppress(s_tir.ScheduleError):  # It writes an output.
             sch.compute_inline(padding)
     loops = _loops_under(sch, patch, outer[-1])
-    if math.prod(int(sch.get(loop).extent) for loop in loops) > _LARGEST_PATCH:
+    if not _fit(sch, loops, _LARGEST_PATCH):
         sch.compute_inline(patch)
     else:
         for loop in loops:
@@ -232,6 +252,12 @@ def _row_axis(reduction: _Reduction) -> _Axis | None:
     return next((axis for axis in reversed(reusing or others) if axis.extent > 1), None)
 
 
+def _fit(sch: s_tir.Schedule, loops: list[Any], most: int) -> bool:
+    """Return whether the loops have a fixed number of rounds, and `most` or fewer together."""
+    extents = [sch.get(loop).extent for loop in loops]
+    return all(isinstance(each, tirx.IntImm) for each in extents) and math.prod(map(int, extents)) <= most
+
+
 def _indexes(axis: _Axis, region: Any) -> bool:
     used = [variable for span in region for variable in tirx.analysis.undefined_vars(span.min)]
     return any(variable.same_as(axis.variable) for variable in used)
@@ -244,9 +270,9 @@ def _load_along_sum(sch: s_tir.Schedule, reduction: _Reduction, steps: Any) -> l
         varying = [span for span in operand.region if not isinstance(span.min, tirx.IntImm)]
         if not _indexes(reduction.reduced[-1], varying[-1:]):
             continue
-        load = sch.cache_read(reduction.block, index, "local")
+        load = sch.cache_read(reduction.block, index, "local", [reduction.block])
         sch.compute_at(load, steps)
-        if math.prod(int(sch.get(loop).extent) for loop in _loops_under(sch, load, steps)) > _MOST_LOADED:
+        if not _fit(sch, _loops_under(sch, load, steps), _MOST_LOADED):
             sch.compute_inline(load)
             continue
         for padding in sch.get_producers(load) if len(operand.region) > 1 else ():

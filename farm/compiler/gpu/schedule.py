@@ -11,7 +11,7 @@ import tvm
 from tvm import s_tir, tirx
 from tvm.s_tir import dlight
 
-from farm.compiler import inspection
+from farm.compiler import failures, inspection
 from farm.compiler.gpu import generations, limits, mali, product, sums, threads, window
 from farm.compiler.gpu.check import check_limits
 from farm.core.device import Backend
@@ -50,14 +50,11 @@ def schedule_kernel(
         ]
         rules += _tvm_rules(platform, limit)
     rules.append(functools.partial(_naive, limit.threads))
-    for rule in rules:
-        try:
+    for rule in rules if isinstance(func.body, s_tir.SBlockRealize) else ():  # Every rule works on blocks.
+        with failures.survived():
             found = rule(func)
-            if found is None or not _runs_on_gpu(found[0]) or limits.excess(found[0], limit):
-                continue
-        except Exception:  # TVM's rules raise all sorts on a function that they were not written for.
-            continue
-        return found[0].with_attr("tirx.is_scheduled", True), found[1], found[2]
+            if found is not None and _runs_on_gpu(found[0]) and not limits.excess(found[0], limit):
+                return found[0].with_attr("tirx.is_scheduled", True), found[1], found[2]
     return threads.one_thread(func).with_attr("tirx.is_scheduled", True), "one thread", "unscheduled"
 
 
@@ -105,8 +102,11 @@ def _mali(group: int, in_float16: bool, func: tirx.PrimFunc) -> Scheduled | None
 def _general(
     name: str, rule: dlight.ScheduleRule, target: tvm.target.Target, func: tirx.PrimFunc
 ) -> Scheduled | None:
-    with target:
-        sch = rule.apply(func, target, False)
+    try:
+        with target:
+            sch = rule.apply(func, target, False)
+    except (AssertionError, s_tir.ScheduleError):  # This is how TVM's rules often say that they do not apply.
+        return None
     return None if sch is None else (sch.mod["main"], name, None)
 
 
