@@ -36,7 +36,6 @@ ROUND_SECONDS = 0.25
 
 CASES = {
     "matmul": Matmul("matmul", 2048, 2048, 2048),
-    "matmul-384": Matmul("matmul", k=384),
     "dense": Matmul("dense", 2048, 2048, 2048),
     "winograd": Conv2d(algorithm="winograd"),
 }

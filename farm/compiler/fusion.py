@@ -17,6 +17,7 @@ from farm.compiler import (
     precision,
     recurrence,
     rewrite,
+    special_values,
     transposed_product,
     winograd,
 )
@@ -71,7 +72,9 @@ def fuse(
             mod = gpu_lowering.lower(mod)
         elif schedule is not Schedule.NAIVE:
             mod = rewrite.apply(mod, partial(words.lower, {}))
-        mod = rewrite.apply(mod, rewrite.first_of(interpolation.lower, recurrence.unroll))
+        mod = rewrite.apply(
+            mod, rewrite.first_of(interpolation.lower, recurrence.unroll, special_values.correct)
+        )
         mod = rewrite.apply(mod, transposed_product.fuse)
         mod = relax.backend.DispatchSortScan()(relax.backend.DispatchSampling()(mod))
         mod = passes.AnnotateTIROpPattern()(passes.LegalizeOps()(mod))

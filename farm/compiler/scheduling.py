@@ -14,7 +14,7 @@ from farm.compiler.cpu import schedule as cpu
 from farm.compiler.fusion import Fused
 from farm.core.artifact import BuildRequest, Kernel
 from farm.core.device import Backend
-from farm.core.workload import ModelFile, Network, Schedule
+from farm.core.workload import ModelFile, Network, PythonKernel, Schedule
 
 Concern = Literal["unscheduled", "fallback"] | None
 
@@ -35,6 +35,8 @@ def schedule_kernels(
         with failures.collected(f"its kernel {name}", failed):
             by_rule = schedule_kernel(func, request)
         mod[name], rule, concern = by_rule if choices is None else records.choose(choices, func, by_rule)
+        if isinstance(request.workload.definition, PythonKernel):
+            mod[name] = passes.marked_if_written(mod[name], func)
         if isinstance(request.workload.definition, Network | ModelFile):
             mod[name] = mod[name].with_attr(passes.UNCHECKED, True)
         found = [inspection.tensor_of(parameter.ty) for parameter in func.params]

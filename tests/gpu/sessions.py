@@ -46,8 +46,8 @@ class Session:
     def empty(self, *shape, dtype="float32"):
         return tvm.runtime.empty(shape, dtype, self.device)
 
-    def run(self, artifact):
-        """The outputs of one call."""
+    def run(self, artifact, inputs=None):
+        """The outputs of one call, by default on the artifact's own inputs."""
         function, library = self.remote.get_function, self.load(artifact.folder / LIBRARY)
         function("vm.builtin.tensor_cache.clear")()
         if (artifact.folder / TENSOR_INDEX).exists():
@@ -59,6 +59,8 @@ class Session:
             else function("vm.builtin.tensor_cache.get")(f"in_{index}")
             for index, arg in enumerate(artifact.args)
         ]
+        if inputs is not None:
+            args = list(map(self.tensor, inputs))
         if artifact.kind == "function":
             library[artifact.entry](*args)
             return [args[index].numpy() for index in sorted(artifact.outputs + artifact.updated)]

@@ -58,9 +58,19 @@ def is_contiguous(load: ir.TensorLoad, axis: tirx.IterVar) -> bool:
 
 def can_vectorize(block: s_tir.SBlock) -> bool:
     """TVM's vectors of booleans do not match their layout in memory, and it lacks some vector functions."""
-    if any(operator_name(call) in _SCALAR_ONLY for call in find(block.body, ir.Call)):
+    calls = find(block.body, ir.Call)
+    if any(operator_name(call) in _SCALAR_ONLY for call in calls):
+        return False
+    # TVM computes such a call lane by lane, and a name that is bound to it then holds only the last lane.
+    if find(block.body, tirx.Bind) and not all(map(_has_vectors, calls)):
         return False
     return all(str(region.source.dtype) != "bool" for region in (*block.reads, *block.writes))
+
+
+def _has_vectors(call: ir.Call) -> bool:
+    return operator_name(call) == "tirx.reinterpret" or bool(
+        operator_name(call) and call.op.get_attr("TVectorizable")
+    )
 
 
 def vectorize(sch: s_tir.Schedule, loop: Loop, width: int) -> None:

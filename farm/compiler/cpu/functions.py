@@ -19,9 +19,13 @@ _Value = Any
 # ln 2 in two parts, the first with so few bits that its multiples are exact.
 _LN2_HIGH = 355 / 512
 _LN2_LOW = math.log(2) - _LN2_HIGH
-# Beyond these the exponent leaves float32's range: the result is then 0, or stays at about 2e38.
-_LOWEST, _HIGHEST = -88.0, 88.3
 _EXPONENT_BIAS, _MANTISSA_BITS = 127, 23
+# A small number that is added to this one is rounded to an integer, which the sum's lowest bits then hold.
+_ROUNDER = 1.5 * 2**_MANTISSA_BITS
+# The result is infinite from just below this on.
+_HIGHEST = 89.0
+# Here a power of two has no bits left, and the result is 0 without the slow arithmetic of subnormal numbers.
+_LOWEST = -88.0
 # x P(x²) / Q(x²), fitted for the least relative error, which is 5e-7 in float32. The last number is a place
 # where the quotient has just passed 1.
 _TANH = (
@@ -87,17 +91,40 @@ def _polynomial(x: _Value, coefficients: Sequence[float]) -> _Value:
 
 
 def _exp(x: _Value) -> _Value:
-    """2**n * exp(r), with |r| at most ln 2 / 2."""
+    """The power of two has two factors, so that the result overflows and underflows where it should."""
 
-    def scaled(x: _Value, n: _Value) -> _Value:
-        power = tirx.reinterpret("float32", (n.astype("int32") + _EXPONENT_BIAS) << _MANTISSA_BITS)
-        taylor = [1 / math.factorial(degree) for degree in range(7)]
-        return power * _with(x + n * -_LN2_HIGH + n * -_LN2_LOW, lambda r: _polynomial(r, taylor))
+    def scaled(value: _Value, exponent: _Value) -> _Value:
+        half = exponent >> 1
+        return value * _power_of_two(half) * _power_of_two(exponent - half)
 
-    def reduced(x: _Value) -> _Value:
-        return _with(tirx.floor(x * (1 / math.log(2)) + 0.5), lambda n: scaled(x, n))
+    return _reduced(x, 2, scaled)
 
-    return _with(x, lambda x: _with(_clamp(x, _LOWEST, _HIGHEST), reduced))
+
+def normal_exp(x: _Value) -> _Value:
+    """Return a cheaper exp of float32, which is 0 below 1e-38 and infinite above 2.4e38."""
+    return _reduced(x, 1, lambda value, exponent: value * _power_of_two(exponent))
+
+
+def _reduced(x: _Value, factors: int, scaled: Callable[[_Value, _Value], _Value]) -> _Value:
+    """Write exp(x) as exp(r) * 2**n, with |r| at most ln 2 / 2.
+
+    `scaled` gets exp(r), and an integer whose lowest bits are n plus the bias of that many `factors`.
+    """
+    rounder = _ROUNDER + factors * _EXPONENT_BIAS
+    taylor = [1 / math.factorial(degree) for degree in range(7)]
+
+    def split(x: _Value, rounded: _Value) -> _Value:
+        rest = _with(rounded - rounder, lambda n: x + n * -_LN2_HIGH + n * -_LN2_LOW)
+        return scaled(_with(rest, lambda r: _polynomial(r, taylor)), tirx.reinterpret("uint32", rounded))
+
+    def limited(x: _Value) -> _Value:
+        return _with(x * (1 / math.log(2)) + rounder, lambda rounded: split(x, rounded))
+
+    return _with(x, lambda x: _with(_clamp(x, factors * _LOWEST, _HIGHEST), limited))
+
+
+def _power_of_two(exponent: _Value) -> _Value:
+    return tirx.reinterpret("float32", exponent << _MANTISSA_BITS)
 
 
 def _clamp(x: _Value, *limits: float) -> _Value:
@@ -107,7 +134,7 @@ def _clamp(x: _Value, *limits: float) -> _Value:
 
 
 def _sigmoid(x: _Value) -> _Value:
-    return 1.0 / (1.0 + _exp(-x))
+    return 1.0 / (1.0 + normal_exp(-x))
 
 
 def _saturating(above: Sequence[float], below: Sequence[float], limit: float, x: _Value) -> _Value:

@@ -9,8 +9,9 @@ import tvm
 import tvm_ffi
 from tvm import IRModule, tirx
 
+from farm.compiler import extremes
 from farm.compiler.cpu import functions
-from farm.compiler.inspection import tensor_of
+from farm.compiler.inspection import is_scheduled, tensor_of
 
 PIPELINE = "farm"
 SMALL_LOCALS = "farm.small_locals"
@@ -22,10 +23,16 @@ UNCHECKED = "farm.unchecked"
 _LARGEST_TILE = 1024
 
 
+def marked_if_written(func: tirx.PrimFunc, original: tirx.PrimFunc) -> tirx.PrimFunc:
+    """Return `func`, marked to be left alone if the user scheduled its `original`."""
+    is_users = is_scheduled(original) and SMALL_LOCALS not in original.attrs
+    return func.with_attr(extremes.AS_WRITTEN, True) if is_users else func
+
+
 def _pipeline() -> tuple[Any, Any, Any]:
     lower, finish_host, finish_device = tirx.get_tir_pipeline("default")
     return (
-        lower,
+        tvm.transform.Sequential([lower, extremes.keep_nan]),
         lambda: tvm.transform.Sequential([_store_names, _keep_on_stack, _drop_checks, finish_host()]),
         finish_device,
     )

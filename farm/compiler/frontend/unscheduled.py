@@ -13,7 +13,8 @@ import tvm
 import tvm_ffi
 from tvm import IRModule, relax, tirx
 
-from farm.compiler import inspection
+from farm.compiler import inspection, rewrite, special_values
+from farm.compiler.cpu import passes
 from farm.compiler.program import Program
 from farm.core.artifact import Reference
 from farm.core.errors import Unsupported
@@ -56,6 +57,8 @@ def outputs(program: Program) -> list[Array]:
     if program.kind == "function" and not program.case.written:
         raise NoReference("is not seen to write to any argument", lasting=True)
     mod = relax.transform.DecomposeOpsForInference()(program.mod)
+    if program.kind == "model":
+        mod = rewrite.apply(mod, special_values.correct)
     functions = [
         func
         for func in relax.transform.LegalizeOps()(mod).functions.values()
@@ -107,10 +110,12 @@ def _run(program: Program, mod: IRModule, file: Path, limit: int) -> None:
     for variable, func in mod.functions_items():
         if isinstance(func, tirx.PrimFunc):
             serial = func.with_body(tvm_ffi.structural_map(func.body, (tirx.For, _serial)))
-            mod[variable] = serial.without_attr("target")
+            mod[variable] = passes.marked_if_written(serial.without_attr("target"), func)
     # Without these instructions, x86's just-in-time compiler never finishes some float16 kernels.
     features = ["+f16c"] if "f16c" in Path("/proc/cpuinfo").read_text().split() else []
-    built = tvm.compile(mod, tvm.target.Target({"kind": "llvm", "mattr": features}))
+    built = tvm.compile(
+        mod, tvm.target.Target({"kind": "llvm", "mattr": features}), tir_pipeline=passes.PIPELINE
+    )
     arrays = [
         program.case.inputs.get(index, np.zeros(arg.shape, arg.dtype))
         for index, arg in enumerate(program.case.args)

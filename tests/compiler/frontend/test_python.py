@@ -2,6 +2,7 @@ import signal
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from farm.compiler.frontend import unscheduled
@@ -9,7 +10,7 @@ from farm.core.artifact import Reuse
 from farm.core.errors import BuildFailed
 from farm.core.workload import PythonKernel, UserFunction
 from farm.engines.build import build
-from tests.compiler.running import request, verified
+from tests.compiler.running import request, run, verified
 
 FILE = Path(__file__).with_name("user_kernels.py")
 
@@ -51,7 +52,7 @@ def test_a_relax_module_is_a_model():
 def test_a_reference_that_timed_out_is_tried_again(monkeypatch):
     first = replace(request(kernel("add")), reuse=Reuse.NEVER)
     with monkeypatch.context() as loaded:
-        loaded.setattr(unscheduled.tvm, "compile", lambda *_: signal.raise_signal(signal.SIGALRM))
+        loaded.setattr(unscheduled.tvm, "compile", lambda *_, **__: signal.raise_signal(signal.SIGALRM))
         assert "timed out" in build(first).reference_failure
     again = build(request(kernel("add")))
     assert again.reference and not (again.cached or again.reference_failure)
@@ -76,3 +77,9 @@ def test_a_kernel_that_crashes_is_left_for_the_device_to_report():
 def test_mistakes_are_named(definition, message):
     with pytest.raises(BuildFailed, match=message):
         build(request(definition))
+
+
+@pytest.mark.parametrize(("name", "wanted"), [("relu", np.nan), ("scheduled_relu", 0)])
+def test_only_a_kernel_that_its_author_scheduled_keeps_tvms_maximum(name, wanted):
+    (got,) = run(build(request(kernel(name))), [np.full(16, np.nan, "float32"), np.ones(16, "float32")])
+    np.testing.assert_array_equal(got, wanted)

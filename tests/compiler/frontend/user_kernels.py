@@ -1,7 +1,7 @@
 """What users give as `python` workloads and references."""
 
 import tvm
-from tvm import te
+from tvm import s_tir, te
 from tvm.script import ir as I
 from tvm.script import relax as R
 from tvm.script import tirx as T
@@ -78,3 +78,15 @@ def raises():
 def add():
     a, b = te.placeholder((64,), name="a"), te.placeholder((64,), name="b")
     return te.create_prim_func([a, b, te.compute((64,), lambda i: a[i] + b[i])])
+
+
+def relu(vectorized=False):
+    x = te.placeholder((16,), "float32")
+    sch = s_tir.Schedule(te.create_prim_func([x, te.compute((16,), lambda i: te.max(x[i], 0.0), "relu")]))
+    if vectorized:
+        sch.vectorize(*sch.get_loops(sch.get_sblock("relu")))
+    return sch.mod["main"]
+
+
+def scheduled_relu():
+    return relu(vectorized=True)

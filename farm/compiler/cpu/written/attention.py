@@ -12,7 +12,7 @@ from tvm import ir, relax, tirx
 
 from farm.compiler import rewrite
 from farm.compiler import statements as s
-from farm.compiler.cpu import blocks, products, registers
+from farm.compiler.cpu import blocks, functions, products, registers
 from farm.compiler.cpu.machine import Machine, Tile, largest_divisor, product_tile
 from farm.compiler.cpu.written import kernel
 from farm.compiler.cpu.written.kernel import FLOAT, load, shape, zero
@@ -104,6 +104,11 @@ def _scores(builder: relax.BlockBuilder, value: relax.Expr, most: int) -> tuple[
     return None
 
 
+def _larger(first: Expr, second: Expr) -> Expr:
+    """This may drop NaN, which reaches the row's total anyway."""
+    return tirx.Select(first > second, first, second)
+
+
 class _Kernel:
     def __init__(
         self,
@@ -189,8 +194,8 @@ class _Kernel:
         return s.together(
             peak,
             total,
-            run(peak, float(np.finfo(FLOAT).min), tirx.max, masked),
-            run(total, 0, operator.add, lambda c: tirx.exp(scores[r, c] - peak[0])),
+            run(peak, float(np.finfo(FLOAT).min), _larger, masked),
+            run(total, 0, operator.add, lambda c: functions.normal_exp(scores[r, c] - peak[0])),
             s.store(self._factors, [r], 1.0 / total[0]),
         )
 

@@ -53,6 +53,9 @@ SIZE_OPERANDS: dict[str, tuple[int, ...]] = {
 """The inputs that must be constants for the output to have a fixed shape. Rules fix others themselves."""
 
 IN_FLOAT32 = frozenset(
-    {"LogSoftmax", "LRN", "SoftmaxCrossEntropyLoss", *(f"Reduce{kind}" for kind in ("L2", "LogSumExp"))}
+    {
+        *("LogSoftmax", "LpNormalization", "LRN", "ReduceL2", "ReduceLogSumExp", "SoftmaxCrossEntropyLoss"),
+        *("Acos", "Acosh", "Asin", "Asinh", "Atan", "Cosh", "Sinh"),
+    }
 )
-"""On float16, their inner values would overflow or vanish."""
+"""On float16, their inner values would overflow or vanish, or TVM has no code for them."""

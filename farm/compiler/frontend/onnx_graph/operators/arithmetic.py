@@ -127,7 +127,7 @@ def _reduction(node: Node) -> Value | None:
     if kind in ("Max", "Min") and x.is_float:
         extreme, infinite = (relax.op.max, -math.inf) if kind == "Max" else (relax.op.min, math.inf)
         settings = (axes or None, bool(node.get("keepdims", 1)))
-        others = x.equals(infinite).op("Not").cast(x.dtype)
+        others = x.equals(infinite).op("Not").cast("int32")
         any_other = node.graph.emit(relax.op.max(others.expr, *settings)) > 0
         return node.graph.emit(extreme(x.expr, *settings)).where(any_other, infinite)
     if axes and x.dtype != "bool" and (x.is_float or kind != "Mean"):
@@ -136,6 +136,25 @@ def _reduction(node: Node) -> Value | None:
     if kind == "Mean" and not x.is_float:
         return x.reduce("Sum", axes, keep) / math.prod(x.shape[axis] for axis in axes)
     return x.cast("uint8" if x.dtype == "bool" else x.dtype).reduce(kind, axes, keep).cast(x.dtype)
+
+
+def _log_sum_exp(node: Node) -> Value:
+    """TVM's subtracts the maximum even where that is infinite."""
+    x: Value = node.inputs[0]
+    axes, keep = node.setting("axes", 1), bool(node.get("keepdims", 1))
+    if not x.rank or (not axes and node.get("noop_with_empty_axes")):
+        return x
+    axes = axes or list(range(x.rank))
+    # This maximum is never below the lowest finite number.
+    peak = node.graph.emit(relax.op.max(x.expr, axes, keepdims=True)).op("Min", float(np.finfo(x.dtype).max))
+    total = (x - peak).op("Exp").reduce("Sum", axes, keep).op("Log")
+    return total + peak.reshape(*total.shape)
+
+
+def _thresholded_relu(node: Node) -> Value:
+    """TVM's multiplies by 0, which leaves NaN."""
+    x: Value = node.inputs[0]
+    return x.where(x > node.get("alpha", 1.0), 0)
 
 
 def _elu(node: Node) -> Value:
@@ -193,5 +212,7 @@ RULES: dict[str, Rule] = {
         node.inputs[0].dtype
     ),
     "Sum": functools.partial(_pairwise, relax.op.add),
-    **{f"Reduce{kind}": _reduction for kind in ("LogSumExp", "Max", "Mean", "Min", "Prod", "Sum")},
+    **{f"Reduce{kind}": _reduction for kind in ("Max", "Mean", "Min", "Prod", "Sum")},
+    "ReduceLogSumExp": lambda node: (_log_sum_exp if node.inputs[0].is_float else _reduction)(node),
+    "ThresholdedRelu": _thresholded_relu,
 }

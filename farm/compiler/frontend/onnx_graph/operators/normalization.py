@@ -54,7 +54,7 @@ def _instance(node: Node) -> Value:
 def _lp(node: Node) -> Value:
     x: Value = node.inputs[0]
     norm = x.reduce(f"L{node.get('p', 2)}", [node.get("axis", -1)], keep=True)
-    return (x / norm).where(norm > 0, 0)
+    return x.like(0).where(norm.equals(0), x / norm)
 
 
 def _local_response(node: Node) -> Value:
