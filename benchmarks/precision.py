@@ -39,7 +39,8 @@ def milliseconds(results, variant):
 
 
 def cosine(results, variant):
-    return f"{results[variant].accuracy.cosine:.4f}" if variant in results else "-"
+    accuracy = results[variant].accuracy if variant in results else None
+    return f"{accuracy.cosine:.4f}" if accuracy else "-"
 
 
 def verified(fleet, suite, seconds):
