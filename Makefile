@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test lint install hardware-check
+.PHONY: run test test-faults lint install hardware-check
 
 run: $(VENV)/.product
 	$(BIN)/farm run
@@ -10,6 +10,10 @@ run: $(VENV)/.product
 test: $(VENV)/.development
 	tests/install-programs
 	tests/run $(BIN)/python
+
+test-faults: $(VENV)/.development
+	tests/install-programs
+	tests/run $(BIN)/python -m faults
 
 lint: $(VENV)/.development
 	$(BIN)/ruff check .

@@ -77,7 +77,11 @@ def runs(
             return
         found = store.runs(limit, only)
         gated = [run.id for run in found if run.regression_percent is not None and run.finished_at]
-        gates = {each: gate.outcome.value for each in gated if (gate := gate_of(store.run(each)))}
+        gates = {
+            each: gate.outcome.value
+            for each in gated
+            if (gate := gate_of(results.compare_kept(store.run(each))))
+        }
     if as_json:
         print_json(results.runs_json(found, gates))
     elif found:

@@ -9,9 +9,8 @@ from enum import StrEnum
 
 from farm.core.errors import Status
 from farm.core.measurements import QUANTITIES, Quantity
-from farm.core.result import Run
 from farm.results import layout, ratios
-from farm.results.comparison import SINGLE_MISS, Comparison, Pair, Verdict, compare_kept, least_regression
+from farm.results.comparison import SINGLE_MISS, Comparison, Pair, Verdict, least_regression
 from farm.results.wording import amount, counted
 
 _FEWEST_PAIRS = 5
@@ -78,9 +77,10 @@ def judge(comparison: Comparison, percent: float) -> Gate:
     return Gate(percent, tuple(failures), tuple(undecided), new, vanished)
 
 
-def gate_of(run: Run) -> Gate | None:
-    """Judge a run that was given a limit against its kept artifacts."""
-    return None if run.regression_percent is None else judge(compare_kept(run), run.regression_percent)
+def gate_of(comparison: Comparison | None) -> Gate | None:
+    """Judge it if it sets a run that was given a limit against its kept artifacts."""
+    percent = comparison.second.regression_percent if comparison and comparison.against else None
+    return judge(comparison, percent) if comparison and percent is not None else None
 
 
 def _named(jobs: Sequence[str], kind: str) -> str:

@@ -14,7 +14,8 @@ from farm.results import upgrades
 BUSY_SECONDS = 30.0
 
 
-# A file's version is the number of these that it has had. Append only: files with each exist.
+# A file's version is the number of these that it has had. Append only: files with each exist, and those of
+# versions 2 to 4 have another `series` and `results_by_series`, which version 5 makes anew.
 MIGRATIONS: tuple[tuple[str | Callable[[sqlite3.Connection], None], ...], ...] = (
     (
         # Large documents come last in their rows, so that SQLite can skip them.
@@ -46,25 +47,9 @@ MIGRATIONS: tuple[tuple[str | Callable[[sqlite3.Connection], None], ...], ...] =
         "ALTER TABLE runs ADD COLUMN regression_percent REAL",
         "ALTER TABLE results ADD COLUMN parameters TEXT NOT NULL DEFAULT '{}'",
         "ALTER TABLE results ADD COLUMN artifact TEXT",
-        "DROP INDEX results_by_series",
-        "DROP TABLE series",
-        """CREATE TABLE series (
-            workload TEXT NOT NULL, device TEXT NOT NULL, schedule TEXT NOT NULL, parameters TEXT NOT NULL,
-            status TEXT NOT NULL, finished_at REAL NOT NULL, latency_seconds REAL, succeeded_at REAL,
-            marks TEXT NOT NULL DEFAULT '', build_seconds TEXT NOT NULL DEFAULT '{}',
-            PRIMARY KEY (workload, device, schedule, parameters)) WITHOUT ROWID""",
-        # The new columns lie behind the large documents, so histories read them from indexes.
-        """CREATE INDEX results_by_series
-            ON results (workload, device, schedule, parameters, finished_at, artifact)""",
         "CREATE INDEX runs_by_id ON runs (id, label, git_commit)",
     ),
-    (
-        "ALTER TABLE results ADD COLUMN footprint TEXT NOT NULL DEFAULT '{}'",
-        "ALTER TABLE series ADD COLUMN footprint TEXT NOT NULL DEFAULT '{}'",
-        "DROP INDEX results_by_series",
-        """CREATE INDEX results_by_series
-            ON results (workload, device, schedule, parameters, finished_at, artifact, footprint)""",
-    ),
+    ("ALTER TABLE results ADD COLUMN footprint TEXT NOT NULL DEFAULT '{}'",),
     (
         "CREATE TABLE profiles (key TEXT NOT NULL, taken_at REAL NOT NULL, profile TEXT NOT NULL)",
         "CREATE INDEX profiles_by_key ON profiles (key, taken_at)",
@@ -84,6 +69,7 @@ MIGRATIONS: tuple[tuple[str | Callable[[sqlite3.Connection], None], ...], ...] =
         upgrades.give_first_results_their_parameters,
         upgrades.rewrite_results,
         upgrades.merge_drain_reasons,
+        # The later columns lie behind the large documents, so histories read them from indexes.
         """CREATE INDEX results_by_series
             ON results (workload, device, variant, parameters, finished_at, artifact, measurements)""",
     ),

@@ -35,6 +35,10 @@ def spell_out_variants(db: sqlite3.Connection) -> None:
             for job in plan["jobs"]:
                 variant = job["variant"] = _parts(job.pop("schedule"))
                 variant["settings"] = settings.get(variant["engine"], {})
+                if (snapshot := job["workload"].get("snapshot")) and snapshot["evaluation"]:
+                    snapshot["evaluation"] = (
+                        "gone"  # It is a pickle of earlier classes, so a resume redoes it.
+                    )
             db.execute("UPDATE runs SET plan = ? WHERE rowid = ?", (_compact(plan), number))
 
 

@@ -161,7 +161,7 @@ def test_a_device_that_is_off_names_the_step_and_holds_up_no_other(fleet, folder
     assert off.error.startswith("connect: ")
 
 
-@pytest.mark.slow
+@pytest.mark.faults
 def test_waiting_is_not_running(fleet, folder):
     suite = write(folder / "second.yaml", workloads={"second": kernel("second")})
     results = []

@@ -159,7 +159,7 @@ def test_cancel_ends_a_hung_kernel_and_its_run(served, tmp_path):
     until(lambda: all(gone(int(pid)) for pid in pids.read_text().split()), 30)
 
 
-@pytest.mark.slow
+@pytest.mark.faults
 def test_an_edit_takes_effect_beside_a_run_and_a_bad_edit_is_reported(served, tmp_path):
     original = served.inventory.read_text()
     devices = yaml.safe_load(original)["devices"]
@@ -190,7 +190,7 @@ with farm.connect() as third:
 """
 
 
-@pytest.mark.slow
+@pytest.mark.faults
 def test_a_joined_tuning_outlasts_its_devices_entry_and_ends_with_the_server(tmp_path):
     here = {"local": True, "workdir": str(tmp_path)}
     suite = write(tmp_path / "suite.yaml", workloads={"mm": SMALL_MATMUL | {"m": 128, "k": 128}})
@@ -234,7 +234,7 @@ def test_a_device_that_stays_away_is_unreachable_and_resume_completes_the_run(se
 
 
 @pytest.mark.parametrize(
-    "harm", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.slow)], ids=["killed", "frozen"]
+    "harm", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.faults)], ids=["killed", "frozen"]
 )
 def test_every_actor_is_restarted_and_the_run_completes_with_each_result_once(served, tmp_path, harm):
     names = ["Runner", "Host", "Tracker", "Coordinator"]
@@ -251,7 +251,7 @@ def test_every_actor_is_restarted_and_the_run_completes_with_each_result_once(se
     assert json.loads(served.get("/api/devices"))["trackers"][""]["port"] == served.tracker[1]
 
 
-@pytest.mark.slow
+@pytest.mark.faults
 def test_suites_run_on_an_interval_and_sigterm_stops_everything(tmp_path):
     inventory = write(tmp_path / "lab.yaml", devices={"here": {"local": True, "workdir": str(tmp_path)}})
     suite = write(tmp_path / "suite.yaml", workloads={"nap": kernel("nap")})
@@ -266,7 +266,7 @@ def test_suites_run_on_an_interval_and_sigterm_stops_everything(tmp_path):
     assert "Traceback" not in served.log()
 
 
-@pytest.mark.slow
+@pytest.mark.faults
 def test_serve_exits_when_ray_dies(tmp_path):
     inventory = write(tmp_path / "lab.yaml", devices={"here": {"local": True, "workdir": str(tmp_path)}})
     with Serve(inventory) as served:

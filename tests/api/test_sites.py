@@ -39,7 +39,7 @@ def node(side, env, log, *arguments):
         kill()
 
 
-@pytest.mark.slow
+@pytest.mark.faults
 def test_a_site_gets_its_artifacts_through_ray_and_its_loss_costs_only_its_devices(tmp_path):
     (tmp_path / "token").write_text(secrets.token_hex(32))
     # The far node shares only the cross compiler's work, which saves building the agent again.

@@ -105,7 +105,7 @@ def test_explain_needs_no_hardware_and_marks_what_is_unscheduled():
 
 @pytest.mark.parametrize(
     "ending",
-    ["ctrl-c", *(pytest.param(each, marks=pytest.mark.slow) for each in ("command", "farm", "both"))],
+    ["ctrl-c", *(pytest.param(each, marks=pytest.mark.faults) for each in ("command", "farm", "both"))],
 )
 def test_a_run_that_is_cut_off_keeps_its_results_leaves_nothing_and_resumes(tmp_path, ending):
     pids = tmp_path / "pids"

@@ -50,7 +50,7 @@ def test_a_rebooted_device_comes_back_and_each_change_is_logged(server):
         assert bench.group.events[-1] == "pi: down -> idle: its check passed"
 
 
-@pytest.mark.slow
+@pytest.mark.faults
 def test_a_silent_link_takes_the_device_down_and_its_stale_lease_is_ended_first(tmp_path):
     with (
         namespace.joined() as (near, far),
@@ -73,7 +73,7 @@ def test_a_silent_link_takes_the_device_down_and_its_stale_lease_is_ended_first(
             assert gone(stale_child.pid) and holder_pid() != stale.pid
 
 
-@pytest.mark.slow
+@pytest.mark.faults
 def test_a_frozen_agent_cannot_keep_the_device(server):
     with Bench(Device("pi", server.address)) as bench:
         with bench.lease("pi", seconds=0.5) as connection:

@@ -219,7 +219,7 @@ def test_each_target_gets_its_own_search_and_records(fleet, suite):
     assert_runs_as_chosen(fleet, matmul, "arm", arm)
 
 
-@pytest.mark.slow
+@pytest.mark.faults
 def test_a_lost_device_costs_at_most_one_trial(fleet, suite, fragile):
     def pull_the_plug(progress):
         if progress.done:

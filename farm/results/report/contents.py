@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from farm.core.result import Result, Run
 from farm.results.comparison import Comparison, compare, compare_kept, compare_variants
 from farm.results.conditions import conditions
-from farm.results.gate import Gate, judge
 from farm.results.layout import Table, job_title
 from farm.results.series import Series
 from farm.results.store import Store
@@ -87,13 +86,6 @@ def profiles(store: Store, run: Run) -> list[tuple[str, Table, tuple[str, ...]]]
                 (headline, Table(("operator", "calls", "time", "share", "rule"), rows), profile.warnings)
             )
     return found
-
-
-def gate_of(run: Run, comparison: Comparison | None) -> Gate | None:
-    """Of a run that was given a limit."""
-    if comparison and comparison.against and run.regression_percent is not None:
-        return judge(comparison, run.regression_percent)
-    return None
 
 
 def conditions_table(run: Run) -> Table:

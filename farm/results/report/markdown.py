@@ -12,6 +12,7 @@ from farm.core.result import Result, Run
 from farm.results import layout
 from farm.results.comparison import Comparison, Verdict
 from farm.results.conditions import marks
+from farm.results.gate import gate_of
 from farm.results.layout import Table
 from farm.results.ranking import rankings
 from farm.results.report import contents
@@ -65,7 +66,7 @@ def _verdict(run: Run, comparison: Comparison) -> list[str]:
     pairs = sorted(comparison.pairs, key=lambda pair: (pair.verdict is not Verdict.SLOWER, -pair.ratio))
     counts = [f"{count} {name}" for name, count in Counter(map(layout.verdict_name, pairs)).items()]
     counts += [f"{len(comparison.skipped)} not compared"] * bool(comparison.skipped)
-    gate = contents.gate_of(run, comparison)
+    gate = gate_of(comparison)
     broken = [f"{layout.job_title(job)}: {job.reason}" for job in comparison.skipped if job.broken]
     before = next((pair.first.commit for pair in pairs), None)
     earlier = " and ".join(comparison.baseline_runs)

@@ -10,6 +10,7 @@ from farm.results import layout, wording
 from farm.results.comparison import Comparison
 from farm.results.conditions import marks
 from farm.results.figures import percentiles, timing
+from farm.results.gate import gate_of
 from farm.results.ranking import rankings
 from farm.results.report import charts, contents
 from farm.results.store import Store
@@ -31,6 +32,7 @@ def html_report(store: Store, run: Run, comparison: Comparison | None = None, ho
             comparisons=[comparison] if comparison else contents.usual_comparisons(store, run, past),
             charts=charts,
             contents=contents,
+            gate_of=gate_of,
             marks=marks,
             percentiles=percentiles,
             profiles=contents.profiles(store, run),

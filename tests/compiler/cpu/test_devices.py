@@ -46,7 +46,7 @@ def test_library_functions_and_sorting_need_nothing_but_the_runtime(fleet, tmp_p
     assert_verified(fleet, tmp_path, device, {"functions": {"onnx": str(model)}})
 
 
-@pytest.mark.slow
+@pytest.mark.faults
 def test_networks_are_right_with_neon(fleet, tmp_path):
     networks = {name: {"model": name, "image_size": 64} for name in ("resnet18", "mobilenet_v2")}
     assert_verified(fleet, tmp_path, "arm", networks)
