@@ -123,6 +123,8 @@ class Reference:
     lacking: str = field(default="", repr=False)
     """What a lower precision must be given before its accuracy can be measured."""
     stand_in: StandIn | None = field(default=None, repr=False)
+    is_operator: bool = field(default=False, repr=False)
+    """Whether the workload is a built-in operator."""
 
 
 @dataclass(frozen=True)

@@ -155,9 +155,9 @@ class Loaded:
 
     @property
     def may_keep_state(self) -> bool:
-        """Whether it may be a user's code. What is made from a network's graph computes it on every call."""
+        """Whether it may be a user's code. What the farm or an engine makes never skips its work."""
         reference = self.artifact.reference
-        return not (self.artifact.runtime or (reference and reference.is_network))
+        return not (self.artifact.runtime or (reference and (reference.is_network or reference.is_operator)))
 
     def restore_each_call(self) -> None:
         """From here on, a kernel that works in place is timed on its inputs, and not on its own results."""

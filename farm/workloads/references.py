@@ -53,9 +53,8 @@ def operator_case(operator: Matmul | Conv2d, stages: Stages, with_reference: boo
         return case
     with stages("reference"):
         allowed = tolerance.for_operator(operator.dtype, operators.terms(operator))
-        return case.expecting(
-            [operators.reference(operator, *case.inputs.values())], Reference("numpy", allowed)
-        )
+        expected = [operators.reference(operator, *case.inputs.values())]
+        return case.expecting(expected, Reference("numpy", allowed, is_operator=True))
 
 
 def network_case(

@@ -125,11 +125,11 @@ def test_other_documents_and_the_schemas_keep_their_keys(promised, lab):
         assert today(promised["keys"][name]) <= set(keys), name
 
 
-def test_tuning_records_are_found_and_replayed(release, promised, lab):
+def test_tuning_records_are_found_and_replayed(promised, lab):
     for workload in farm.load_workloads([lab / "tuned.yaml"]).workloads:
         explained = farm.explain(workload, promised["tuned_target"], "tuned")
         assert explained.kernels[-1].rule == "tuning record"
-        assert any("earlier release" in each for each in explained.warnings) == (release.name == "cfc541d")
+        assert any("earlier release" in each for each in explained.warnings)
     (folder,) = Path(os.environ["FARM_HOME"], "tuning").iterdir()
     assert len(ms.database.JSONDatabase(work_dir=str(folder), allow_missing=False)) >= 3
 
