@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Literal
 
 from tvm import IRModule, tirx
 
@@ -12,11 +11,9 @@ from farm.compiler import failures, inspection, records
 from farm.compiler.cpu import passes
 from farm.compiler.cpu import schedule as cpu
 from farm.compiler.fusion import Fused
-from farm.core.artifact import BuildRequest, Kernel
+from farm.core.artifact import BuildRequest, Concern, Kernel
 from farm.core.device import Backend
 from farm.core.workload import ModelFile, Network, PythonKernel, Schedule
-
-Concern = Literal["unscheduled", "fallback"] | None
 
 # A poor rule is some twenty times slower than a good one, so this share of the work is a tenth of the time.
 _LEAST_SHARE = 0.005

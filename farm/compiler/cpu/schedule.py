@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import Literal
 
 from tvm import ir, s_tir, tirx
 
@@ -24,6 +23,7 @@ from farm.compiler.cpu.blocks import Block
 from farm.compiler.cpu.machine import Machine, machine_of
 from farm.compiler.inspection import find, operator_name
 from farm.compiler.winograd import STAGE
+from farm.core.artifact import Concern
 from farm.core.platform import Platform
 
 Rule = Callable[[s_tir.Schedule, Block, Machine], str | None]
@@ -37,9 +37,7 @@ _CHEAP_CALLS = {"prim.if_then_else", "tirx.nearbyint"}
 _MOST_COPIES = 24
 
 
-def schedule_kernel(
-    func: tirx.PrimFunc, platform: Platform
-) -> tuple[tirx.PrimFunc, str, Literal["unscheduled", "fallback"] | None]:
+def schedule_kernel(func: tirx.PrimFunc, platform: Platform) -> tuple[tirx.PrimFunc, str, Concern]:
     if not _is_plain(func):
         return func, "none", "unscheduled"
     for rules in (RULES, ()):

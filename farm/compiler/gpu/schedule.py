@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Literal
 
 import tvm
 from tvm import s_tir, tirx
@@ -14,11 +13,11 @@ from tvm.s_tir import dlight
 from farm.compiler import failures, inspection
 from farm.compiler.gpu import generations, limits, mali, product, sums, threads, window
 from farm.compiler.gpu.check import check_limits
+from farm.core.artifact import Concern
 from farm.core.device import Backend
 from farm.core.platform import Platform
 from farm.core.workload import Schedule
 
-Concern = Literal["unscheduled", "fallback"] | None
 Scheduled = tuple[tirx.PrimFunc, str, Concern]
 Rule = Callable[[tirx.PrimFunc], Scheduled | None]
 
