@@ -18,10 +18,11 @@ from pathlib import Path
 
 import onnx
 
+from farm import OnnxModel
 from farm.compiler.targets import resolve
 from farm.core.artifact import BuildRequest
 from farm.core.variant import Variant
-from farm.core.workload import NETWORKS, Definition, Matmul, Network, OnnxModel, Workload
+from farm.core.workload import NETWORKS, Definition, Matmul, Network, Workload
 from farm.engines.build import build
 from farm.workloads import networks
 

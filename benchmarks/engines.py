@@ -19,7 +19,7 @@ from pathlib import Path
 
 import farm
 from farm.core.stages import Stages
-from farm.engines.runtimes import RUNTIMES
+from farm.engines.runtimes import openvino as openvino_engine
 from farm.workloads import models
 
 WARM_UP_SECONDS, TIMED_SECONDS = 0.1, 0.3
@@ -39,7 +39,7 @@ def onnxruntime_call(model, inputs, threads):
 def openvino_call(model, inputs, threads):
     import openvino
 
-    settings = {**RUNTIMES["openvino"].settings({}, "cpu"), "INFERENCE_NUM_THREADS": threads}
+    settings = {**openvino_engine.ENGINE.settings({}, "cpu"), "INFERENCE_NUM_THREADS": threads}
     request = openvino.Core().compile_model(model, "CPU", settings).create_infer_request()
     request.infer(inputs)
     return lambda: request.infer(share_outputs=True)

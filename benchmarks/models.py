@@ -17,7 +17,9 @@ import onnx
 
 import farm
 from benchmarks import odd_shapes
-from farm.core.workload import NETWORKS, Engine, Network, OnnxModel, Suite, Workload
+from farm import OnnxModel
+from farm.core.workload import NETWORKS, Network, Suite, Workload
+from farm.registry import Engine
 
 LIGHT = Path(onnx.__file__).parent / "backend/test/data/light"
 PACKAGED = {"shufflenet": "shufflenet", "alexnet": "bvlc_alexnet", "inception_v1": "inception_v1"}

@@ -10,7 +10,7 @@ import random
 import numpy as np
 import onnx
 
-from farm.core.workload import OnnxModel
+from farm import OnnxModel
 
 CHANNELS = (3, 7, 13, 17, 24, 31, 34, 37, 48, 61, 64, 67, 96, 127, 131)
 LENGTHS = {1: (97, 500, 1021, 4000), 2: (7, 13, 19, 28, 37, 56, 75), 3: (5, 8, 11, 16, 23)}

@@ -15,7 +15,8 @@ from farm import config
 from farm.api import modules
 from farm.config import limits, run_keys
 from farm.core.errors import InputError
-from farm.core.workload import ModelFile, Suite, Workload, size_text
+from farm.core.model_file import ModelFile
+from farm.core.workload import Suite, Workload, size_text
 from farm.jobs import control_files
 from farm.results import Store
 
@@ -100,7 +101,7 @@ def _each(names: Names) -> Sequence[str]:
 
 
 def _shaped(workload: Workload, sizes: dict[str, dict[Size, None]]) -> list[Workload]:
-    """Named as a suite's sweep names them."""
+    """Return the workload at each combination of the sizes, named as a suite's sweep names them."""
     model = workload.definition
     if not isinstance(model, ModelFile) or model.shapes:
         return [workload]
@@ -108,11 +109,8 @@ def _shaped(workload: Workload, sizes: dict[str, dict[Size, None]]) -> list[Work
     for values in itertools.product(*sizes.values()):
         chosen = dict(zip(sizes, values, strict=True))
         labels = [f"{name}{size_text(size)}" for name, size in chosen.items() if len(sizes[name]) > 1]
-        found.append(
-            replace(
-                workload, name="-".join([workload.name, *labels]), definition=replace(model, shapes=chosen)
-            )
-        )
+        shaped = type(model)(model.file, chosen, model.inputs)
+        found.append(replace(workload, name="-".join([workload.name, *labels]), definition=shaped))
     return found
 
 

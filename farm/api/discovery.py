@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from farm import config
+from farm.config.inventory import inventory_file
 from farm.core import folders, locks
 from farm.core.device import THIS_MACHINE, Inventory
 from farm.core.errors import FarmError, InputError
@@ -57,7 +58,7 @@ class Served:
 def current_inventory(path: str | Path | None = None) -> Inventory:
     """As `load_inventory`, but a standing farm's comes before this machine alone, and outlasts a typo."""
     served = find_served(wait=False)
-    named = config.inventory_file(path)
+    named = inventory_file(path)
     if served is None or served.inventory is None:
         return config.load_inventory(path)
     if named and str(named.resolve()) != served.inventory:

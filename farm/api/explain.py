@@ -5,9 +5,9 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Literal
 
-from farm import config
 from farm.api.own_compiler import in_compiler
 from farm.api.requests import build_request
+from farm.config.targets import parse_target
 from farm.core.artifact import Explanation
 from farm.core.device import Device, Target
 from farm.core.errors import InputError
@@ -36,7 +36,7 @@ def explain(
     if form not in ("tir", "llvm", "asm"):
         raise InputError(f'form is tir, llvm or asm, not "{form}"')
     if not isinstance(where, Device):
-        where = config.parse_target(where) if isinstance(where, str) else where
+        where = parse_target(where) if isinstance(where, str) else where
         if where in ("cuda", {"kind": "cuda"}):
             where = {"kind": "cuda", "arch": EXPLAINED_CUDA_ARCH}
     request, _ = build_request(workload, where, schedule, compute)

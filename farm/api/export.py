@@ -16,15 +16,17 @@ from farm.core.artifact import LIBRARY, Artifact, BuildRequest, Reuse
 from farm.core.device import Backend, Device, Inventory, Target
 from farm.core.errors import BuildFailed, InputError, Status, Unsupported, WrongResult, suggestion
 from farm.core.job import RunOptions
+from farm.core.model_file import ModelFile, formats
 from farm.core.result import Accuracy, Result, Run
 from farm.core.variant import Variant
-from farm.core.workload import MODEL_SUFFIXES, Compute, Engine, ModelFile, Network, Schedule, Workload
+from farm.core.workload import Compute, Network, Schedule, Workload
 from farm.devices import gpu
 from farm.engines import cache, kept
 from farm.engines.work import building
 from farm.exporting import contents, destination, trials
 from farm.measure.accuracy import judged
 from farm.measure.verify import saved_arrays
+from farm.registry import Engine
 from farm.results import Store, wording
 from farm.workloads.precision import holding_out
 
@@ -65,7 +67,7 @@ def export(
     destination.check(Path(folder))
     request, facts = build_request(workload, where, schedule, compute)
     ((known, checked),) = run_keys.given_keys(engines={engine: settings}).engines.items()
-    if known is not Engine.TVM:
+    if known != Engine.TVM:
         variant = Variant(engine=known, compute=request.variant.compute, settings=checked)
         request = replace(request, variant=variant, records=None)
     chosen = request.workload
@@ -212,7 +214,7 @@ def _described(artifact: Artifact, accuracy: Accuracy | None, where: str) -> str
 def _result(run: Run, workload: str, device: str | None, schedule: str | None) -> Result:
     results = [result for result in run.results if schedule or not result.is_kept]
     if workload not in {result.workload for result in results}:
-        workload = Path(workload).stem if workload.endswith(MODEL_SUFFIXES) else workload
+        workload = Path(workload).stem if workload.endswith(tuple(formats())) else workload
     for key, wanted in {"workload": workload, "device": device, "variant": schedule}.items():
         names = list(dict.fromkeys(str(getattr(result, key)) for result in results))
         if wanted is None and len(names) > 1:

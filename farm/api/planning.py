@@ -8,13 +8,15 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from farm.config import run_keys
 from farm.core.device import Backend, Device
 from farm.core.errors import InputError, Status
 from farm.core.job import Job, Plan, RunOptions, Sampling
 from farm.core.result import JobName, Run, Unpaired
 from farm.core.variant import Variant
-from farm.core.workload import Compute, Engine, Schedule, Suite, Usage
+from farm.core.workload import Compute, Schedule, Suite, Usage
 from farm.engines import kept
+from farm.registry import Engine
 from farm.results import Store
 
 
@@ -97,9 +99,9 @@ def timed_against(plan: Plan, found: Baselines) -> Plan:
 def _variants(suite: Suite, device: Device) -> Iterator[Variant]:
     """A GPU's code has no threads to sweep."""
     counts: Sequence[int | None] = suite.threads if device.backend is Backend.CPU else ()
-    for engine in map(Engine, suite.engines):
+    for engine in run_keys.given_keys(engines=suite.engines).engines:
         settings = suite.engine_settings.get(engine, {})
-        for schedule in suite.schedules if engine is Engine.TVM else (Schedule.DEFAULT,):
+        for schedule in suite.schedules if engine == Engine.TVM else (Schedule.DEFAULT,):
             for compute, threads in itertools.product(suite.computes, counts or (None,)):
                 yield Variant(Schedule(schedule), engine, Compute(compute), None, threads, settings)
 

@@ -10,6 +10,7 @@ from farm.api import modules
 from farm.api.own_compiler import in_compiler, resolve_target
 from farm.api.probing import probe
 from farm.config import run_keys
+from farm.config.targets import parse_target
 from farm.core import folders
 from farm.core.artifact import BuildRequest
 from farm.core.device import Backend, Device, Target
@@ -41,7 +42,7 @@ def build_request(
 
 def _facts(where: Device | Target | str) -> Facts:
     if not isinstance(where, Device):
-        target = config.parse_target(where) if isinstance(where, str) else where
+        target = parse_target(where) if isinstance(where, str) else where
         return Facts.with_platform(None, resolve_target(target, None))
     (found,) = probe([where])
     if found.facts is None or (found.error and where.backend is not Backend.CPU):

@@ -13,6 +13,9 @@ from farm import config, results
 from farm.cli import options
 from farm.cli.progress import Display, note
 from farm.cli.tables import print_json, print_line, print_table
+from farm.config.addresses import parse_ssh
+from farm.config.editing import append_device, preview_device, remove_devices
+from farm.config.inventory import inventory_file
 from farm.core.device import Backend, Device, Ssh
 from farm.core.errors import FarmError, InputError
 from farm.core.status import DeviceState, DeviceStatus, FarmStatus
@@ -136,7 +139,7 @@ def add(
     if (identity_file or known_hosts) and not login:
         raise InputError("--identity-file and --known-hosts go with a login")
     if login and (identity_file or known_hosts):
-        parsed = config.parse_ssh(login)
+        parsed = parse_ssh(login)
         files = {"identity_file": identity_file, "known_hosts": known_hosts}
         ssh = {"host": parsed.host, "port": parsed.port, "user": parsed.user}
         ssh |= {key: str(file.expanduser().absolute()) for key, file in files.items() if file}
@@ -151,7 +154,7 @@ def add(
         _set(entry, text)
     if entry.keys().isdisjoint(("ssh", "local", "rpc", "tracker")):
         raise InputError("give its login as USER@HOST, or --local, or --set rpc=HOST:PORT")
-    device = config.preview_device(path, name, entry)
+    device = preview_device(path, name, entry)
     if device.managed and not device.site:  # Only those can be probed from here.
         if isinstance(device.address, Ssh):
             farm.approve_host_keys([device.address], lambda key: _approve(key, trust))
@@ -161,7 +164,7 @@ def add(
             raise FarmError(f"{name} is not added. {advice}")
         _print_probe(found)
     farm.undrain(name)  # An earlier device may have had this name.
-    config.append_device(path, name, entry)
+    append_device(path, name, entry)
     print_line(f"Added {name} to {path}.")
 
 
@@ -171,7 +174,7 @@ def remove(
     """Take devices out of the inventory. Their results stay."""
     if (path := _file_to_edit(inventory)) is None:
         raise InputError("there is no inventory here; name one with -i")
-    config.remove_devices(path, names)
+    remove_devices(path, names)
     print_line(f"Removed {', '.join(names)} from {path}.")
 
 
@@ -196,7 +199,7 @@ def undrain(selectors: Selectors, inventory: options.InventoryFile = None) -> No
 def _file_to_edit(named: Path | None) -> Path | None:
     """The one that the other commands read."""
     served = farm.find_served(wait=False)
-    return config.inventory_file(named) or (Path(served.inventory) if served and served.inventory else None)
+    return inventory_file(named) or (Path(served.inventory) if served and served.inventory else None)
 
 
 def _set(entry: dict[str, Any], text: str) -> None:
@@ -205,7 +208,7 @@ def _set(entry: dict[str, Any], text: str) -> None:
     if not (outer and equals):
         raise InputError(f'expected KEY=VALUE, not "{text.removeprefix("labels.")}"')
     if outer == "ssh" and inner and isinstance(login := entry.get("ssh"), str):
-        parsed = config.parse_ssh(login)
+        parsed = parse_ssh(login)
         entry["ssh"] = {key: value for key in ("host", "port", "user") if (value := getattr(parsed, key))}
         _set(entry, text)
     elif inner and not isinstance(entry.setdefault(outer, {}), dict):

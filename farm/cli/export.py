@@ -13,7 +13,8 @@ from farm.cli.tables import print_json, print_line
 from farm.config import run_keys
 from farm.core.device import Device
 from farm.core.errors import InputError
-from farm.core.workload import Compute, Engine, Schedule
+from farm.core.workload import Compute, Schedule
+from farm.registry import Engine
 from farm.results import json_forms
 
 
@@ -30,9 +31,7 @@ def export(
         typer.Option("--run", metavar="RUN", help="Take what this run timed, and compile nothing."),
     ] = None,
     schedule: Annotated[str | None, typer.Option("--schedule", "-s", help="naive, default or tuned.")] = None,
-    engine: Annotated[
-        str | None, typer.Option("--engine", "-e", help="tvm, onnxruntime, openvino or litert.")
-    ] = None,
+    engine: Annotated[str | None, typer.Option("--engine", "-e", help=f"One of {', '.join(Engine)}.")] = None,
     compute: Annotated[
         str | None, typer.Option("--compute", "-c", help="float32, float16, bfloat16 or int8.")
     ] = None,
@@ -61,7 +60,7 @@ def export(
             computes=compute or (),
             keys=keys or (),
         )
-        _only("engine", [str(each) for each in suite.engines], "choose one with --engine")
+        _only("engine", list(suite.engines), "choose one with --engine")
         _only("precision", [str(each) for each in suite.computes], "choose one with --compute")
         _only("workload", [each.name for each in suite.workloads], "give a suite or a --shape with one")
         if Engine.TVM in suite.engines:
@@ -69,7 +68,7 @@ def export(
         where = target or _device(inventory, device)
         with Display().live(f"Compiling {suite.workloads[0].name}"):
             chosen, settings = suite.engines[0], suite.engine_settings.get(suite.engines[0])
-            schedule = suite.schedules[0] if chosen is Engine.TVM else Schedule.DEFAULT
+            schedule = suite.schedules[0] if chosen == Engine.TVM else Schedule.DEFAULT
             written = farm.export(
                 suite.workloads[0],
                 where,

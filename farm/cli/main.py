@@ -10,10 +10,10 @@ from typing import Annotated, Literal
 
 import typer
 
-from farm import config
 from farm.cli import answers, devices, export, results, run, serve, tune, upkeep
 from farm.cli.progress import note
 from farm.cli.tables import print_json
+from farm.config import schemas
 from farm.core.errors import FarmError, InputError
 from farm.results import wording
 
@@ -31,7 +31,7 @@ app = typer.Typer(
 
 def schema(kind: Annotated[Literal["inventory", "suite"], typer.Argument()]) -> None:
     """Print the JSON Schema of a file, for an editor."""
-    print_json(config.schema(kind))
+    print_json(schemas.schema(kind))
 
 
 for command in (

@@ -18,9 +18,9 @@ from farm.cli.options import OLDEST_DAYS, AllowUndecided, AsJson, FailOnRegressi
 from farm.cli.progress import note
 from farm.cli.tables import print_comparison, print_json, print_line, print_run, print_table
 from farm.core.errors import FarmError, InputError, suggestion
+from farm.core.model_file import formats
 from farm.core.parsing import seconds_of
 from farm.core.result import Run
-from farm.core.workload import MODEL_SUFFIXES
 from farm.results import Comparison, Series, Store, json_forms, layout, wording
 from farm.results.gate import gate_of
 from farm.results.logs import JobLog
@@ -206,7 +206,7 @@ def history(
     """Show a workload's timings over time, where they stepped, and where their conditions changed."""
     with Store() as store:
         found = store.history(workload, limit=limit, label=label)
-        if not found and workload.lower().endswith(MODEL_SUFFIXES):
+        if not found and workload.lower().endswith(tuple(formats())):
             found = store.history(Path(workload).stem, limit=limit, label=label)
         if not found and label is not None and workload in store.workloads():
             raise InputError(f'no run with the label "{label}" has a result for "{workload}"')

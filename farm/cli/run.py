@@ -19,6 +19,7 @@ from farm.core.device import THIS_MACHINE, Inventory
 from farm.core.errors import InputError, Status
 from farm.core.job import RunOptions, Sampling
 from farm.core.result import Interrupted, Run, RunState
+from farm.registry import Engine
 
 _WITH_OUTPUT = (Status.BUILD_FAILED, Status.CRASHED, Status.TIMEOUT)
 
@@ -35,7 +36,7 @@ def run(
     schedules: options.Schedules = None,
     engines: Annotated[
         list[str] | None,
-        typer.Option("--engine", "-e", help="tvm, onnxruntime, openvino or litert. Repeat it for more."),
+        typer.Option("--engine", "-e", help=f"One of {', '.join(Engine)}. Repeat it for more."),
     ] = None,
     computes: options.Computes = None,
     shapes: options.Shapes = None,

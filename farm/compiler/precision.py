@@ -12,7 +12,8 @@ from farm.compiler.inspection import operator_name
 from farm.core.artifact import BuildRequest
 from farm.core.device import Backend
 from farm.core.errors import Unsupported
-from farm.core.workload import Compute, Network, OnnxModel, Schedule, TfliteModel, TorchProgram
+from farm.core.model_file import ONNX, ModelFile
+from farm.core.workload import Compute, Network, Schedule
 
 _NEEDED = {
     Compute.FLOAT16: "Arm's fp16 or AVX-512 FP16",
@@ -24,11 +25,11 @@ def refuse_impossible(request: BuildRequest) -> None:
     compute, definition, platform = request.variant.compute, request.workload.definition, request.platform
     if compute == Compute.FLOAT32:
         return
-    if isinstance(definition, TfliteModel):
+    if isinstance(definition, ModelFile) and definition.language != ONNX:
         raise Unsupported(
-            "a TFLite file runs in the types that it has; TensorFlow's converter makes the others"
+            f"a {definition.language} file runs in the types that it has; convert it again for others"
         )
-    if not isinstance(definition, Network | OnnxModel | TorchProgram):
+    if not isinstance(definition, Network | ModelFile):
         raise Unsupported("--compute is for whole models; an operator or a kernel states its own types")
     if isinstance(definition, Network) and definition.dtype != "float32":
         raise Unsupported(f"it is in {definition.dtype} already; --compute takes a float32 model")

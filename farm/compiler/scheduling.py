@@ -13,7 +13,8 @@ from farm.compiler.cpu import schedule as cpu
 from farm.compiler.fusion import Fused
 from farm.core.artifact import BuildRequest, Concern, Kernel
 from farm.core.device import Backend
-from farm.core.workload import ModelFile, Network, PythonKernel, Schedule
+from farm.core.model_file import ModelFile
+from farm.core.workload import Network, PythonKernel, Schedule
 
 # A poor rule is some twenty times slower than a good one, so this share of the work is a tenth of the time.
 _LEAST_SHARE = 0.005

@@ -6,8 +6,9 @@ import re
 import shlex
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, create_model, model_validator
 
+from farm import registry
 from farm.config import limits
 from farm.config.addresses import MAX_PORT, split_address, split_login
 from farm.config.targets import normalize_target
@@ -150,7 +151,7 @@ _Server = Annotated[Server | None, BeforeValidator(_address, json_schema_input_t
 _Key = Annotated[str, AfterValidator(check_key)]
 
 
-class DeviceModel(Model):
+class _DeviceKeys(Model):
     local: bool | None = Field(None, description="This machine.")
     ssh: Annotated[SshModel | None, BeforeValidator(_login, json_schema_input_type=str | SshModel)] = Field(
         None, description="user@host:port, an alias from ~/.ssh/config, or a mapping."
@@ -184,7 +185,6 @@ class DeviceModel(Model):
         BeforeValidator(_assignments, json_schema_input_type=_Scalars),
     ] = Field(None, description="Environment variables on the device.")
     runtime_dir: Text | None = Field(None, description="The folder of the device's own TVM libraries.")
-    onnxruntime_dir: Text | None = Field(None, description="The folder of the device's own onnxruntime.")
     site: _Key | None = Field(None, description="The Ray node that can reach the device.")
     exclusive: bool | None = Field(None, description="Take turns with other work on its machine.")
     enabled: bool | None = None
@@ -198,3 +198,9 @@ class DeviceModel(Model):
         if isinstance(value, str) and re.fullmatch(r"\S*[@.]\S*", value) and not value.startswith("ssh:"):
             raise ValueError(f'expected its keys; did you mean "{{ssh: {value}}}"?')
         return value
+
+
+ENGINE_DIRS = {f"{engine}_dir": engine for engine in registry.engines()}
+"""Each of these keys names the folder of a device's own copy of an engine."""
+_DIR_KEYS: dict[str, Any] = dict.fromkeys(ENGINE_DIRS, (Text, None))
+DeviceModel = create_model("DeviceModel", __base__=_DeviceKeys, **_DIR_KEYS)

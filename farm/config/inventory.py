@@ -10,7 +10,7 @@ from typing import Any
 
 from farm.config import document, limits, ranges
 from farm.config.addresses import split_address
-from farm.config.device_model import DeviceModel, check_key
+from farm.config.device_model import ENGINE_DIRS, DeviceModel, check_key
 from farm.config.problems import Problems
 from farm.config.text import read_text
 from farm.config.validation import Entry, Model, entries, resolve, sections, validate
@@ -27,7 +27,7 @@ Settings = dict[str, Any]
 
 
 def load_inventory(path: str | Path | None = None) -> Inventory:
-    """Reads `path`, else FARM_INVENTORY, else ./inventory.yaml; without any, this machine is `local`."""
+    """Read `path`, else FARM_INVENTORY, else ./inventory.yaml; without any, this machine is `local`."""
     file = inventory_file(path)
     return parse_inventory(read_text(file)[0], file) if file else THIS_MACHINE
 
@@ -74,7 +74,7 @@ class _Reader:
         self.lines: dict[str, int] = {}
 
     def read(self, entry: Entry) -> Iterator[Device]:
-        """An entry's devices. A range stops at its first bad one, as the rest would repeat it."""
+        """Yield an entry's devices. A range stops at its first bad one, as the rest would repeat it."""
         try:
             for member in ranges.expand(entry):
                 device = self._device(member, ranged=member is not entry)
@@ -156,7 +156,7 @@ def _ssh(given: Settings, locate: Callable[[str], Path]) -> Ssh:
 
 
 def _complete(settings: Settings, kind: str, folder: Path) -> None:
-    """Checks the keys that depend on each other, and fills in what follows from them."""
+    """Check the keys that depend on each other, and fill in what follows from them."""
     target = settings.get("target")
     if kind in _TVM_PORTS and target is None:
         raise ValueError(
@@ -171,7 +171,11 @@ def _complete(settings: Settings, kind: str, folder: Path) -> None:
     settings["emulator"] = tuple(settings.get("emulator", ()))
     if settings["emulator"] and "arch" not in settings:
         raise ValueError('an emulator needs the architecture that it runs; add "arch: aarch64" or the like')
-    for key in ("workdir", "runtime_dir", "onnxruntime_dir"):
+    for key in ("workdir", "runtime_dir", *ENGINE_DIRS):
         # On another machine, the file's folder means nothing.
         if kind == "local" and key in settings and not settings[key].startswith("~"):
             settings[key] = str(folder / settings[key])
+    if (own := settings.pop("tvm_dir", None)) and settings.setdefault("runtime_dir", own) != own:
+        raise ValueError('"tvm_dir" and "runtime_dir" mean the same; keep one')
+    others = [key for key in ENGINE_DIRS if key in settings and not hasattr(Device, key)]
+    settings["engine_dirs"] = {ENGINE_DIRS[key]: settings.pop(key) for key in others}

@@ -10,14 +10,15 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
 
+from farm import registry
 from farm.config import limits
 from farm.config.validation import Model, describe, one_of, sentence
 from farm.core.errors import InputError
 from farm.core.parsing import seconds_of
-from farm.core.workload import Compute, Engine, Schedule, Suite, Usage
+from farm.core.workload import Compute, Schedule, Suite, Usage
+from farm.registry import Engine
 
 SLOWEST_RATE_HZ, FASTEST_RATE_HZ = 0.01, 10_000
-_ENGINE_ALIASES = {"ort": "onnxruntime", "tflite": "litert"}
 _COMPUTE_ALIASES = {"fp32": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
 _MOST_SETTINGS = 200
 
@@ -41,7 +42,7 @@ def _by_engine(value: Any) -> Any:
     return found
 
 
-def _settings(engines: dict[Engine, dict[str, str]]) -> dict[Engine, dict[str, str]]:
+def _settings(engines: dict[str, dict[str, str]]) -> dict[str, dict[str, str]]:
     if engines.get(Engine.TVM):
         raise ValueError("tvm takes no settings; choose its `schedules`, or a device's `target`")
     for engine, settings in engines.items():
@@ -65,7 +66,7 @@ def _hertz(value: Any) -> float:
     return rate
 
 
-_Engine = Annotated[Engine, one_of("engine", list(Engine), _ENGINE_ALIASES)]
+_Engine = Annotated[str, one_of("engine", list(registry.engines()), registry.ENGINE_ALIASES)]
 _Settings = dict[Engine, dict[str, str | float | bool] | None]
 
 
@@ -99,7 +100,7 @@ class RunKeys(Model):
 
 
 def given_keys(**options: object) -> RunKeys:
-    """Of a command or a function, where what is left out is empty."""
+    """Check the options of a command or a function, where what is left out is empty."""
     given = {
         name: value for name, value in options.items() if value not in (None, (), []) and value is not False
     }
@@ -110,7 +111,7 @@ def given_keys(**options: object) -> RunKeys:
 
 
 def merged(suite: Suite, files: Sequence[RunKeys], given: RunKeys) -> Suite:
-    """The suite with all that its files ask for, unless `given` has that key."""
+    """Return the suite with all that its files ask for, unless `given` has that key."""
     for key in ("rate", "duration", "copies"):
         if getattr(given, key) is None and len({getattr(each, key) for each in files} - {None}) > 1:
             raise InputError(f"the suites differ in `{key}`; run them apart")
@@ -135,7 +136,7 @@ def overridden(suite: Suite, given: RunKeys) -> Suite:
         engines=tuple(given.engines) or suite.engines,
         computes=tuple(dict.fromkeys(given.computes)) or suite.computes,
         threads=tuple(dict.fromkeys(given.threads)) or suite.threads,
-        engine_settings={**suite.engine_settings, **{str(e): own for e, own in given.engines.items() if own}},
+        engine_settings={**suite.engine_settings, **{e: own for e, own in given.engines.items() if own}},
         usage=_usage(suite.usage, given),
     )
     if given.schedules and Engine.TVM not in suite.engines:

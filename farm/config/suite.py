@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from farm import registry
 from farm.config import document, limits, sweeps
 from farm.config.document import LocatedMapping
 from farm.config.problems import Problems
@@ -24,23 +25,19 @@ from farm.config.validation import (
     sections,
     validate,
 )
-from farm.config.workload_models import MODELS, OPERATORS, Conv2dModel, WorkloadModel
+from farm.config.workload_models import FILE_KEYS, MODELS, OPERATORS, Conv2dModel, WorkloadModel
 from farm.core.asker import users_file
 from farm.core.errors import InputError, suggestion
+from farm.core.model_file import ModelFile, formats
 from farm.core.workload import (
     NETWORKS,
     UNEXPORTED,
     Conv2d,
     Definition,
-    Engine,
     Matmul,
-    ModelFile,
     Network,
-    OnnxModel,
     Schedule,
     Suite,
-    TfliteModel,
-    TorchProgram,
     Workload,
 )
 
@@ -51,12 +48,6 @@ _BUILT_IN: dict[str, Definition] = {
     "conv2d": Conv2d(),
     **{name: Network(name) for name in NETWORKS},
 }
-_FORMATS: dict[str, tuple[str, type[ModelFile]]] = {
-    ".onnx": ("onnx", OnnxModel),
-    ".pt2": ("torch", TorchProgram),
-    ".tflite": ("tflite", TfliteModel),
-}
-"""By suffix, a model file's key in a suite and its definition."""
 _Loaded = tuple[tuple[Workload, ...], RunKeys]
 
 
@@ -66,7 +57,7 @@ def load_workloads(
     keys: RunKeys | None = None,
     own_keys: Mapping[str, Any] | None = None,
 ) -> Suite:
-    """Built-in workloads and suites by name, model files and suite files, as one suite.
+    """Return one suite of built-in workloads and suites by name, model files and suite files.
 
     `schedules` and the other `keys` replace what the files say, where they are given. `own_keys` are
     those of each workload that is not in a suite.
@@ -99,7 +90,9 @@ def _schedules(typed: Sequence[str], problems: list[str]) -> list[Schedule]:
     known = list(Schedule)
     for word in (word for word in words if word not in known):
         hint = (
-            f"it is an engine, so give --engine {word}" if word in list(Engine) else suggestion(word, known)
+            f"it is an engine, so give --engine {word}"
+            if word in registry.engines()
+            else suggestion(word, known)
         )
         problems.append(f'unknown schedule "{word}"; {hint}')
     return [Schedule(word) for word in words if word in known]
@@ -145,12 +138,12 @@ def _load(argument: str | Path, own_keys: Mapping[str, Any]) -> _Loaded:
     if listed[0].origin:
         raise InputError(f"--set is for workloads outside a suite; edit {text}, or name the workload itself")
     definition = listed[0].definition
-    kind = {_FORMATS[Path(text).suffix.lower()][0]: text} if isinstance(definition, ModelFile) else {}
+    kind = {definition.key: text} if isinstance(definition, ModelFile) else {}
     return _typed(listed[0].name, {**kind, **own_keys})
 
 
 def _typed(name: str, keys: Mapping[str, Any]) -> _Loaded:
-    """As a suite in the working folder with that one entry."""
+    """Load the keys as if they were the one entry of a suite in the working folder."""
     problems = Problems(Path("command line"), numbered=False)
     workloads, run_keys = _parsed(json.dumps({"workloads": {name: keys}}), problems)
     return tuple(replace(workload, origin="") for workload in workloads), run_keys
@@ -175,11 +168,11 @@ def _whole(argument: str | Path) -> _Loaded:
         raise InputError(f"{path}: name its function too, as in {path}:build")
     if suffix == ".so":
         raise InputError(f'{path}: name it in a suite file, under "library"')
-    if suffix not in _FORMATS:
+    if suffix not in formats():
         return _read(path)
     if not os.path.isfile(path):  # noqa: PTH113 (never raises)
         raise InputError(f"{path}: {missing_file(path)}")
-    return (Workload(path.stem, _FORMATS[suffix][1](resolve(path, Path()))),), RunKeys()
+    return (Workload(path.stem, formats()[suffix](resolve(path, Path()))),), RunKeys()
 
 
 def _read(path: Path) -> _Loaded:
@@ -213,7 +206,7 @@ def _parsed(text: str, problems: Problems) -> _Loaded:
 
 
 def _workloads(entry: Entry, problems: Problems) -> Iterator[Workload]:
-    """An entry's workloads. A sweep stops at its first bad one, as the rest would repeat it."""
+    """Yield an entry's workloads. A sweep stops at its first bad one, as the rest would repeat it."""
     context = {"folder": problems.path.absolute().parent}
     for member in sweeps.expand(_spelled_out(entry)):
         subject = f'workload "{entry.name}"'
@@ -224,7 +217,7 @@ def _workloads(entry: Entry, problems: Problems) -> Iterator[Workload]:
 
 
 def _spelled_out(entry: Entry) -> Entry:
-    """With the key that says what it is, where only its name or a single word does."""
+    """Return the entry with the key that says what it is, where only its name or a single word does."""
     if isinstance(entry.value, list):
         raise ValueError(f"expected a mapping of keys to values, not {describe(entry.value)}")
     table = entry.value if isinstance(entry.value, LocatedMapping) else LocatedMapping()
@@ -234,8 +227,8 @@ def _spelled_out(entry: Entry) -> Entry:
     name = entry.name
     if word.lower() in _BUILT_IN:
         key = "op" if word.lower() in OPERATORS else "model"
-    elif (suffix := Path(word).suffix.lower()) in _FORMATS:
-        key, name = _FORMATS[suffix][0], Path(name).stem if name == word else name
+    elif (suffix := Path(word).suffix.lower()) in formats():
+        key, name = formats()[suffix].key, Path(name).stem if name == word else name
     elif suffix in UNEXPORTED:
         raise ValueError(f"{word}: {UNEXPORTED[suffix]}")
     elif not table:
@@ -256,15 +249,12 @@ def _model(table: LocatedMapping) -> type[WorkloadModel]:
         raise ValueError(f"needs exactly one of the keys {', '.join(MODELS)}")
     word = str(table[kinds[0]]).strip()
     suffix = Path(word).suffix.lower()
-    if suffix in UNEXPORTED and kinds[0] in ("model", "torch", "tflite"):
+    # The ONNX reader tells by its content what such a file is.
+    if suffix in UNEXPORTED and kinds[0] in ("model", *FILE_KEYS) and kinds[0] != "onnx":
         raise ValueError(f"{word}: {UNEXPORTED[suffix]}")
-    if (
-        suffix in _FORMATS
-        and kinds[0] in ("model", "onnx", "torch", "tflite")
-        and kinds[0] != _FORMATS[suffix][0]
-    ):
+    if suffix in formats() and kinds[0] in ("model", *FILE_KEYS) and kinds[0] != formats()[suffix].key:
         what = "a built-in network" if kinds == ["model"] else "another kind of file"
-        raise ValueError(f'"{kinds[0]}" names {what}; did you mean "{_FORMATS[suffix][0]}: {word}"?')
+        raise ValueError(f'"{kinds[0]}" names {what}; did you mean "{formats()[suffix].key}: {word}"?')
     # A misspelt conv2d must not have all its keys reported as unknown too.
     if kinds == ["op"] and word.lower().startswith("conv"):
         return Conv2dModel

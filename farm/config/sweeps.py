@@ -11,11 +11,11 @@ from typing import Any
 from farm.config import limits
 from farm.config.document import LocatedMapping
 from farm.config.validation import Entry
-from farm.config.workload_models import PAIRS
+from farm.config.workload_models import FILE_KEYS, PAIRS
 
 NEVER_SWEPT = ("args", "in_place")
 _WORDS = ("op", "model", "algorithm", "dtype", "function")
-_FILES = ("onnx", "torch", "tflite", "inputs", "samples", "library")
+_FILES = (*FILE_KEYS, "inputs", "samples", "library")
 _PARAMETER = "params."
 
 

@@ -9,15 +9,17 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field, PlainValidator, ValidationInfo, model_validator
+from pydantic import BeforeValidator, Field, PlainValidator, ValidationInfo, create_model, model_validator
 
 from farm.config.text import missing_file
 from farm.config.validation import Model, describe, one_of, without_nul
 from farm.core import workload as core
 from farm.core.asker import users_file
 from farm.core.errors import InputError
+from farm.core.model_file import ModelFile, formats
 
 OPERATORS = ("matmul", "dense", "conv2d")
+FILE_KEYS = tuple(kind.key for kind in formats().values())
 PAIRS = ("kernel", "stride", "padding", "dilation")
 _DTYPES = (
     *("float32", "float16", "float64", "bool"),
@@ -61,7 +63,7 @@ def _function(value: Any, info: ValidationInfo) -> core.UserFunction:
 
 
 def _numbers(value: Any) -> Any:
-    """`1x3x224x224` for a list."""
+    """Read `1x3x224x224` as a list."""
     return _TIMES.split(value.strip("()")) if isinstance(value, str) else value
 
 
@@ -209,19 +211,11 @@ class FileModel(WholeModel):
     inputs: File | None = Field(None, description="An .npz file of inputs by name.")
 
 
-class OnnxFileModel(FileModel):
-    defines = core.OnnxModel
-    onnx: File
-
-
-class TorchFileModel(FileModel):
-    defines = core.TorchProgram
-    torch: File
-
-
-class TfliteFileModel(FileModel):
-    defines = core.TfliteModel
-    tflite: File
+def _file_model(kind: type[ModelFile]) -> type[WorkloadModel]:
+    keys: dict[str, Any] = {kind.key: (File, ...)}
+    model = create_model(f"{kind.key.title()}FileModel", __base__=FileModel, **keys)
+    model.defines = kind
+    return model
 
 
 class PythonModel(WorkloadModel):
@@ -256,10 +250,8 @@ class LibraryModel(WorkloadModel):
 MODELS: dict[str, type[WorkloadModel]] = {
     "op": MatmulModel,
     "model": NetworkModel,
-    "onnx": OnnxFileModel,
-    "torch": TorchFileModel,
-    "tflite": TfliteFileModel,
+    **{kind.key: _file_model(kind) for kind in formats().values()},
     "python": PythonModel,
     "library": LibraryModel,
 }
-"""By the key that says what a workload is. `op: conv2d` has a model of its own."""
+"""These are found by the key that says what a workload is. `op: conv2d` has a model of its own."""

@@ -27,7 +27,7 @@ from farm.core.bundle import Bundle, Wheel
 from farm.core.errors import BuildFailed
 from farm.core.platform import Platform
 from farm.core.variant import Variant
-from farm.core.workload import Cosine, Engine, Tensor, Workload, shapes_text
+from farm.core.workload import Cosine, Tensor, Workload, shapes_text
 
 LIBRARY = "library.so"
 TENSOR_INDEX = "tensor-cache.json"
@@ -131,11 +131,13 @@ class Reference:
 class EngineRuntime:
     """The libraries that another engine's artifact runs on. A kept artifact keeps their version."""
 
-    engine: Engine
+    engine: str
     arch: str
-    wheel: Wheel
+    wheel: Wheel | None
     pins_threads: bool = False
     """Whether it places its own threads, which the farm then leaves alone."""
+    files: tuple[str, ...] = ()
+    """Without a wheel, these are its libraries, which lie in the artifact."""
 
 
 @dataclass(frozen=True)
@@ -183,7 +185,7 @@ class Artifact:
     def digest(self) -> str:
         """Names what is timed: the files, and how they are called."""
         called = [self.bundle.digest, self.kind, self.entry, [[arg.shape, arg.dtype] for arg in self.args]]
-        called += [self.runtime.wheel.requirement] if self.runtime else []
+        called += [self.runtime.wheel.requirement] if self.runtime and self.runtime.wheel else []
         return hashlib.sha256(json.dumps(called).encode()).hexdigest()[:32]
 
     @property

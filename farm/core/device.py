@@ -82,27 +82,29 @@ class Device:
     origin: str = field(default="", compare=False)
     """`file:line` of the entry, to start error messages with."""
     onnxruntime_dir: str | None = None
+    engine_dirs: Mapping[str, str] = field(default_factory=dict)
+    """The inventory's other `ENGINE_dir` keys, by engine."""
 
     @property
     def keys(self) -> tuple[str, ...]:
-        """The tracker keys that it answers to."""
+        """Return the tracker keys that it answers to."""
         return (self.name, self.pool) if self.pool else (self.name,)
 
     @property
     def managed(self) -> bool:
-        """Whether the farm runs its own agent there."""
+        """Say whether the farm runs its own agent there."""
         return isinstance(self.address, Local | Ssh)
 
     def own_runtime(self, engine: str) -> str | None:
-        """The folder of its own installation of an engine, which is used in place of the farm's."""
-        return self.onnxruntime_dir if engine == "onnxruntime" else None
+        """Return the folder of its own installation of an engine, which is used in place of the farm's."""
+        return {"onnxruntime": self.onnxruntime_dir, **self.engine_dirs}.get(engine)
 
     def connects_like(self, other: Device) -> bool:
-        """Whether the two differ only in what needs no new connection."""
+        """Say whether the two differ only in what needs no new connection."""
         return replace(self, pool=other.pool, labels=other.labels) == other
 
     def locate(self, problem: str) -> str:
-        """A problem with its entry, behind the entry's place."""
+        """Return a problem with its entry, behind the entry's place."""
         if self.origin and problem.startswith(self.origin):
             return problem
         return f'{self.origin}: device "{self.name}": {problem}'.removeprefix(": ")

@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from farm.core.workload import Compute, Engine, Schedule
+from farm.core.workload import Compute, Schedule
+from farm.registry import Engine
 
 
 @dataclass(frozen=True)
 class Variant:
     schedule: Schedule = Schedule.DEFAULT
     """Only TVM has others than the default."""
-    engine: Engine = Engine.TVM
+    engine: str = Engine.TVM
     """What compiles and runs it."""
     compute: Compute = Compute.FLOAT32
     kept: str | None = None

@@ -1,4 +1,4 @@
-"""What can be measured. Every path is absolute."""
+"""These values describe what can be measured. Every path is absolute."""
 
 from __future__ import annotations
 
@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Literal
 
 from farm.core.errors import Status
+from farm.core.model_file import ONNX, ModelFile
+from farm.registry import Engine
 
 NETWORKS = ("resnet18", "resnet50", "resnet101", "vgg16", "mobilenet_v2")
-MODEL_SUFFIXES = (".onnx", ".pt2", ".tflite")
 
 EXPORT_TORCH = (
     "load the model in Python and run "
@@ -38,18 +39,11 @@ class Schedule(StrEnum):
     TUNED = "tuned"
 
 
-class Engine(StrEnum):
-    TVM = "tvm"
-    ONNXRUNTIME = "onnxruntime"
-    OPENVINO = "openvino"
-    LITERT = "litert"
-
-
 class Compute(StrEnum):
     """The precision that a float model is run in."""
 
     FLOAT32 = "float32"
-    """Stands for the workload in the types that it has."""
+    """Run the model in its own types, with no conversion."""
     FLOAT16 = "float16"
     BFLOAT16 = "bfloat16"
     INT8 = "int8"
@@ -87,54 +81,12 @@ class Conv2d:
 
 @dataclass(frozen=True)
 class Network:
-    """One of NETWORKS, with seeded weights."""
+    """A network is one of NETWORKS, with seeded weights."""
 
     model: str
     batch: int = 1
     image_size: int = 224
     dtype: str = "float32"
-
-
-@dataclass(frozen=True)
-class OnnxModel:
-    onnx: Path
-    shapes: Mapping[str, int | tuple[int, ...]] = field(default_factory=dict)
-    """Sizes by symbolic dimension, or whole shapes by input."""
-    inputs: Path | None = None
-    """An .npz file of inputs by name."""
-
-    @property
-    def file(self) -> Path:
-        return self.onnx
-
-
-@dataclass(frozen=True)
-class TorchProgram:
-    """What `torch.export.save` wrote. The other fields are as in `OnnxModel`."""
-
-    torch: Path
-    shapes: Mapping[str, int | tuple[int, ...]] = field(default_factory=dict)
-    inputs: Path | None = None
-
-    @property
-    def file(self) -> Path:
-        return self.torch
-
-
-@dataclass(frozen=True)
-class TfliteModel:
-    """The other fields are as in `OnnxModel`."""
-
-    tflite: Path
-    shapes: Mapping[str, int | tuple[int, ...]] = field(default_factory=dict)
-    inputs: Path | None = None
-
-    @property
-    def file(self) -> Path:
-        return self.tflite
-
-
-ModelFile = OnnxModel | TorchProgram | TfliteModel
 
 
 @dataclass(frozen=True)
@@ -173,7 +125,7 @@ class Library:
     """Takes the leading arguments and returns what the function must write to the others."""
 
 
-Definition = Matmul | Conv2d | Network | OnnxModel | PythonKernel | Library | TorchProgram | TfliteModel
+Definition = Matmul | Conv2d | Network | ModelFile | PythonKernel | Library
 
 
 @dataclass(frozen=True)
@@ -218,11 +170,11 @@ class Workload:
 
     @property
     def parameters(self) -> dict[str, str]:
-        """What it was given that its name and its kind's defaults do not tell."""
+        """Return what it was given that its name and its kind's defaults do not tell."""
         definition = self.definition
         found: dict[str, object]
         match definition:
-            case OnnxModel() | TorchProgram() | TfliteModel():
+            case ModelFile():
                 found = dict(sorted(definition.shapes.items()))
                 found |= {"inputs": definition.inputs.name} if definition.inputs else {}
             case Library():
@@ -237,13 +189,20 @@ class Workload:
 
     @property
     def batch(self) -> int | None:
-        """How many items a call takes. In a model file, that is a dimension named `N` or after a batch."""
+        """Return how many items a call takes: in a model file, a dimension named `N` or after a batch."""
         definition = self.definition
         if isinstance(definition, Network | Conv2d):
             return definition.batch
         shapes = definition.shapes if isinstance(definition, ModelFile) else {}
         named = (size for name, size in shapes.items() if name == "N" or "batch" in name.lower())
         return next((size for size in named if isinstance(size, int)), None)
+
+
+def is_in_onnx(definition: Definition) -> bool:
+    """Say whether it is a whole model that the farm holds as an ONNX graph."""
+    return (
+        definition.language == ONNX if isinstance(definition, ModelFile) else isinstance(definition, Network)
+    )
 
 
 def size_text(value: object) -> str:
@@ -277,9 +236,9 @@ class Usage:
 class Suite:
     workloads: tuple[Workload, ...]
     schedules: tuple[Schedule, ...] = (Schedule.DEFAULT,)
-    engines: tuple[Engine, ...] = (Engine.TVM,)
+    engines: tuple[str, ...] = (Engine.TVM,)
     engine_settings: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
-    """By engine."""
+    """Each engine's own settings, by its name."""
     threads: tuple[int, ...] = ()
     usage: Usage = Usage()
     computes: tuple[Compute, ...] = (Compute.FLOAT32,)

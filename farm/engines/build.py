@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import functools
+import pkgutil
 from dataclasses import replace
 
+from farm import registry
 from farm.compiler.frontend import evaluation
-from farm.compiler.pipeline import refuse_impossible
 from farm.core.artifact import Artifact, BuildRequest
-from farm.core.errors import BuildFailed, InputError
-from farm.core.workload import Engine, Library, PythonKernel, Workload
-from farm.engines import cache, runtimes, tvm
+from farm.core.errors import BuildFailed, InputError, Unsupported
+from farm.core.workload import Library, PythonKernel, Workload
+from farm.engines import cache
+from farm.engines.runtimes import Engine
 from farm.workloads import snapshots
 from farm.workloads.check import check_workload
 
@@ -19,9 +20,13 @@ def build(request: BuildRequest) -> Artifact:
     try:
         if request.workload.snapshot is None:
             request = replace(request, workload=_as_it_is_now(request.workload))
-        refuse_impossible(request)
-        make = tvm.make if request.variant.engine == Engine.TVM else runtimes.make
-        return cache.get_or_build(request, functools.partial(make, request))
+        if (name := request.variant.engine) not in registry.engines():
+            raise Unsupported(f'the engine "{name}" is not installed')
+        engine: Engine = pkgutil.resolve_name(registry.engines()[name])
+        snapshots.raise_failure(request.workload)
+        engine.refuse(request)
+        runtime = engine.runtime(request.platform.arch)
+        return cache.get_or_build(request, lambda *to: replace(engine.build(request, *to), runtime=runtime))
     except InputError as error:  # A file changed after it was checked; that ends only this job.
         raise BuildFailed(str(error)) from None
     except OSError as error:

@@ -96,7 +96,11 @@ def key(request: BuildRequest) -> str:
         toolset.tvm_build,
         toolset.compiler_build,
     ]
-    parts += [records.fingerprint(request), request.variant.settings]
+    parts += [
+        records.fingerprint(request),
+        request.variant.settings,
+        versions.of_engine(request.variant.engine),
+    ]
     parts += [
         str((request.per_kernel, request.inner_from)),
         os.environ.get("FARM_NVCC", "") if platform["backend"] == "cuda" else "",

@@ -1,4 +1,4 @@
-"""Which code makes the artifacts. Imports neither tvm nor onnx."""
+"""Names the code that makes the artifacts. It imports neither tvm nor onnx."""
 
 from __future__ import annotations
 
@@ -11,10 +11,12 @@ from dataclasses import dataclass
 from importlib import metadata, util
 from pathlib import Path
 
+from farm import registry
 from farm.core import folders
 from farm.core.bundle import file_sha256
 from farm.core.drafts import write_whole
 from farm.core.errors import BuildFailed
+from farm.core.model_file import formats
 
 PACKAGE = Path(__file__).parent.parent
 COMPILER_SOURCES = (
@@ -25,13 +27,13 @@ COMPILER_SOURCES = (
     "engines/build.py",
     "engines/cache.py",
     "engines/runtimes/**/*.py",
-    "engines/tvm.py",
     "engines/versions.py",
+    "registry.py",
 )
 """These hold every module that a build imports, directly or not."""
 COMPILER_PACKAGES = (
     *("apache-tvm-ffi", "numpy", "ml-dtypes", "onnx", "onnxruntime", "ziglang"),
-    *("torch", "onnxscript", "ai-edge-litert", "tflite"),
+    *(package for kind in formats().values() for package in kind.needs),
     *(f"nvidia-cuda-{part}-cu12" for part in ("cccl", "nvcc", "nvrtc", "runtime")),
 )
 """These convert models, fold constants, make inputs and references, compile and link."""
@@ -54,8 +56,15 @@ def on_disk() -> Toolset:
 
 @functools.cache
 def loaded() -> Toolset:
-    """That of this process and its forks, which stays as it is when the files are edited."""
+    """Return the toolset of this process and its forks, which stays as it is when the files are edited."""
     return on_disk()
+
+
+def of_engine(name: str) -> str:
+    """Return a hash of the file and the shim of another package's engine. `Toolset` covers the farm's own."""
+    home = None if name in list(registry.Engine) else registry.engines().get(name)
+    origin = home and (spec := util.find_spec(home.partition(":")[0])) and spec.origin
+    return _hash([Path(origin), *_matching(Path(origin).parent, ["*.[ch]"])]) if origin else ""
 
 
 def software() -> str:
@@ -66,7 +75,7 @@ def software() -> str:
 
 
 def tvm_build() -> str:
-    """TVM's version and a hash of the libraries that `import tvm` would load."""
+    """Return TVM's version and a hash of the libraries that `import tvm` would load."""
     libraries = [_tvm_library(name) for name in ("libtvm_compiler.so", "libtvm_runtime.so")]
     stamps = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in libraries]
     memo = folders.cache() / "tvm-builds" / hashlib.sha256(repr(stamps).encode()).hexdigest()[:32]

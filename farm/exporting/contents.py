@@ -159,9 +159,13 @@ def _add_engine(subject: Subject, folder: Path) -> tuple[str, ...]:
         return ()
     place = Path("lib", needed.engine)
     (folder / place).mkdir()
-    if subject.own_engine:
+    if subject.own_engine or not (needed.wheel or needed.files):
         return (f"it runs on the device's own {needed.engine}: copy those libraries into {place}/",)
-    found = engines.libraries(needed)
+    if needed.wheel is None:
+        for name in needed.files:
+            (folder / "model" / name).rename(folder / place / name)
+        return ()
+    found = engines.libraries(needed.wheel, needed.arch)
     for file in found.bundle.files:
         _copy(found.folder / file.name, folder / place / file.name)
     for path in found.licenses:

@@ -99,6 +99,6 @@ class Claims:
 
     async def _libraries(self, claim: Claim) -> engines.Libraries | None:
         needed, monitor = claim.artifact.runtime, self._group.monitors.get(claim.device)
-        if needed is None or (monitor and monitor.device.own_runtime(needed.engine)):
+        if not (needed and needed.wheel) or (monitor and monitor.device.own_runtime(needed.engine)):
             return None
-        return await asyncio.to_thread(engines.libraries, needed)
+        return await asyncio.to_thread(engines.libraries, needed.wheel, needed.arch)

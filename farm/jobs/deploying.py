@@ -14,11 +14,12 @@ from farm.core.device import Backend, Device
 from farm.core.errors import Unsupported
 from farm.core.job import Job, Plan
 from farm.core.platform import Facts
-from farm.core.workload import Engine, Schedule
+from farm.core.workload import Schedule
 from farm.engines import kept
 from farm.jobs.job_state import JobState
 from farm.jobs.session import Deployment, DeviceSession
 from farm.jobs.workers import Workers
+from farm.registry import Engine
 from farm.results import logs
 
 
@@ -109,10 +110,6 @@ class Deployer:
         }
         if not device.managed and (asked := [name for name, needed in needs_agent.items() if needed]):
             return f"{asked[0]} needs the farm's own agent, so reach the device with `ssh`"
-        if engine == Engine.ONNXRUNTIME and device.backend is Backend.CUDA and not device.onnxruntime_dir:
-            return (
-                "onnxruntime's GPU providers come from the device's own installation; set `onnxruntime_dir`"
-            )
         return None
 
     async def _keep(self, session: DeviceSession, job: Job, deployment: Deployment) -> None:

@@ -6,9 +6,10 @@ from dataclasses import replace
 
 from farm.core.artifact import BuildRequest, Reuse
 from farm.core.errors import JobError, WrongResult
-from farm.core.workload import Compute, Engine, Network, OnnxModel, TorchProgram
+from farm.core.workload import Compute, Network, is_in_onnx
 from farm.jobs.session import DeviceSession
 from farm.measure.tasks import TimingTask
+from farm.registry import Engine
 
 
 async def explained(session: DeviceSession, request: BuildRequest | None, error: JobError) -> str:
@@ -27,9 +28,7 @@ def _has_nodes(request: BuildRequest) -> bool:
     if request.variant.engine != Engine.TVM or request.variant.compute != Compute.FLOAT32:
         return False
     # A built-in network's graph is in float32, whatever its own type.
-    return isinstance(definition, OnnxModel | TorchProgram) or (
-        isinstance(definition, Network) and definition.dtype == "float32"
-    )
+    return definition.dtype == "float32" if isinstance(definition, Network) else is_in_onnx(definition)
 
 
 async def _search(session: DeviceSession, request: BuildRequest) -> str:

@@ -11,12 +11,13 @@ from farm.core.errors import Status
 from farm.core.job import Job, RunOptions
 from farm.core.platform import Facts
 from farm.core.result import Process, Result, Stopped
-from farm.core.workload import Engine, Usage
+from farm.core.workload import Usage
 from farm.engines.kept import Provenance
 from farm.jobs.rotation import Side
 from farm.jobs.session import Deployment
 from farm.jobs.workers import LeaseOutcome
 from farm.measure.tasks import TimingTask
+from farm.registry import Engine
 from farm.results import timing_warnings
 
 MAX_RETAKES = 3
@@ -159,6 +160,7 @@ class JobState:
                 warnings=facts.warnings + _too_many(job.variant.threads, facts),
             )
         if artifact:
+            is_own = self.device and self.device.own_runtime(job.variant.engine)
             loaded = next((outcome.measured.engine_version for outcome in self._outcomes()), None)
             result = replace(
                 result,
@@ -166,7 +168,7 @@ class JobState:
                 flops=artifact.flops,
                 rules=tuple(sorted({kernel.rule for kernel in artifact.kernels})),
                 tvm_build=artifact.tvm_build,
-                engine_version=loaded or artifact.engine_version,
+                engine_version=loaded or ("own" if is_own else artifact.engine_version),
                 engine_settings=artifact.settings,
                 artifact_bytes=artifact.size_bytes,
                 compiler_build=artifact.compiler_build,

@@ -15,8 +15,8 @@ from typing import Self, TypeVar
 
 from farm.core.artifact import Artifact, BuildRequest, Reuse
 from farm.core.claim import Claim
-from farm.core.device import Device
-from farm.core.errors import BuildFailed, JobError, OutOfMemory, Unreachable
+from farm.core.device import Backend, Device
+from farm.core.errors import BuildFailed, JobError, OutOfMemory, Unreachable, Unsupported
 from farm.core.job import RunOptions
 from farm.core.platform import Facts
 from farm.jobs.waiting import Wait
@@ -98,6 +98,11 @@ class DeviceSession:
 
     def deploy(self, artifact: Artifact, request: BuildRequest | None = None) -> Deployment:
         refuse_oversized(artifact, self.facts)
+        needed, on_cpu = artifact.runtime, self.device.backend is Backend.CPU
+        if needed and not (
+            self.device.own_runtime(name := needed.engine) or (on_cpu and (needed.wheel or needed.files))
+        ):
+            raise Unsupported(f"the farm has no {name} for this device; name its own in `{name}_dir`")
         return Deployment(artifact.within(request.workload.tolerance if request else None), request)
 
     async def measure(

@@ -103,7 +103,7 @@ class Loaded:
         self._module, self._function, self._passed = self._library, artifact.entry, self.arguments.tensors
         with self.meter.loading(new_peak=True):
             if artifact.runtime:
-                self._open_engine(artifact.runtime.engine, place.runtime_folder)
+                self._open_engine(artifact.runtime.engine, place.runtime_folder or self._folder)
             if artifact.kind == "model":
                 self._vm = VirtualMachine(self._library, self._device)
                 self._set_inputs()

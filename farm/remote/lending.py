@@ -11,12 +11,12 @@ from pathlib import Path
 from farm.core.asker import Depth
 from farm.core.bundle import file_sha256
 from farm.core.errors import InputError
+from farm.core.model_file import formats
 from farm.core.placing import FOREIGN_LINK_TIME
-from farm.core.workload import OnnxModel
 from farm.remote.frames import Entry
 from farm.workloads import identity
 
-_MODEL_FILE = re.compile(r"\.(onnx|pt2|tflite|npz|so(\.\d+)*)$", re.IGNORECASE)
+_MODEL_FILE = re.compile(rf"({'|'.join(map(re.escape, formats()))}|\.npz|\.so(\.\d+)*)$", re.IGNORECASE)
 _MOST_LINKS = 40
 
 
@@ -96,8 +96,9 @@ def _with_its_own(file: Path) -> list[Path]:
     """Return the files that a workload's identity is made of, so that it is the same as without `--on`."""
     if file.suffix.lower() == ".py":
         return identity.with_imports(file)
-    # ONNX lets weights lie only in the model's folder or below it.
-    beside = (each for each in identity.data_files(OnnxModel(file)) if each.is_relative_to(file.parent))
+    # A suite's key can give a file any format. What it names may lie only in its folder or below.
+    named = dict.fromkeys(each for kind in formats().values() for each in identity.data_files(kind(file)))
+    beside = (each for each in named if each.is_relative_to(file.parent))
     return [each for each in beside if ".." not in each.relative_to(file.parent).parts]
 
 

@@ -7,8 +7,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-from farm.core.artifact import LIBRARY, EngineRuntime
-from farm.core.bundle import Bundle
+from farm.core.artifact import LIBRARY
+from farm.core.bundle import Bundle, Wheel
 from farm.core.errors import BuildFailed, FarmError
 from farm.toolchain import plugins, runtime, wheels, zig
 
@@ -26,20 +26,18 @@ _fetching: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
 _fetched: dict[str, Libraries] = {}
 
 
-def shim(engine: str, arch: str) -> Path:
-    flags = (*runtime.PROGRAM_FLAGS, "-shared", "-fPIC", "-fvisibility=hidden")
-    sources = (SOURCES / "entry.c", SOURCES / f"{engine}.c")
-    return zig.build_native(
-        LIBRARY, SOURCES, "cc", arch, [*flags, "-isystem", plugins.ffi_headers(), *sources]
-    )
+def shim(source: Path, arch: str) -> Path:
+    flags = (*runtime.PROGRAM_FLAGS, "-shared", "-fPIC", "-fvisibility=hidden", "-I", SOURCES)
+    arguments = (*flags, "-isystem", plugins.ffi_headers(), SOURCES / "entry.c", source)
+    return zig.build_native(LIBRARY, SOURCES, "cc", arch, arguments)
 
 
-def libraries(needed: EngineRuntime) -> Libraries:
-    """Downloads them the first time. A whole lab asks at once, and one download is enough."""
-    key, count = needed.wheel.sha256[needed.arch], len(needed.wheel.libraries)
+def libraries(wheel: Wheel, arch: str) -> Libraries:
+    """Return a wheel's libraries, downloaded the first time. A whole lab shares one download."""
+    key, count = wheel.sha256[arch], len(wheel.libraries)
     with _fetching[key]:
         try:
-            paths = wheels.unpacked(needed.wheel, needed.arch)
+            paths = wheels.unpacked(wheel, arch)
             if key not in _fetched or _fetched[key].folder != paths[0].parent:
                 _fetched[key] = Libraries(Bundle.of(paths[:count]), paths[0].parent, tuple(paths[count:]))
         except (FarmError, OSError) as error:

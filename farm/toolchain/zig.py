@@ -51,9 +51,10 @@ def link_library(output: Path, inputs: Sequence[str | Path], arch: str) -> None:
 
 
 def build_native(name: str, folder: Path, tool: str, arch: str, arguments: Sequence[str | Path]) -> Path:
-    """Compile the farm's own sources into a file called `name`, once for each content of `folder`."""
+    """Compile the farm's own sources into a file called `name`, once for each content of the sources."""
     digest = hashlib.sha256(repr((tool, arch, arguments, metadata.version("ziglang"))).encode())
-    for source in sorted(path for path in folder.rglob("*") if path.is_file()):
+    named = (each for each in arguments if isinstance(each, Path))
+    for source in sorted(filter(Path.is_file, {*folder.rglob("*"), *named})):
         digest.update(source.read_bytes())
     output = folders.cache() / "native" / f"{arch}-{digest.hexdigest()[:16]}" / name
     if not output.exists():

@@ -21,8 +21,9 @@ from farm.core import folders
 from farm.core.artifact import BuildRequest
 from farm.core.device import Backend
 from farm.core.errors import FarmError, JobError, Status, Unreachable
+from farm.core.model_file import ModelFile
 from farm.core.variant import Variant
-from farm.core.workload import ModelFile, Network, Schedule, Workload
+from farm.core.workload import Network, Schedule, Workload
 from farm.jobs.session import Deployment
 from farm.measure.tasks import TimingTask
 from farm.tuning import confirm, database, rule_options, search, worker

@@ -3,33 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from farm.core.errors import InputError, suggestion
-from farm.core.workload import (
-    Conv2d,
-    Definition,
-    Library,
-    Matmul,
-    Network,
-    OnnxModel,
-    PythonKernel,
-    Tensor,
-    TfliteModel,
-    TorchProgram,
-    Workload,
-)
-from farm.workloads import (
-    library,
-    networks,
-    onnx_file,
-    onnx_inputs,
-    operators,
-    tensors,
-    user_code,
-)
-from farm.workloads.formats import tflite_file, torch_file
+from farm.core.model_file import ModelFile
+from farm.core.workload import Conv2d, Definition, Library, Matmul, Network, PythonKernel, Tensor, Workload
+from farm.workloads import library, networks, onnx_inputs, operators, tensors, user_code
 from farm.workloads.precision import samples
 
 
@@ -58,15 +37,11 @@ def _check(definition: Definition, file: Path | None, sample: samples.Sample) ->
         case Network():
             networks.check(definition)
             inputs = {networks.INPUT: networks.image(definition)}
-        case OnnxModel():
-            graph = onnx_file.read(definition.onnx).graph
-            given = onnx_inputs.given_arrays(definition.inputs) or sample
-            inputs = onnx_inputs.resolve(graph, replace(definition, inputs=definition.inputs or file), given)
-        case TorchProgram():
-            torch_file.check(definition.torch)
-            onnx_inputs.given_arrays(definition.inputs)
-        case TfliteModel():
-            inputs = tflite_file.inputs(definition)
+        case ModelFile():
+            read, given = definition.check(), onnx_inputs.given_arrays(definition.inputs) or sample
+            if read:
+                with_inputs = type(definition)(definition.file, definition.shapes, definition.inputs or file)
+                inputs = onnx_inputs.resolve(read.model.graph, with_inputs, given)
         case PythonKernel():
             user_code.check(definition.python)
         case Library():

@@ -7,23 +7,19 @@ import dataclasses
 import functools
 import hashlib
 import json
-import mmap
-import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 from farm.core.bundle import file_sha256
 from farm.core.errors import InputError
+from farm.core.model_file import ModelFile
 from farm.core.parsing import despite_other_threads
-from farm.core.workload import Definition, OnnxModel, UserFunction, Workload
-
-# How protobuf encodes an ONNX tensor's {key: "location", value: NAME}, up to NAME's length. Searching
-# for it spares importing onnx and parsing the weights.
-_EXTERNAL_DATA = re.compile(rb"\x0a\x08location\x12([\x01-\x7f]|[\x80-\xff][\x01-\x7f])")
+from farm.core.workload import Definition, UserFunction, Workload
 
 
 def digest(workload: Workload, copies: Mapping[str, str] | None = None) -> str:
-    """`copies` gives the hashes of files that have been read already, by their paths."""
+    """Return the workload's digest. `copies` gives the hashes of files that were read already, by path."""
     if workload.snapshot:
         return workload.snapshot.digest
     try:
@@ -38,15 +34,19 @@ def digest(workload: Workload, copies: Mapping[str, str] | None = None) -> str:
 
 
 def data_files(definition: Definition) -> list[Path]:
-    """All that it is made from but Python."""
+    """Return all the files that a workload is made from, other than Python."""
     files = [value for value in vars(definition).values() if isinstance(value, Path)]
-    if isinstance(definition, OnnxModel):
-        files += _external_data(definition.onnx, _stamp(definition.onnx))
+    if isinstance(definition, ModelFile):
+        files += _named_files(definition) or ()
     return files
 
 
 def content(file: Path) -> str:
-    return _content(file, _stamp(file))
+    return str(_remembered(file_sha256, file, _stamp(file)))
+
+
+def _named_files(model: ModelFile) -> Any:
+    return _remembered(model.named_files, model.file, _stamp(model.file))
 
 
 def _describe(value: object, copies: Mapping[str, str]) -> object:
@@ -57,10 +57,10 @@ def _describe(value: object, copies: Mapping[str, str]) -> object:
         return copies.get(str(value)) or content(value)
     if isinstance(value, UserFunction):
         return [value.function, each(with_imports(value.file))]
-    if dataclasses.is_dataclass(value):
+    if dataclasses.is_dataclass(type(value)):
         fields = {name: _describe(field, copies) for name, field in vars(value).items()}
-        if isinstance(value, OnnxModel):
-            fields["data"] = each(_external_data(value.onnx, _stamp(value.onnx)))
+        if isinstance(value, ModelFile) and (named := _named_files(value)) is not None:
+            fields["data"] = each(named)
         return [type(value).__name__, fields]
     if isinstance(value, Mapping):
         return dict(zip(value, each(value.values()), strict=True))
@@ -68,32 +68,20 @@ def _describe(value: object, copies: Mapping[str, str]) -> object:
 
 
 def _stamp(file: Path) -> object:
-    """Changes whenever the file does. A small file can be rewritten within one tick of the clock."""
+    """Return what changes whenever the file does. A small file can be rewritten within one clock tick."""
     status = file.stat()
     if status.st_size < 1 << 20:
         return object()
     return status.st_ino, status.st_size, status.st_ctime_ns
 
 
-@functools.lru_cache(maxsize=256)
-def _content(file: Path, stamp: object) -> str:
-    return file_sha256(file)
-
-
-@functools.lru_cache(maxsize=256)
-def _external_data(model: Path, stamp: object) -> tuple[Path, ...]:
-    if not model.stat().st_size:
-        return ()
-    names = set()
-    with model.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        for match in _EXTERNAL_DATA.finditer(data):
-            length = sum((byte & 0x7F) << (7 * place) for place, byte in enumerate(match[1]))
-            names.add(data[match.end() : match.end() + length].decode(errors="replace"))
-    return tuple(filter(Path.is_file, (model.parent / name for name in sorted(names))))
+@functools.lru_cache(maxsize=512)
+def _remembered(read: Callable[[Path], object], file: Path, stamp: object) -> Any:
+    return read(file)
 
 
 def with_imports(script: Path) -> list[Path]:
-    """A Python file and the modules beside it that it imports, directly or not."""
+    """Return a Python file and the modules beside it that it imports, directly or not."""
     files = [script]
     for file in files:
         for name in _imported_names(file):

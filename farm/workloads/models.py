@@ -5,14 +5,14 @@ from __future__ import annotations
 import contextlib
 import tempfile
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from farm.core.artifact import LayerLoss
+from farm.core.model_file import ModelFile
 from farm.core.stages import Stages
-from farm.core.workload import Compute, ModelFile, Network, OnnxModel, TfliteModel, TorchProgram, Workload
+from farm.core.workload import Compute, Network, Workload
 from farm.workloads import networks, onnx_inputs, references, snapshots, stand_ins
 from farm.workloads.case import Case
 from farm.workloads.precision import cases, holding_out, losses, samples
@@ -26,7 +26,7 @@ def model_case(
     room: Path | None,
     compute: Compute = Compute.FLOAT32,
 ) -> Iterator[Case]:
-    """Its file lies under `room` for as long as the context is open."""
+    """Give a model's case, whose file lies under `room` for as long as the context is open."""
     with _as_given(workload, stages, with_reference, room) as (case, given, named):
         inputs = zip(cases.input_names(case), case.args, strict=True)
         generated = [
@@ -80,12 +80,6 @@ def _case(
     assert isinstance(definition, ModelFile)
     with snapshots.model_as_it_was(workload, definition, scratch) as model:
         if sample and model.inputs is None:
-            model = replace(model, inputs=scratch / "first-sample.npz")
+            model = type(model)(model.file, model.shapes, scratch / "first-sample.npz")
             np.savez(scratch / "first-sample.npz", allow_pickle=False, **sample)
-        match model:
-            case TfliteModel():
-                yield replace(references.tflite_case(model, stages, with_reference), model=model.tflite)
-            case OnnxModel():
-                yield references.onnx_case(model, stages, with_reference, scratch)
-            case TorchProgram():
-                yield references.torch_case(model, stages, with_reference, scratch)
+        yield references.file_case(model, stages, with_reference, scratch)

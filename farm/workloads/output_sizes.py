@@ -13,7 +13,7 @@ from farm.core.errors import BuildFailed
 from farm.core.workload import Tensor
 from farm.workloads import isolation, onnx_file, stand_ins
 from farm.workloads.case import Case
-from farm.workloads.formats import tflite_file
+from farm.workloads.formats import untranslated
 from farm.workloads.precision import cases
 from farm.workloads.tensors import Array
 
@@ -27,10 +27,8 @@ def warnings(case: Case, outputs: Sequence[Tensor], usual_seconds: float) -> tup
     that no trial shows is left to the engine's shim, which fails the call.
     """
     assert case.model is not None
-    if cases.is_tflite(case.model):
-        titles = {number: node.title for node in tflite_file.nodes(case.model) for number in node.outputs}
-    else:
-        titles = _open_outputs(onnx.load(case.model, load_external_data=False))
+    read = untranslated(case.model)
+    titles = read.output_nodes if read else _open_outputs(onnx.load(case.model, load_external_data=False))
     with contextlib.suppress(BuildFailed):  # A trial crashed or did not end, which shows nothing.
         if titles and (changed := isolation.in_child(lambda: _changed(case, outputs), usual_seconds)):
             where = f" at {titles[changed[0]]}" if changed[0] in titles else ""

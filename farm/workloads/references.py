@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+import shutil
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,29 +12,11 @@ import onnx
 
 from farm.core.artifact import Reference
 from farm.core.errors import BuildFailed
+from farm.core.model_file import ONNX, ModelFile
 from farm.core.stages import Stages
-from farm.core.workload import (
-    Conv2d,
-    Matmul,
-    ModelFile,
-    Network,
-    OnnxModel,
-    Tensor,
-    TfliteModel,
-    TorchProgram,
-    UserFunction,
-)
-from farm.workloads import (
-    networks,
-    onnx_file,
-    onnx_inputs,
-    onnx_runtime,
-    operators,
-    tensors,
-    tolerance,
-)
+from farm.core.workload import Conv2d, Matmul, Network, Tensor, UserFunction
+from farm.workloads import networks, onnx_file, onnx_inputs, onnx_runtime, operators, tensors, tolerance
 from farm.workloads.case import Case
-from farm.workloads.formats import tflite_file, torch_file
 from farm.workloads.tensors import Array
 from farm.workloads.user_code import UserCode
 
@@ -60,7 +42,7 @@ def operator_case(operator: Matmul | Conv2d, stages: Stages, with_reference: boo
 def network_case(
     network: Network, stages: Stages, with_reference: bool, scratch: Path, image: Array | None = None
 ) -> Case:
-    """Its model is in float32, whatever the network's own type."""
+    """Return the case of a built-in network. Its model is in float32, whatever the network's own type."""
     with stages("load"):
         path = onnx_runtime.save(networks.model(network), scratch)
         case = (
@@ -77,82 +59,41 @@ def network_case(
     return case.expecting([array.astype(network.dtype) for array in outputs], reference)
 
 
-def onnx_case(definition: OnnxModel, stages: Stages, with_reference: bool, scratch: Path) -> Case:
+def file_case(definition: ModelFile, stages: Stages, with_reference: bool, scratch: Path) -> Case:
+    """Return the case of a file in any format, with its model in `scratch`."""
+    read = definition.read(stages)
     with stages("load"):
-        model = onnx_file.read(definition.onnx)
-        inputs, given = _fix_inputs(model, definition)
-        model = onnx_file.complete(model, definition.onnx)
-        path = onnx_runtime.save(model, scratch)
+        definition = type(definition)(definition.file, read.shapes or definition.shapes, definition.inputs)
+        model, given = read.model, onnx_inputs.given_arrays(definition.inputs)
+        shapes = onnx_inputs.resolve(model.graph, definition, given)
+        onnx_inputs.fix_shapes(model.graph, shapes)
+        inputs = onnx_inputs.arrays(model.graph, shapes, given)
+        if definition.language == ONNX:
+            path = onnx_runtime.save(model := onnx_file.complete(model, definition.file), scratch)
+        else:
+            path = shutil.copyfile(definition.file, scratch / f"model{definition.suffix}")
     if not with_reference:
         return Case.on([*inputs.values()], path)
-    allowed = tolerance.for_user_code(onnx_file.dtypes(model.graph))
+
+    def outputs() -> tuple[str, list[Array]]:
+        if read.outputs:
+            return read.source, read.outputs([*inputs.values()])
+        return _onnx_outputs(model, path, inputs)
+
     with stages("reference"):
         try:
-            source, expected = _onnx_outputs(model, path, inputs)
+            source, expected = outputs()
         except onnx_runtime.CannotLoad as refusal:
             return _unverified(inputs, path, str(refusal))
-        if tensors.has_nan(expected):
-            inputs = _without_signs(inputs, given)
-            source, expected = _onnx_outputs(model, path, inputs)
-        if onnx_file.draws_numbers(model.graph) and (source != "onnxruntime" or _varies(path, inputs)):
+        if tensors.has_nan(expected):  # Many models give NaN on negative numbers.
+            inputs |= {name: tensors.without_sign(inputs[name]) for name in inputs if name not in given}
+            source, expected = outputs()
+        is_random = not read.outputs and onnx_file.draws_numbers(model.graph)
+        if is_random and (source != "onnxruntime" or _varies(path, inputs)):
             return _unverified(inputs, path, "its outputs are random on these inputs")
+    outer = {array.dtype.name for array in (*inputs.values(), *expected)}
+    allowed = tolerance.for_user_code(outer if read.outputs else onnx_file.dtypes(model.graph))
     return Case.on([*inputs.values()], path).expecting(expected, Reference(source, allowed, is_network=True))
-
-
-def torch_case(definition: TorchProgram, stages: Stages, with_reference: bool, scratch: Path) -> Case:
-    with stages("load"):
-        program = torch_file.read(definition.torch)
-    with stages("convert"):
-        model = torch_file.to_onnx(program)
-        if not (definition.shapes or definition.inputs):
-            names = (value.name for value in model.graph.input)
-            definition = replace(
-                definition, shapes=dict(zip(names, torch_file.example_shapes(program), strict=True))
-            )
-        inputs, given = _fix_inputs(model, definition)
-        path = onnx_runtime.save(model, scratch)
-    if not with_reference:
-        return Case.on([*inputs.values()], path)
-    with stages("reference"):
-        case = _expecting("PyTorch", functools.partial(torch_file.outputs, program), inputs, given)
-    return replace(case, model=path)
-
-
-def tflite_case(definition: TfliteModel, stages: Stages, with_reference: bool) -> Case:
-    with stages("load"):
-        inputs = tflite_file.inputs(definition)
-    if not with_reference:
-        return Case.on([*inputs.values()])
-    with stages("reference"):
-        given = onnx_inputs.given_arrays(definition.inputs)
-        return _expecting("LiteRT", functools.partial(tflite_file.outputs, definition.tflite), inputs, given)
-
-
-def _fix_inputs(model: onnx.ModelProto, definition: ModelFile) -> tuple[dict[str, Array], Collection[str]]:
-    """All of them, and the names of those that the user gave."""
-    given = onnx_inputs.given_arrays(definition.inputs)
-    shapes = onnx_inputs.resolve(model.graph, definition, given)
-    onnx_inputs.fix_shapes(model.graph, shapes)
-    return onnx_inputs.arrays(model.graph, shapes, given), given.keys()
-
-
-def _without_signs(inputs: Mapping[str, Array], given: Collection[str]) -> dict[str, Array]:
-    """For a model that gives NaN on negative numbers."""
-    return {name: array if name in given else tensors.without_sign(array) for name, array in inputs.items()}
-
-
-def _expecting(
-    source: str,
-    compute: Callable[[Sequence[Array]], list[Array]],
-    inputs: Mapping[str, Array],
-    given: Collection[str],
-) -> Case:
-    arrays = [*inputs.values()]
-    if tensors.has_nan(expected := compute(arrays)):
-        arrays = [*_without_signs(inputs, given).values()]
-        expected = compute(arrays)
-    allowed = tolerance.for_user_code(array.dtype.name for array in (*arrays, *expected))
-    return Case.on(arrays).expecting(expected, Reference(source, allowed, is_network=True))
 
 
 def _unverified(inputs: Mapping[str, Array], model: Path, reason: str) -> Case:
@@ -183,7 +124,7 @@ def _varies(path: Path, inputs: Mapping[str, Array]) -> bool:
 def opaque_case(
     args: Sequence[Tensor], reference: UserFunction | None, in_place: tuple[int, ...], code: UserCode
 ) -> Case:
-    """Of a function whose code does not show its outputs. They are what its reference does not take."""
+    """Return the case of a function without code. Its outputs are what its reference does not take."""
     if reference is None:
         return Case.seeded(args)
     count = code.argument_count(reference)

@@ -11,7 +11,8 @@ from pathlib import Path
 from farm.core import folders
 from farm.core.bundle import is_whole, store_copy
 from farm.core.errors import BuildFailed, FarmError, JobError
-from farm.core.workload import ModelFile, Snapshot, Workload
+from farm.core.model_file import ModelFile
+from farm.core.workload import Snapshot, Workload
 from farm.workloads import identity
 
 

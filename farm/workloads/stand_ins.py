@@ -11,6 +11,7 @@ from farm.core.errors import BuildFailed
 from farm.core.workload import Compute
 from farm.workloads import isolation, onnx_inputs, onnx_runtime, references, tensors
 from farm.workloads.case import Case
+from farm.workloads.formats import untranslated
 from farm.workloads.precision import cases
 from farm.workloads.tensors import Array
 
@@ -33,8 +34,7 @@ def added_to(case: Case, compute: Compute, usual_seconds: float) -> Case:
 def seeded_inputs(case: Case) -> dict[str, Array]:
     """Return the inputs that the case's model would get if the user had given none."""
     assert case.model is not None
-    is_tflite = cases.is_tflite(case.model)
-    graph = onnx.GraphProto() if is_tflite else onnx.load(case.model, load_external_data=False).graph
+    graph = cases.graph_of(case.model)
     return onnx_inputs.arrays(graph, dict(zip(cases.input_names(case), case.args, strict=True)), {})
 
 
@@ -57,5 +57,5 @@ def _outputs(case: Case, inputs: dict[str, Array]) -> tuple[str, list[Array]]:
     assert case.model is not None and case.reference is not None
     if case.reference.source == references.BY_DEFINITION:
         return case.reference.source, onnx_runtime.outputs_by_definition(onnx.load(case.model), inputs)
-    source = "LiteRT" if cases.is_tflite(case.model) else "onnxruntime"
-    return source, list(cases.runner(case)([*inputs.values()]))
+    read = untranslated(case.model)
+    return read.source if read else "onnxruntime", list(cases.runner(case)([*inputs.values()]))

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from tvm import te, tirx, topi
 
+from farm import OnnxModel
 from farm.compiler import failures
 from farm.compiler.cpu import schedule as cpu
 from farm.compiler.explain import explain
@@ -11,7 +12,7 @@ from farm.compiler.gpu import product
 from farm.compiler.gpu import schedule as gpu
 from farm.compiler.targets import resolve
 from farm.core.errors import BuildFailed
-from farm.core.workload import OnnxModel, Schedule
+from farm.core.workload import Schedule
 from farm.engines.build import build
 from tests.compiler import onnx_models
 from tests.compiler.running import request, verified

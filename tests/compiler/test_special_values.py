@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 
+from farm import OnnxModel
 from farm.core.artifact import BuildRequest
 from farm.core.device import Backend
 from farm.core.variant import Variant
-from farm.core.workload import OnnxModel, Workload
+from farm.core.workload import Workload
 from farm.engines.build import build
 from tests.compiler import onnx_models, special_cases
 from tests.compiler.gpu import platforms

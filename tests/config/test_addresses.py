@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from farm.config import parse_ssh
+from farm.config.addresses import parse_ssh
 from farm.core.device import Ssh
 
 

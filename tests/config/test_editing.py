@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from farm.config import append_device, load_inventory
+from farm.config import load_inventory
+from farm.config.editing import append_device
 from farm.core.device import Device, Ssh
 
 ENTRY = {"ssh": "me@new"}

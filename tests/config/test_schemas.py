@@ -6,8 +6,8 @@ import pytest
 import yaml
 from jsonschema import Draft202012Validator
 
-from farm.config import load_inventory, load_workloads, schema
-from farm.config.schemas import schema_file
+from farm.config import load_inventory, load_workloads
+from farm.config.schemas import schema, schema_file
 from farm.config.suite import SUITES
 
 ROOT = Path(__file__).parents[2]

@@ -6,19 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from farm import OnnxModel
 from farm.config import load_inventory, load_workloads
 from farm.core.errors import InputError
-from farm.core.workload import (
-    Callable,
-    Conv2d,
-    Library,
-    Matmul,
-    Network,
-    OnnxModel,
-    PythonKernel,
-    Schedule,
-    Tensor,
-)
+from farm.core.workload import Callable, Conv2d, Library, Matmul, Network, PythonKernel, Schedule, Tensor
 
 
 def definitions(*arguments):

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from farm.config import parse_target
+from farm.config.targets import parse_target
 from farm.core.errors import InputError
 
 

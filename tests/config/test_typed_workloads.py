@@ -3,7 +3,7 @@
 import pytest
 
 import farm
-from farm import config
+from farm.config.editing import remove_devices
 from tests.support import lab
 
 
@@ -56,14 +56,14 @@ def test_params_keep_their_types_and_one_workload_is_picked_from_a_suite(tmp_pat
 )
 def test_removing_a_device_leaves_the_rest_as_written(tmp_path, text, left):
     (file := tmp_path / "lab.yaml").write_text(text)
-    config.remove_devices(file, ["a"])
+    remove_devices(file, ["a"])
     assert file.read_text() == left
 
 
 def test_a_device_that_another_builds_on_is_not_removed(tmp_path):
     (file := tmp_path / "lab.yaml").write_text(text := "devices:\n  a: &base {local: true}\n  b: *base\n")
     with pytest.raises(farm.InputError, match="by hand"):
-        config.remove_devices(file, ["a"])
+        remove_devices(file, ["a"])
     assert file.read_text() == text
 
 

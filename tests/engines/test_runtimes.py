@@ -1,6 +1,7 @@
 """onnxruntime, OpenVINO and LiteRT, from their makers' wheels, on a device behind a real SSH server."""
 
 import os
+import pkgutil
 import platform
 import re
 import subprocess
@@ -9,8 +10,8 @@ from dataclasses import replace
 import pytest
 
 import farm
+from farm import registry
 from farm.core.job import Sampling
-from farm.engines import runtimes
 from farm.toolchain import wheels
 from tests.compiler import onnx_models
 from tests.support import lab, tflite_models
@@ -85,7 +86,7 @@ def test_each_engine_is_verified_on_the_formats_that_it_reads(fleet, onnx_file, 
     timed = [result for result in run.results if result.verified]
     assert {result.status for result in run.results if not result.verified} == {"unsupported"}
     assert {r.engine: r.engine_version for r in timed if r.engine != "tvm"} == {
-        name: getattr(runtimes, name).VERSION for name in OTHERS
+        name: pkgutil.resolve_name(registry.engines()[name]).version for name in OTHERS
     }
     itself = [r.variant for r in timed if any("checked against itself" in text for text in r.warnings)]
     assert itself == ["onnxruntime", "litert"]

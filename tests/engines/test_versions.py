@@ -8,6 +8,7 @@ from pathlib import Path
 import grimp
 import pytest
 
+from farm import registry
 from farm.engines import versions
 
 # TVM has a hash of its own. The others handle folders, processes and manifests, and shape no artifact.
@@ -18,7 +19,9 @@ UNVERSIONED = {"tvm", "platformdirs", "psutil", "pydantic"}
 def imported():
     """Every module that a build can import, even from inside a function."""
     graph = grimp.build_graph("farm", include_external_packages=True, cache_dir=None)
-    return graph.find_upstream_modules("farm.engines.build") | {"farm.engines.build"}
+    listed = [home.partition(":")[0] for home in (*registry.FORMATS, *registry.engines().values())]
+    roots = {"farm.engines.build", *listed}
+    return roots.union(*map(graph.find_upstream_modules, roots))
 
 
 def test_every_source_that_a_build_imports_is_hashed(imported):

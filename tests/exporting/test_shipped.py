@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import farm
-from farm.core.workload import Cosine, Network, OnnxModel, TfliteModel, Workload
+from farm import OnnxModel, TfliteModel
+from farm.core.workload import Cosine, Network, Workload
 from tests.compiler import onnx_models
 from tests.support import tflite_models
 

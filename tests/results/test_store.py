@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 import farm
+from farm import OnnxModel
 from farm.core import folders
 from farm.core import workload as kinds
 from farm.core.drafts import write_whole
@@ -52,7 +53,7 @@ def test_every_kind_of_workload_comes_back_as_it_was_planned(store):
         kinds.Matmul("dense", 1, 2, 3),
         kinds.Conv2d(),
         kinds.Network("resnet18"),
-        kinds.OnnxModel(Path("/lab/é.onnx"), {"n": 1, "ids": (1, 8), "scalar": ()}, Path("/lab/in.npz")),
+        OnnxModel(Path("/lab/é.onnx"), {"n": 1, "ids": (1, 8), "scalar": ()}, Path("/lab/in.npz")),
         kinds.PythonKernel(function, function),
         kinds.Library(Path("/lab/add.so"), "add", (kinds.Tensor((4,), "int8"),)),
     ]

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
+from farm import OnnxModel
 from farm.core.artifact import Kernel
-from farm.core.workload import OnnxModel
 from farm.engines.build import build
 from farm.measure.tasks import KernelTime
 from farm.measure.verify import verify

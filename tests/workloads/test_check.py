@@ -2,17 +2,9 @@ import numpy as np
 import onnx
 import pytest
 
+from farm import OnnxModel
 from farm.core.errors import InputError
-from farm.core.workload import (
-    Conv2d,
-    Library,
-    Matmul,
-    Network,
-    OnnxModel,
-    PythonKernel,
-    UserFunction,
-    Workload,
-)
+from farm.core.workload import Conv2d, Library, Matmul, Network, PythonKernel, UserFunction, Workload
 from farm.workloads import user_code
 from farm.workloads.check import check_workload
 from tests.compiler import onnx_models

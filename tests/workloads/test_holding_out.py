@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 
+from farm import OnnxModel
 from farm.core.errors import InputError
 from farm.core.stages import Stages
-from farm.core.workload import Compute, Cosine, OnnxModel, Workload
+from farm.core.workload import Compute, Cosine, Workload
 from farm.measure.accuracy import over_samples
 from farm.workloads import models
 from farm.workloads.precision import holding_out, quantizing

@@ -6,8 +6,9 @@ import sys
 import onnx
 import pytest
 
+from farm import OnnxModel
 from farm.core.errors import InputError
-from farm.core.workload import OnnxModel, PythonKernel, UserFunction, Workload
+from farm.core.workload import PythonKernel, UserFunction, Workload
 from farm.workloads.identity import digest
 from tests.compiler import onnx_models
 

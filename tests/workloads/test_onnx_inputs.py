@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from farm import OnnxModel
 from farm.core.errors import InputError
-from farm.core.workload import OnnxModel
 from farm.workloads import onnx_file, onnx_inputs
 from tests.compiler import onnx_models
 

@@ -9,19 +9,10 @@ from farm.compiler.frontend import evaluation, onnx_model, operator, tflite_mode
 from farm.compiler.program import Program
 from farm.core.artifact import SAME_NUMBERS
 from farm.core.stages import Stages
-from farm.core.workload import (
-    Compute,
-    Conv2d,
-    Library,
-    Matmul,
-    Network,
-    PythonKernel,
-    TfliteModel,
-    Workload,
-)
+from farm.core.workload import Compute, Conv2d, Library, Matmul, Network, PythonKernel, Workload
 from farm.workloads import inner_outputs, models, output_sizes, references, snapshots, tensors
 from farm.workloads.case import Case
-from farm.workloads.formats import tflite_file
+from farm.workloads.formats import Untranslated, untranslated
 
 
 def load(
@@ -46,8 +37,8 @@ def load(
             with stages("reference"):
                 return unscheduled.with_reference(program)
     with models.model_case(workload, stages, with_reference, room, compute) as case:
-        if isinstance(definition, TfliteModel):
-            return tflite_model.load(_with_assumptions(case, stages), stages)
+        if case.model and (read := untranslated(case.model)):
+            return tflite_model.load(_with_assumptions(case, read, stages), stages)
         if inner_from is not None:
             case = inner_outputs.exposed(case, inner_from)
         program = onnx_model.load(
@@ -56,14 +47,12 @@ def load(
         return replace(program, compute=compute)
 
 
-def _with_assumptions(case: Case, stages: Stages) -> Case:
+def _with_assumptions(case: Case, read: Untranslated, stages: Stages) -> Case:
     """TVM's TFLite front end takes some sizes from the file on trust, and seeds each random call alike."""
-    assert case.model is not None
     if case.expected is None:
         return case
     with stages("reference"):
         sizes = list(map(tensors.describe, case.expected))
         found = output_sizes.warnings(case, sizes, stages.seconds["reference"])
-    drawing = (n for n in tflite_file.nodes(case.model) if n.operator.startswith(("RANDOM_", "MULTINOMIAL")))
-    found += tuple(f"{node.title} {SAME_NUMBERS}" for node in drawing)
+    found += tuple(f"{title} {SAME_NUMBERS}" for title in read.random_nodes)
     return replace(case, warnings=case.warnings + found)

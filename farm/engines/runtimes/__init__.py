@@ -1,14 +1,19 @@
-"""The engines besides TVM. Each has a file here, and a shim in `toolchain/native/engines`."""
+"""The built-in engines. Each has a file here, and a line in `farm.registry`."""
 
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Protocol
 
-from farm.core.artifact import Artifact, BuildRequest
-from farm.engines.runtimes import litert, onnxruntime, openvino, packing
-
-RUNTIMES = {each.engine: each for each in (litert.RUNTIME, onnxruntime.RUNTIME, openvino.RUNTIME)}
+from farm.core.artifact import Artifact, BuildRequest, EngineRuntime
 
 
-def make(request: BuildRequest, key: str, folder: Path) -> Artifact:
-    return packing.pack(RUNTIMES[request.variant.engine], request, key, folder)
+class Engine(Protocol):
+    def refuse(self, request: BuildRequest) -> None:
+        """Raise `Unsupported`, with the reason, for what the engine cannot run."""
+
+    def build(self, request: BuildRequest, key: str, folder: Path) -> Artifact:
+        """Fill an empty folder with what a device needs to run and verify the workload."""
+
+    def runtime(self, arch: str) -> EngineRuntime | None:
+        """Return the libraries that its artifacts run on, or None if the agent has them already."""

@@ -1,11 +1,9 @@
-"""LiteRT, on a CPU. It runs on XNNPACK unless a suite says otherwise."""
+"""LiteRT runs on a CPU, with XNNPACK unless a suite says otherwise."""
 
 from __future__ import annotations
 
 from farm.core.bundle import Wheel
-from farm.core.device import Backend
-from farm.core.workload import Engine
-from farm.engines.runtimes.description import RuntimeDescription, Settings
+from farm.engines.runtimes.shimmed import Shimmed
 
 VERSION = "2.4.1"
 _WHEEL = Wheel(
@@ -17,10 +15,4 @@ _WHEEL = Wheel(
     },
     (f"ai_edge_litert-{VERSION}.dist-info/licenses/LICENSE",),
 )
-
-
-def _settings(given: Settings, _: Backend) -> Settings:
-    return given
-
-
-RUNTIME = RuntimeDescription(Engine.LITERT, ("TFLite",), lambda _: _WHEEL, _settings)
+ENGINE = Shimmed("litert", VERSION, lambda _: _WHEEL, ("TFLite",))

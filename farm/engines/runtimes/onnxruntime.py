@@ -1,11 +1,11 @@
-"""onnxruntime. Its own defaults are its settings for latency: every optimisation, and threads that spin."""
+"""onnxruntime's own defaults are its settings for latency: every optimisation, and threads that spin."""
 
 from __future__ import annotations
 
 from farm.core.bundle import Wheel
 from farm.core.device import Backend
-from farm.core.workload import Compute, Engine
-from farm.engines.runtimes.description import RuntimeDescription, Settings
+from farm.core.workload import Compute
+from farm.engines.runtimes.shimmed import Settings, Shimmed
 
 VERSION = "1.32.0"
 _WHEEL = Wheel(
@@ -29,12 +29,12 @@ def _settings(given: Settings, backend: Backend) -> Settings:
     return {key: value for key, value in given.items() if key.partition(".")[0] != "provider"}
 
 
-RUNTIME = RuntimeDescription(
-    Engine.ONNXRUNTIME,
-    ("ONNX",),
+ENGINE = Shimmed(
+    "onnxruntime",
+    VERSION,
     lambda _: _WHEEL,
-    _settings,
-    (Backend.CPU, Backend.CUDA),
+    settings=_settings,
+    backends=(Backend.CPU, Backend.CUDA),
     in_16_bits=_IN_16_BITS,
     when_quantized=_WHEN_QUANTIZED,
     without_vnni={"session.x64quantprecision": "1"},

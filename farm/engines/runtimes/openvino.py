@@ -1,11 +1,11 @@
-"""OpenVINO, on a CPU."""
+"""OpenVINO runs on a CPU."""
 
 from __future__ import annotations
 
 from farm.core.bundle import Wheel
 from farm.core.device import Backend
-from farm.core.workload import Compute, Engine
-from farm.engines.runtimes.description import RuntimeDescription, Settings
+from farm.core.workload import Compute
+from farm.engines.runtimes.shimmed import Settings, Shimmed
 
 VERSION = "2026.5.1"
 _SUFFIX = "so.2651"
@@ -47,6 +47,12 @@ def _settings(given: Settings, _: Backend) -> Settings:
     return {**_FOR_LATENCY, **given}
 
 
-RUNTIME = RuntimeDescription(
-    Engine.OPENVINO, ("ONNX", "TFLite"), _wheel, _settings, pins_threads=True, in_16_bits=_IN_16_BITS
+ENGINE = Shimmed(
+    "openvino",
+    VERSION,
+    _wheel,
+    ("ONNX", "TFLite"),
+    settings=_settings,
+    pins_threads=True,
+    in_16_bits=_IN_16_BITS,
 )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -15,7 +14,7 @@ from farm.core.stages import Stages
 from farm.core.workload import Compute
 from farm.workloads import onnx_file, tensors, tolerance
 from farm.workloads.case import Case
-from farm.workloads.formats import tflite_file
+from farm.workloads.formats import untranslated
 from farm.workloads.precision import holding_out, noise, quantizing
 from farm.workloads.precision.editing import PRODUCTS, all_nodes
 from farm.workloads.tensors import Array
@@ -27,9 +26,7 @@ _UNCALIBRATED = "it was calibrated on one input, so the values of others may be 
 
 def input_names(case: Case) -> list[str]:
     assert case.model is not None
-    if is_tflite(case.model):
-        return tflite_file.input_names(case.model)
-    return [value.name for value in _graph(case.model).input]
+    return [value.name for value in graph_of(case.model).input]
 
 
 def computed_in(
@@ -73,7 +70,7 @@ def _lowered(
 
 
 def require_float(model: Path) -> None:
-    graph = _graph(model)
+    graph = graph_of(model)
     operators = {node.op_type for node in all_nodes(graph)}
     if "float16" in onnx_file.dtypes(graph):
         raise Unsupported("it is in float16 already; --compute takes a float32 model")
@@ -117,14 +114,14 @@ def with_noise(case: Case, compute: Compute) -> Case:
     assert case.model is not None
     if case.reference is None or case.expected is None:
         return case
-    if is_tflite(case.model):
-        if not tflite_file.is_quantized(case.model):
+    if read := untranslated(case.model):
+        if not read.is_quantized:
             return case
         disturbed = noise.through_inputs(_run(case.model))
     elif compute in (Compute.FLOAT16, Compute.BFLOAT16):
         disturbed = noise.narrowed_onnx(case.model, compute)
     elif case.reference.source == "onnxruntime" and any(
-        map(noise.rounds_to_integers, _graph(case.model).node)
+        map(noise.rounds_to_integers, graph_of(case.model).node)
     ):
         disturbed = noise.quantized_onnx(case.model)
     else:
@@ -137,10 +134,10 @@ def runner(case: Case) -> noise.Run:
     """Return what runs the case's model on this machine, in the types of the case's own tensors."""
     assert case.model is not None
     run = _run(case.model)
-    if is_tflite(case.model) or all(arg.dtype != "float16" for arg in case.args):
+    if all(arg.dtype != "float16" for arg in case.args):
         return run
     # A built-in network's model is in float32, whatever the network's own type.
-    kinds = (value.type.tensor_type.elem_type for value in _graph(case.model).input)
+    kinds = (value.type.tensor_type.elem_type for value in graph_of(case.model).input)
     dtypes = list(map(onnx.helper.tensor_dtype_to_np_dtype, kinds))
 
     def converting(inputs: Sequence[Array]) -> Sequence[Array]:
@@ -151,13 +148,12 @@ def runner(case: Case) -> noise.Run:
 
 
 def _run(model: Path) -> noise.Run:
-    return functools.partial(tflite_file.outputs, model) if is_tflite(model) else noise.onnx_run(model)
+    read = untranslated(model)
+    return read.outputs if read and read.outputs else noise.onnx_run(model)
 
 
-def is_tflite(model: Path) -> bool:
-    """The farm names its own copy of an ONNX model, but reads a TFLite one under the user's name."""
-    return model.suffix != ".onnx"
-
-
-def _graph(model: Path) -> onnx.GraphProto:
-    return onnx.load(model, load_external_data=False).graph
+def graph_of(model: Path) -> onnx.GraphProto:
+    """Return the graph of a case's model, without its external data."""
+    read = untranslated(model)
+    whole: onnx.ModelProto = read.model if read else onnx.load(model, load_external_data=False)
+    return whole.graph

@@ -9,7 +9,8 @@ import numpy as np
 
 from farm.core.artifact import unmeasurable
 from farm.core.errors import InputError
-from farm.core.workload import Compute, Cosine, Network, OnnxModel, TorchProgram, Workload
+from farm.core.model_file import ModelFile
+from farm.core.workload import Compute, Cosine, Workload, is_in_onnx
 from farm.workloads.tensors import Array
 
 _GIVE = "give `samples`, an .npz file of real inputs"
@@ -47,11 +48,9 @@ def lacking(generated: Sequence[str], held_out: int) -> str:
 def check(workload: Workload, computes: Sequence[Compute]) -> None:
     """Refuse a required accuracy that plainly cannot be measured, before anything is compiled."""
     definition, tolerance = workload.definition, workload.tolerance
-    if workload.samples or not isinstance(tolerance, Cosine):
+    if workload.samples or not isinstance(tolerance, Cosine) or not is_in_onnx(definition):
         return
-    if not isinstance(definition, Network | OnnxModel | TorchProgram):
-        return
-    has_inputs = not isinstance(definition, Network) and definition.inputs is not None
+    has_inputs = isinstance(definition, ModelFile) and definition.inputs is not None
     for compute in computes:
         if compute == Compute.INT8 or (compute != Compute.FLOAT32 and not has_inputs):
             where = f"{workload.origin}: " if workload.origin else ""

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from farm.core.workload import NETWORKS, Network, OnnxModel
+from farm import OnnxModel
+from farm.core.workload import NETWORKS, Network
 from tests.compiler import onnx_models
 from tests.compiler.running import verified
 

@@ -1,6 +1,6 @@
 import pytest
 
-from farm.core.workload import OnnxModel
+from farm import OnnxModel
 from tests.compiler import onnx_models
 from tests.compiler.cpu import patterns
 from tests.compiler.running import verified

@@ -7,11 +7,12 @@ import pytest
 import tvm
 from tvm import ir, tirx
 
+from farm import OnnxModel
 from farm.compiler import fusion, scheduling
 from farm.compiler.frontend.load import load
 from farm.compiler.inspection import find, operator_name
 from farm.core.stages import Stages
-from farm.core.workload import Conv2d, Matmul, OnnxModel
+from farm.core.workload import Conv2d, Matmul
 from tests.compiler import onnx_models
 from tests.compiler.running import request
 

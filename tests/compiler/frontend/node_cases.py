@@ -17,9 +17,9 @@ import numpy as np
 import onnx
 from onnx.backend.test.case import node
 
+from farm import OnnxModel
 from farm.compiler.frontend.onnx_graph.operators import SIZE_OPERANDS
 from farm.core.errors import JobError, WrongResult
-from farm.core.workload import OnnxModel
 from farm.engines.build import build
 from farm.measure.verify import verify
 from farm.workloads.tensors import DTYPES, has_nan

@@ -5,10 +5,10 @@ import pytest
 from pydantic import TypeAdapter
 
 import farm
+from farm import TfliteModel, TorchProgram
 from farm.core.errors import InputError
-from farm.core.workload import Definition, TfliteModel, TorchProgram
+from farm.core.workload import Definition
 from farm.engines.build import build
-from farm.workloads.formats import extras, torch_file
 from tests.compiler.running import expected, request, verified
 from tests.support import tflite_models
 
@@ -27,12 +27,12 @@ def test_a_damaged_file_and_a_missing_extra_are_named(tmp_path, monkeypatch):
     with pytest.raises(farm.FarmError, match=r"m\.tflite is damaged"):
         build(request(TfliteModel(file)))
     with pytest.raises(InputError, match=r"truncated, or not what `torch\.export\.save` writes"):
-        torch_file.check(file)
+        TorchProgram(file).check()
     with zipfile.ZipFile(program := tmp_path / "m.pt2", "w") as archive:
         archive.writestr("m/models/model.json", "{}")
-    monkeypatch.setitem(extras.MODULES, "torch", ("absent_package",))
-    with pytest.raises(InputError, match="`pip install torch onnxscript`"):
-        torch_file.check(program)
+    monkeypatch.setattr(TorchProgram, "needs", ("numpy", "absent-package"))
+    with pytest.raises(InputError, match="needs absent-package; run `pip install numpy absent-package`"):
+        TorchProgram(program).check()
 
 
 @pytest.mark.parametrize(

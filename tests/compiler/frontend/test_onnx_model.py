@@ -2,8 +2,9 @@ import numpy as np
 import onnx
 import pytest
 
+from farm import OnnxModel
 from farm.core.errors import BuildFailed, Unsupported
-from farm.core.workload import OnnxModel, Tensor
+from farm.core.workload import Tensor
 from farm.engines.build import build
 from tests.compiler import onnx_models
 from tests.compiler.running import expected, request, verified

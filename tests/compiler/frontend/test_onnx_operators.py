@@ -6,8 +6,8 @@ import numpy as np
 import onnx
 import pytest
 
+from farm import OnnxModel
 from farm.core.errors import Unsupported
-from farm.core.workload import OnnxModel
 from farm.engines.build import build
 from tests.compiler import onnx_models
 from tests.compiler.running import expected, request, run, verified

@@ -4,9 +4,9 @@ import numpy as np
 import onnx
 import pytest
 
+from farm import OnnxModel, TfliteModel
 from farm.core.errors import WrongResult
 from farm.core.stages import Stages
-from farm.core.workload import OnnxModel, TfliteModel
 from farm.engines.build import build
 from farm.measure.verify import verify
 from farm.workloads import models as cases

@@ -7,10 +7,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from farm import OnnxModel
 from farm.compiler.explain import explain
 from farm.core.device import Backend
 from farm.core.errors import Unsupported
-from farm.core.workload import Matmul, OnnxModel
+from farm.core.workload import Matmul
 from farm.engines.build import build
 from farm.measure.verify import verify
 from tests.compiler.gpu import platforms

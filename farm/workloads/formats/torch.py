@@ -3,33 +3,52 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import re
 import zipfile
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import onnx
-
 from farm.core.errors import BuildFailed, InputError, Unsupported
-from farm.core.stages import sentence
+from farm.core.model_file import ModelFile, Reading, Shapes
+from farm.core.stages import Stages, sentence
 from farm.core.workload import EXPORT_TORCH
-from farm.workloads.formats import extras
-from farm.workloads.tensors import Array
 
 _CONTAINER = re.compile(rb'type\\*": \\*"([\w.]+)\.\w+\\*"')
 """A class that holds the inputs or outputs, in the JSON inside the program's JSON."""
 
 
-def check(file: Path) -> None:
-    """Without importing torch, which takes seconds."""
-    _graphs(file)
-    extras.require("torch", file)
+@dataclass(frozen=True)
+class TorchProgram(ModelFile):
+    """A file that `torch.export.save` wrote."""
+
+    key, suffix, needs = "torch", ".pt2", ("torch", "onnxscript")
+
+    torch: Path
+    shapes: Shapes = field(default_factory=dict)
+    inputs: Path | None = None
+
+    def check(self) -> None:
+        """Check it without importing torch, which takes seconds."""
+        _graphs(self.torch)
+        self.require_packages()
+
+    def read(self, stages: Stages) -> Reading:
+        with stages("load"):
+            self.check()
+            program = _program(self.torch)
+        with stages("convert"):
+            model, shapes = _to_onnx(program), {}
+            if not (self.shapes or self.inputs):
+                examples = [tuple(leaf.shape) for leaf in _leaves(program)[0] if hasattr(leaf, "shape")]
+                shapes = dict(zip((value.name for value in model.graph.input), examples, strict=True))
+        return Reading(model, "PyTorch", functools.partial(_outputs, program), shapes)
 
 
-def read(file: Path) -> Any:
-    check(file)
+def _program(file: Path) -> Any:
     import torch
 
     # Such a class, as transformers' outputs are, is known to torch only once its module has been imported.
@@ -48,24 +67,18 @@ def read(file: Path) -> Any:
         raise InputError(f"torch {torch.__version__} cannot read {file}: {sentence(error)}") from None
 
 
-def to_onnx(program: Any) -> onnx.ModelProto:
+def _to_onnx(program: Any) -> Any:
     import torch
 
     try:
-        converted = torch.onnx.export(program, verbose=False)
+        return torch.onnx.export(program, verbose=False).model_proto
     except torch.onnx.OnnxExporterError as error:
         raise Unsupported(
             f"PyTorch cannot convert it to ONNX: {sentence(error.__cause__ or error)}"
         ) from None
-    model: onnx.ModelProto = converted.model_proto
-    return model
 
 
-def example_shapes(program: Any) -> list[tuple[int, ...]]:
-    return [tuple(leaf.shape) for leaf in _leaves(program)[0] if hasattr(leaf, "shape")]
-
-
-def outputs(program: Any, arrays: Sequence[Array]) -> list[Array]:
+def _outputs(program: Any, arrays: Sequence[Any]) -> list[Any]:
     """Arguments that are no tensors keep the values that it was exported with."""
     import torch
     from torch.utils import _pytree

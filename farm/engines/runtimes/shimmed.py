@@ -1,0 +1,175 @@
+"""An engine whose artifact is the model's file, and a C shim that makes one function of its runtime."""
+
+from __future__ import annotations
+
+import math
+import shutil
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import onnx
+
+from farm.compiler import precision
+from farm.compiler.cpu.machine import machine_of
+from farm.core.artifact import LIBRARY, Artifact, BuildRequest, EngineRuntime
+from farm.core.bundle import Wheel
+from farm.core.device import Backend
+from farm.core.errors import Unsupported
+from farm.core.model_file import ONNX, ModelFile
+from farm.core.stages import Stages
+from farm.core.workload import Compute, Conv2d, Library, Matmul, Network, PythonKernel, Tensor
+from farm.engines.runtimes import Engine
+from farm.toolchain import engines
+from farm.workloads import (
+    case_files,
+    models,
+    networks,
+    onnx_runtime,
+    operators,
+    output_sizes,
+    references,
+    tensors,
+)
+from farm.workloads.case import Case
+
+Settings = Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Shimmed(Engine):
+    name: str
+    version: str
+    libraries: Callable[[str], Wheel | Sequence[Path]]
+    """Gives its files for an architecture. With none, it runs only on a device's own copy."""
+    languages: tuple[str, ...] = (ONNX,)
+    shim: Path | None = None
+    """The shim's C file, if that is not NAME.c in `toolchain/native/engines`."""
+    settings: Callable[[Settings, Backend], Settings] = lambda given, _: given
+    """Gives what the shim is told, from a suite's own settings."""
+    backends: tuple[Backend, ...] = (Backend.CPU,)
+    pins_threads: bool = False
+    in_16_bits: Mapping[tuple[Compute, str], Settings] = field(default_factory=dict)
+    """By precision and a CPU's architecture, these settings make it compute a float32 model so."""
+    when_quantized: Settings = field(default_factory=dict)
+    """It starts with these for a quantised model."""
+    without_vnni: Settings = field(default_factory=dict)
+    """These keep its integer products from saturating on an x86 CPU that lacks those instructions."""
+
+    def refuse(self, request: BuildRequest) -> None:
+        precision.refuse_impossible(request)
+        name, platform, definition = self.name, request.platform, request.workload.definition
+        arch, backend, compute = platform.arch, platform.backend, request.variant.compute
+        needed = definition.language if isinstance(definition, ModelFile) else ONNX
+        if isinstance(definition, PythonKernel | Library):
+            raise Unsupported(f"{name} runs models and the built-in operators, but not TVM's kernels")
+        if needed not in (known := self.languages):
+            raise Unsupported(f"{name} reads {' and '.join(known)} files, and this model is in {needed}")
+        if backend not in self.backends:
+            raise Unsupported(f"{name} has no {backend} back end here; list the board as a CPU device too")
+        can_narrow = backend is Backend.CPU and (compute, arch) in self.in_16_bits
+        if compute in (Compute.FLOAT16, Compute.BFLOAT16) and not can_narrow:
+            raise Unsupported(
+                f"{name} has no setting that computes a float32 model in {compute} on this device"
+            )
+        if (wheel := self.runtime(arch).wheel) and arch not in (hashes := wheel.sha256):
+            raise Unsupported(f"{name} is published for {' and '.join(hashes)}, but the device is {arch}")
+
+    def runtime(self, arch: str) -> EngineRuntime:
+        if isinstance(files := self.libraries(arch), Wheel):
+            return EngineRuntime(self.name, arch, files, self.pins_threads)
+        return EngineRuntime(self.name, arch, None, self.pins_threads, tuple(file.name for file in files))
+
+    def build(self, request: BuildRequest, key: str, folder: Path) -> Artifact:
+        stages, arch, definition = Stages(), request.platform.arch, request.workload.definition
+        case = _with_model(request, stages, folder)
+        case.refuse_nan()
+        assert case.model is not None
+        outputs = _outputs(case)
+        with stages("link"):
+            source = self.shim or engines.SOURCES / f"{self.name}.c"
+            shutil.copyfile(engines.shim(source, arch), folder / LIBRARY)
+            for file in () if isinstance(files := self.libraries(arch), Wheel) else files:
+                shutil.copyfile(file, folder / file.name)
+        with stages("write"):
+            told = self.settings(self._given(request, case), request.platform.backend)
+            lines = (case.model.name, len(case.args), *(f"{name}={value}" for name, value in told.items()))
+            (folder / "engine.txt").write_text("".join(f"{line}\n" for line in lines), "utf-8")
+            bundle = case_files.write(folder, case)
+        warnings = case.warnings
+        if isinstance(definition, ModelFile):
+            with stages("reference"):
+                warnings += output_sizes.warnings(case, outputs, stages.seconds["reference"])
+        if case.reference and case.reference.source.lower() == self.name:
+            warnings += (
+                f"{self.name} was checked against itself: its reference is the controller's own copy",
+            )
+        args = case.args + outputs
+        return Artifact(
+            key,
+            folder,
+            bundle,
+            "function",
+            "main",
+            args,
+            tuple(range(len(case.args), len(args))),
+            reference=case.reference,
+            flops=_flops(definition) if isinstance(definition, Matmul | Conv2d) else None,
+            memory_bytes=bundle.size + sum(output.size_bytes for output in outputs),
+            largest_tensor_bytes=max(arg.size_bytes for arg in args),
+            build_seconds=stages.seconds,
+            warnings=warnings,
+            engine_version=self.version,
+            settings=request.variant.settings,
+        )
+
+    def _given(self, request: BuildRequest, case: Case) -> Settings:
+        """Return the variant's settings, with those that its precision calls for."""
+        platform, own = request.platform, request.variant.settings
+        if narrow := self.in_16_bits.get((request.variant.compute, platform.arch)):
+            return {**own, **narrow}
+        if not (case.reference and case.reference.noise):
+            return own
+        is_x86 = (platform.backend, platform.arch) == (Backend.CPU, "x86_64")
+        saturates = is_x86 and not any(dot.left == "uint8" for dot in machine_of(platform).dots)
+        return {**self.when_quantized, **(self.without_vnni if saturates else {}), **own}
+
+
+def _with_model(request: BuildRequest, stages: Stages, folder: Path) -> Case:
+    """Return the case, with its model in `folder`."""
+    definition = request.workload.definition
+    if isinstance(definition, Matmul | Conv2d):
+        case = references.operator_case(definition, stages, with_reference=True)
+        model = operators.as_onnx(definition, case.inputs[1])
+        taken = Case.on([*case.inputs.values()][: len(model.graph.input)], onnx_runtime.save(model, folder))
+        return replace(taken, expected=case.expected, reference=case.reference)
+    with models.model_case(request.workload, stages, True, folder, request.variant.compute) as case:
+        assert case.model is not None
+        if isinstance(definition, Network) and definition.dtype == "float16":
+            networks.to_float16(model := onnx.load(case.model))
+            return replace(case, model=onnx_runtime.save(model, folder))
+        for file in case.model.parent.glob(f"{case.model.stem}.*"):
+            file.rename(folder / file.name)
+        return replace(case, model=folder / case.model.name)
+
+
+def _outputs(case: Case) -> tuple[Tensor, ...]:
+    """The runtime writes into tensors that are made for it, so their shapes must be known."""
+    if case.expected is not None:
+        return tuple(map(tensors.describe, case.expected))
+    assert case.model is not None
+    graph = onnx.load(case.model, load_external_data=False).graph
+    declared = [output.type.tensor_type for output in graph.output]
+    if all(each.HasField("shape") and all(size.dim_value for size in each.shape.dim) for each in declared):
+        dtypes = (onnx.helper.tensor_dtype_to_np_dtype(each.elem_type).name for each in declared)
+        shapes = (tuple(size.dim_value for size in each.shape.dim) for each in declared)
+        return tuple(map(Tensor, shapes, dtypes))
+    inputs = {value.name: array for value, array in zip(graph.input, case.inputs.values(), strict=True)}
+    try:
+        return tuple(map(tensors.describe, onnx_runtime.outputs(case.model, inputs)))
+    except onnx_runtime.CannotLoad as refusal:
+        raise Unsupported(f"the model does not declare its outputs' sizes, and {refusal}") from None
+
+
+def _flops(operator: Matmul | Conv2d) -> int:
+    return 2 * operators.terms(operator) * math.prod(operators.output(operator).shape)

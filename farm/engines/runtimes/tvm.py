@@ -1,0 +1,92 @@
+"""The TVM engine compiles a workload for a platform, and writes what a device needs to run it."""
+
+from __future__ import annotations
+
+import shutil
+from dataclasses import replace
+from importlib import metadata
+from pathlib import Path
+
+from farm.compiler import codegen, inspection, scheduling
+from farm.compiler.frontend.load import load
+from farm.compiler.pipeline import compile_program, refuse_impossible
+from farm.compiler.program import Program
+from farm.core.artifact import KERNELS, LIBRARY, Artifact, BuildRequest, Kernel
+from farm.core.stages import Stages
+from farm.core.workload import Library
+from farm.engines import versions
+from farm.engines.runtimes import Engine
+from farm.workloads import case_files, snapshots
+from farm.workloads.tensors import Array
+
+
+class Tvm(Engine):
+    def refuse(self, request: BuildRequest) -> None:
+        refuse_impossible(request)
+
+    def runtime(self, arch: str) -> None:
+        return None
+
+    def build(self, request: BuildRequest, key: str, folder: Path) -> Artifact:
+        stages = Stages()
+        definition = request.workload.definition
+        # The cache clears the folder if this process is killed.
+        program = load(
+            request.workload,
+            stages,
+            room=folder,
+            inner_from=request.inner_from,
+            compute=request.variant.compute,
+        )
+        program.case.refuse_nan()
+        kernels: tuple[Kernel, ...]
+        weights: tuple[Array, ...]
+        warnings = program.case.warnings
+        if isinstance(definition, Library):
+            shutil.copyfile(snapshots.copy_of(request.workload, definition.library), folder / LIBRARY)
+            kernels, weights = (Kernel(program.entry, "prebuilt", args=program.case.args),), ()
+        else:
+            compiled = compile_program(program, request, stages)
+            kernels, weights = compiled.kernels, compiled.weights
+            warnings += compiled.warnings
+            with stages("link"):
+                codegen.link(compiled.module, folder / LIBRARY, request.platform)
+                if request.per_kernel and program.kind == "model" and kernels:
+                    codegen.link(compiled.module.imports[0], folder / KERNELS, request.platform)
+        with stages("write"):
+            bundle = case_files.write(folder, program.case, weights)
+        artifact = Artifact(
+            key,
+            folder,
+            bundle,
+            program.kind,
+            program.entry,
+            program.case.args,
+            program.case.outputs,
+            program.case.updated,
+            len(weights),
+            program.case.reference,
+            kernels=kernels,
+            build_seconds=stages.seconds,
+            tvm_build=versions.loaded().tvm_build,
+            compiler_build=versions.loaded().compiler_build,
+            engine_version=metadata.version("apache-tvm"),
+            warnings=warnings + scheduling.warnings(kernels, request),
+            reference_failure=program.case.reference_failure,
+        )
+        return _with_sizes(artifact, program, weights)
+
+
+ENGINE = Tvm()
+
+
+def _with_sizes(artifact: Artifact, program: Program, weights: tuple[Array, ...]) -> Artifact:
+    held = [*(arg.size_bytes for arg in program.case.args), *(array.nbytes for array in weights)]
+    by_kernel = [[arg.size_bytes for arg in kernel.args] for kernel in artifact.kernels]
+    flops = inspection.graph_flops(program.mod) if program.mod is not None else 0
+    return replace(
+        artifact,
+        flops=flops or sum(kernel.flops * kernel.calls for kernel in artifact.kernels) or None,
+        memory_bytes=max(map(sum, [held, *by_kernel])),
+        largest_tensor_bytes=max((size for sizes in [held, *by_kernel] for size in sizes), default=0),
+    )

@@ -1,0 +1,41 @@
+"""ONNX files, whose weights may lie in other files."""
+
+from __future__ import annotations
+
+import mmap
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from farm.core.model_file import ModelFile, Reading, Shapes
+from farm.core.stages import Stages
+
+# How protobuf encodes an ONNX tensor's {key: "location", value: NAME}, up to NAME's length. Searching
+# for it spares importing onnx and parsing the weights.
+_EXTERNAL_DATA = re.compile(rb"\x0a\x08location\x12([\x01-\x7f]|[\x80-\xff][\x01-\x7f])")
+
+
+@dataclass(frozen=True)
+class OnnxModel(ModelFile):
+    key, suffix = "onnx", ".onnx"
+
+    onnx: Path
+    shapes: Shapes = field(default_factory=dict)
+    inputs: Path | None = None
+
+    def read(self, stages: Stages) -> Reading:
+        from farm.workloads import onnx_file
+
+        with stages("load"):
+            return Reading(onnx_file.read(self.onnx))
+
+    @staticmethod
+    def named_files(file: Path) -> tuple[Path, ...]:
+        if not file.stat().st_size:
+            return ()
+        names = set()
+        with file.open("rb") as opened, mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            for match in _EXTERNAL_DATA.finditer(data):
+                length = sum((byte & 0x7F) << (7 * place) for place, byte in enumerate(match[1]))
+                names.add(data[match.end() : match.end() + length].decode(errors="replace"))
+        return tuple(filter(Path.is_file, (file.parent / name for name in sorted(names))))
