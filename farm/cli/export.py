@@ -68,12 +68,11 @@ def export(
         where = target or _device(inventory, device)
         with Display().live(f"Compiling {suite.workloads[0].name}"):
             chosen, settings = suite.engines[0], suite.engine_settings.get(suite.engines[0])
-            schedule = suite.schedules[0] if chosen == Engine.TVM else Schedule.DEFAULT
             written = farm.export(
                 suite.workloads[0],
                 where,
                 output,
-                schedule,
+                suite.schedules[0],
                 engine=chosen,
                 settings=settings,
                 compute=suite.computes[0],

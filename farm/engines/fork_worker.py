@@ -57,7 +57,6 @@ def main() -> None:
 def _import_worker(work: Work[Any]) -> None:
     with contextlib.suppress(ImportError):  # The worker meets it again, and reports it.
         importlib.import_module(work.function.partition(":")[0])
-        importlib.import_module("farm.workloads.check")  # Once, and not in each fork that checks.
 
 
 @functools.cache

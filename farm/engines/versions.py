@@ -17,6 +17,7 @@ from farm.core.bundle import file_sha256
 from farm.core.drafts import write_whole
 from farm.core.errors import BuildFailed
 from farm.core.model_file import formats
+from farm.toolchain.wheels import package_folder
 
 PACKAGE = Path(__file__).parent.parent
 COMPILER_SOURCES = (
@@ -49,7 +50,7 @@ class Toolset:
 def on_disk() -> Toolset:
     files = [
         *_matching(PACKAGE, [*COMPILER_SOURCES, "toolchain/native/engines/**/*.*"]),
-        *_matching(_tvm_package(), ["**/*.py"]),
+        *_matching(package_folder("tvm"), ["**/*.py"]),
     ]
     return Toolset(tvm_build(), _hash(files, *map(_version, COMPILER_PACKAGES)))
 
@@ -93,7 +94,7 @@ def _version(package: str) -> str:
 
 
 def _tvm_library(name: str) -> Path:
-    package = _tvm_package()
+    package = package_folder("tvm")
     places = [package / "lib", package.parent.parent / "build/lib", package.parent.parent / "lib"]
     if chosen := os.environ.get("TVM_LIBRARY_PATH"):
         places.insert(0, Path(chosen))
@@ -101,13 +102,6 @@ def _tvm_library(name: str) -> Path:
         if (place / name).is_file():
             return (place / name).resolve()
     raise BuildFailed(f"TVM's {name} is in none of {', '.join(map(str, places))}; install TVM again")
-
-
-def _tvm_package() -> Path:
-    spec = util.find_spec("tvm")
-    if spec is None or spec.origin is None:
-        raise BuildFailed("TVM is not installed; run `pip install apache-tvm`")
-    return Path(spec.origin).parent
 
 
 def _matching(folder: Path, patterns: Iterable[str]) -> list[Path]:

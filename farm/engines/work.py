@@ -36,21 +36,23 @@ def work(function: Callable[..., T], *arguments: object, seconds: float, heavy: 
 
 
 def building(request: BuildRequest, seconds: float) -> Work[Artifact]:
-    return replace(work(_build, request, seconds=seconds), log=request.log)
+    return Work("farm.engines.build:build", (request,), seconds, heavy=True, log=request.log)
 
 
 def explaining(
     request: BuildRequest, source: bool, seconds: float, kernel: str | None = None, form: str = "tir"
 ) -> Work[Explanation]:
-    return work(_explain, request, source, kernel, form, seconds=seconds)
+    return Work("farm.compiler.explain:explain", (request, source, kernel, form), seconds, heavy=True)
 
 
 def resolving(target: Target | str, probed: Platform | None) -> Work[Platform]:
-    return work(_resolve, target, probed, seconds=CHECK_SECONDS, heavy=False)
+    return Work("farm.compiler.targets:resolve", (target, probed), CHECK_SECONDS, heavy=False)
 
 
 def checking(workload: Workload) -> Work[None]:
-    return replace(work(_check, workload, seconds=CHECK_SECONDS, heavy=False), needs_compiler=False)
+    return Work(
+        "farm.workloads.check:check_workload", (workload,), CHECK_SECONDS, False, needs_compiler=False
+    )
 
 
 def importing() -> Work[None]:
@@ -59,7 +61,7 @@ def importing() -> Work[None]:
 
 
 def evaluating(workload: Workload, seconds: float, log: Path | None = None) -> Work[Snapshot] | None:
-    """Completes the snapshot of a workload that has Python functions, as if in this process."""
+    """Return work that completes the snapshot of a workload with Python functions, as if in this process."""
     if not _scripts(workload):
         return None
     return replace(work(_evaluate, workload, Surroundings.here(), seconds=seconds), log=log)
@@ -83,27 +85,3 @@ def _evaluate(workload: Workload, surroundings: Surroundings) -> Snapshot:
 
         borrowing.begin(asker, _scripts(workload), workload.snapshot.folder)
     return evaluation.added_to(workload.snapshot, workload)
-
-
-def _build(request: BuildRequest) -> Artifact:
-    from farm.engines.build import build
-
-    return build(request)
-
-
-def _explain(request: BuildRequest, source: bool, kernel: str | None, form: str) -> Explanation:
-    from farm.compiler.explain import explain
-
-    return explain(request, source, kernel, form)
-
-
-def _resolve(target: Target | str, probed: Platform | None) -> Platform:
-    from farm.compiler.targets import resolve
-
-    return resolve(target, probed)
-
-
-def _check(workload: Workload) -> None:
-    from farm.workloads.check import check_workload
-
-    check_workload(workload)

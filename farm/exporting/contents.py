@@ -21,7 +21,7 @@ from farm.core.errors import FarmError
 from farm.core.platform import Platform
 from farm.exporting.trials import Trial
 from farm.measure.verify import Array, small_scale
-from farm.toolchain import engines, plugins, runtime, wheels, zig
+from farm.toolchain import plugins, runtime, wheels, zig
 
 SOURCES = zig.NATIVE / "export"
 
@@ -161,15 +161,12 @@ def _add_engine(subject: Subject, folder: Path) -> tuple[str, ...]:
     (folder / place).mkdir()
     if subject.own_engine or not (needed.wheel or needed.files):
         return (f"it runs on the device's own {needed.engine}: copy those libraries into {place}/",)
-    if needed.wheel is None:
-        for name in needed.files:
-            (folder / "model" / name).rename(folder / place / name)
-        return ()
-    found = engines.libraries(needed.wheel, needed.arch)
-    for file in found.bundle.files:
-        _copy(found.folder / file.name, folder / place / file.name)
-    for path in found.licenses:
-        _copy(path, folder / "licenses" / needed.engine / path.name)
+    for name in needed.files:
+        (folder / "model" / name).rename(folder / place / name)
+    if wheel := needed.wheel:
+        for number, path in enumerate(wheels.unpacked(wheel, needed.arch)):
+            into = place if number < len(wheel.libraries) else Path("licenses", needed.engine)
+            _copy(path, folder / into / path.name)
     return ()
 
 

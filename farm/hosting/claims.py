@@ -5,7 +5,9 @@ from __future__ import annotations
 import asyncio
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
+from farm.core.bundle import Bundle
 from farm.core.channel import Delivery, Ending, Endpoint
 from farm.core.claim import Claim
 from farm.core.errors import WorkerLost
@@ -83,7 +85,7 @@ class Claims:
             waited = time.monotonic() - lease.since
             delivery = await endpoint.send(claim.artifact.bundle, claim.artifact.folder, claim.rehash)
             if libraries and (needed := claim.artifact.runtime):
-                runtime = await endpoint.send_runtime(needed.engine, libraries.bundle, libraries.folder)
+                runtime = await endpoint.send_runtime(needed.engine, *libraries)
             start = time.monotonic()
             while cooled < claim.cool_down_seconds and monitor.telemetry and too_hot(monitor.telemetry):
                 await asyncio.sleep(min(COOLING_POLL_SECONDS, claim.cool_down_seconds - cooled))
@@ -97,7 +99,7 @@ class Claims:
             gateway, lease.ticket, delivery, cooled, back_to_back and not (intruded or cooled), runtime
         )
 
-    async def _libraries(self, claim: Claim) -> engines.Libraries | None:
+    async def _libraries(self, claim: Claim) -> tuple[Bundle, Path] | None:
         needed, monitor = claim.artifact.runtime, self._group.monitors.get(claim.device)
         if not (needed and needed.wheel) or (monitor and monitor.device.own_runtime(needed.engine)):
             return None

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections import defaultdict
-from dataclasses import dataclass
 from pathlib import Path
 
 from farm.core.artifact import LIBRARY
@@ -14,16 +14,8 @@ from farm.toolchain import plugins, runtime, wheels, zig
 
 SOURCES = zig.NATIVE / "engines"
 
-
-@dataclass(frozen=True)
-class Libraries:
-    bundle: Bundle
-    folder: Path
-    licenses: tuple[Path, ...]
-
-
 _fetching: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
-_fetched: dict[str, Libraries] = {}
+_hashed = functools.cache(Bundle.of)
 
 
 def shim(source: Path, arch: str) -> Path:
@@ -32,14 +24,11 @@ def shim(source: Path, arch: str) -> Path:
     return zig.build_native(LIBRARY, SOURCES, "cc", arch, arguments)
 
 
-def libraries(wheel: Wheel, arch: str) -> Libraries:
-    """Return a wheel's libraries, downloaded the first time. A whole lab shares one download."""
-    key, count = wheel.sha256[arch], len(wheel.libraries)
-    with _fetching[key]:
+def libraries(wheel: Wheel, arch: str) -> tuple[Bundle, Path]:
+    """Return a wheel's libraries and their folder. A whole lab asks at once, and shares one download."""
+    with _fetching[wheel.sha256[arch]]:
         try:
-            paths = wheels.unpacked(wheel, arch)
-            if key not in _fetched or _fetched[key].folder != paths[0].parent:
-                _fetched[key] = Libraries(Bundle.of(paths[:count]), paths[0].parent, tuple(paths[count:]))
+            paths = tuple(wheels.unpacked(wheel, arch)[: len(wheel.libraries)])
+            return _hashed(paths), paths[0].parent
         except (FarmError, OSError) as error:
             raise BuildFailed(str(error)) from None
-        return _fetched[key]

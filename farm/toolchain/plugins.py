@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from importlib import util
 from pathlib import Path
 
 from farm.core.device import Backend
-from farm.core.errors import BuildFailed
-from farm.toolchain import zig
+from farm.toolchain import wheels, zig
 
 PLUGIN = "libfarm_gpu.so"
 DESCRIBER = "farm-gpu"
@@ -52,11 +50,8 @@ def describer(backend: Backend, arch: str) -> Path:
 
 
 def ffi_headers() -> Path:
-    """tvm-ffi's C headers, found without loading its library."""
-    spec = util.find_spec("tvm_ffi")
-    if spec is None or spec.origin is None:
-        raise BuildFailed("tvm-ffi's headers are missing; run `pip install apache-tvm-ffi`")
-    return Path(spec.origin).with_name("include")
+    """Return the folder of tvm-ffi's C headers, found without loading its library."""
+    return wheels.package_folder("tvm_ffi") / "include"
 
 
 def _discovery(backend: Backend) -> tuple[str, ...]:

@@ -32,8 +32,7 @@ class Runtime:
 
 def agent(arch: str) -> Path:
     folder = zig.NATIVE / "agent"
-    headers = wheels.package_folder("tvm_ffi") / "include"
-    sources = sorted(folder.glob("*.c"))
+    headers, sources = plugins.ffi_headers(), sorted(folder.glob("*.c"))
     return zig.build_native(AGENT, folder, "cc", arch, [*PROGRAM_FLAGS, "-isystem", headers, *sources])
 
 

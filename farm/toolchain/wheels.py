@@ -15,7 +15,7 @@ from pathlib import Path
 
 from farm.core import folders
 from farm.core.bundle import Wheel, file_sha256
-from farm.core.errors import FarmError, Unsupported
+from farm.core.errors import BuildFailed, FarmError, Unsupported
 
 DOWNLOAD_LIMIT_SECONDS = 900
 
@@ -42,10 +42,10 @@ WHEELS = (
 
 
 def package_folder(package: str) -> Path:
-    """Where a package is installed, without the seconds that importing TVM takes."""
+    """Return where a package is installed, without the seconds that importing TVM takes."""
     spec = util.find_spec(package)
     if spec is None or spec.origin is None:
-        raise FarmError(f"the Python package {package} is missing; reinstall tvm-farm")
+        raise BuildFailed(f"the Python package {package} is missing; install the farm again")
     return Path(spec.origin).parent
 
 

@@ -7,11 +7,12 @@ import os
 import subprocess
 import tempfile
 from collections.abc import Sequence
-from importlib import metadata, util
+from importlib import metadata
 from pathlib import Path
 
 from farm.core import folders
 from farm.core.errors import BuildFailed, Unsupported
+from farm.toolchain.wheels import package_folder
 
 NATIVE = Path(__file__).parent / "native"
 TIME_LIMIT_SECONDS = 900
@@ -29,10 +30,7 @@ def run(tool: str, arch: str, arguments: Sequence[str | Path]) -> None:
     """Run `zig cc` or `zig c++` for `arch`."""
     if arch not in _TRIPLES:
         raise Unsupported(f"cannot link for {arch}; the farm links for {', '.join(_TRIPLES)}")
-    spec = util.find_spec("ziglang")
-    if spec is None or spec.origin is None:
-        raise BuildFailed("the cross compiler is missing; run `pip install ziglang`")
-    command = [Path(spec.origin).with_name("zig"), tool, "-target", _TRIPLES[arch], *arguments]
+    command = [package_folder("ziglang") / "zig", tool, "-target", _TRIPLES[arch], *arguments]
     cache = str(folders.cache() / "zig")
     environment = {"ZIG_GLOBAL_CACHE_DIR": cache, "ZIG_LOCAL_CACHE_DIR": cache, **os.environ}
     try:

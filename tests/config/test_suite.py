@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from farm import OnnxModel
 from farm.config import load_inventory, load_workloads
 from farm.core.errors import InputError
-from farm.core.workload import Callable, Conv2d, Library, Matmul, Network, PythonKernel, Schedule, Tensor
+from farm.core.workload import Conv2d, Library, Matmul, Network, PythonKernel, Schedule, Tensor, UserFunction
 
 
 def definitions(*arguments):
@@ -52,7 +52,7 @@ def test_every_kind_with_paths_relative_to_the_suite(write, tmp_path):
         "encoder": OnnxModel(onnx, {"batch": 1, "ids": (1,), "image": (1, 3, 8, 8)}, npz),
         "mm": Matmul("matmul", 1, 2, 3, "float16"),
         "conv": Conv2d(kernel=(1, 7), stride=(2, 2), padding=(0, 3)),
-        "mine": PythonKernel(Callable(py, "build"), Callable(py, "check")),
+        "mine": PythonKernel(UserFunction(py, "build"), UserFunction(py, "check")),
         "prebuilt": Library(so, "add", (Tensor((4, 2), "int8"), Tensor((4,)))),
     }
     assert load_workloads([name]).workloads[2].origin == "sub/suite.yaml:4"

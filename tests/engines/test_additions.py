@@ -43,7 +43,15 @@ assert bare.definition.file == keyed.definition.file and keyed.definition.shapes
 plan = Plan((Job(0, "here", keyed, Variant()),))
 assert decode(Plan, encode(plan)) == plan
 assert not {"numpy", "onnx", "tvm"} & set(sys.modules)
-farm.export(keyed, "llvm", "out")
+
+import numpy as np
+from farm.core.stages import Stages
+from farm.workloads import check, models
+
+check.check_workload(keyed)
+with models.model_case(keyed, Stages(), True, None) as case:
+    assert case.model.suffix == ".onnx" and case.inputs[0].shape == (3, 4)
+    np.testing.assert_allclose(case.expected[0], np.tanh(case.inputs[0]), atol=1e-5)
 """
 
 ENGINE = """
@@ -65,12 +73,11 @@ farm.export("m.onnx", "llvm", "out", engine="installed")
 """
 
 
-def exported_and_run(code, folder):
+def run(code, folder):
     path = os.pathsep.join([str(folder), str(versions.PACKAGE.parent)])
     subprocess.run(
         [sys.executable, "-c", code], cwd=folder, env=os.environ | {"PYTHONPATH": path}, check=True
     )
-    return subprocess.check_output([folder / "out/run"], text=True)
 
 
 def test_a_format_is_one_file_and_one_line(tmp_path):
@@ -81,7 +88,7 @@ def test_a_format_is_one_file_and_one_line(tmp_path):
     model = '<ir_version: 8, opset_import: ["" : 17]> g ' + GRAPH.replace("2,", "n,")
     (tmp_path / "m.onnxtxt").write_text(model)
     (tmp_path / "suite.yaml").write_text("workloads: {sized: {onnx_text: m.onnxtxt, shapes: {n: 3}}}")
-    assert "verified: yes" in exported_and_run(USE_FORMAT, tmp_path)
+    run(USE_FORMAT, tmp_path)
 
 
 def test_an_engine_is_one_file_and_one_entry_point_and_needs_no_wheel(tmp_path):
@@ -91,5 +98,6 @@ def test_an_engine_is_one_file_and_one_entry_point_and_needs_no_wheel(tmp_path):
     (package / "entry_points.txt").write_text("[farm.engines]\ninstalled = installed_engine:ENGINE\n")
     onnx_models.write(tmp_path / "m.onnx", GRAPH)
     (tmp_path / "lab.yaml").write_text("devices: {pi: {ssh: pi, installed_dir: /opt/lib}}")
-    assert "verified: yes" in exported_and_run(USE_ENGINE, tmp_path)
+    run(USE_ENGINE, tmp_path)
+    assert "verified: yes" in subprocess.check_output([tmp_path / "out/run"], text=True)
     assert list((tmp_path / "out/lib/installed").glob("libonnxruntime.so*"))

@@ -60,8 +60,12 @@ def fleet(open_fleet, sshd, folder):
     return open_fleet(
         board=sshd.entry(**work),
         traced=sshd.entry(**work, emulator=strace, arch=platform.machine()),
-        own=sshd.entry(**work, onnxruntime_dir=str(wheels.package_folder("onnxruntime") / "capi")),
-        lacking=sshd.entry(**work, onnxruntime_dir=str(folder)),
+        own=sshd.entry(
+            **work,
+            onnxruntime_dir=str(wheels.package_folder("onnxruntime") / "capi"),
+            litert_dir=str(wheels.package_folder("ai_edge_litert")),
+        ),
+        lacking=sshd.entry(**work, onnxruntime_dir=str(folder), litert_dir=str(folder)),
         arm=sshd.entry(workdir=str(folder / "arm"), **lab.emulated_arm(root=arm_root(folder))),
     )
 
@@ -133,6 +137,12 @@ def test_a_device_s_own_onnxruntime_is_used(fleet, folder, onnx_file):
     own, lacking = fleet.run(onnx_file, ["own", "lacking"], engines="onnxruntime", options=QUICK).results
     assert own.verified, own.error
     assert lacking.status == "unsupported" and f"{folder} holds no libonnxruntime" in lacking.error
+
+
+def test_any_engine_can_be_the_device_s_own_and_is_not_given_the_farm_s_version(fleet, folder, tflite_file):
+    own, lacking = fleet.run(tflite_file, ["own", "lacking"], engines="litert", options=QUICK).results
+    assert own.verified and own.engine_version == "own", own.error
+    assert lacking.status == "unsupported" and f"{folder} holds no libLiteRt" in lacking.error
 
 
 def test_kernels_are_for_tvm_alone(fleet, folder):

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from farm.core.bundle import Wheel
-from farm.core.device import Backend
 from farm.core.workload import Compute
-from farm.engines.runtimes.shimmed import Settings, Shimmed
+from farm.engines.runtimes.shimmed import Shimmed
 
 VERSION = "2026.5.1"
 _SUFFIX = "so.2651"
@@ -43,16 +42,12 @@ def _wheel(arch: str) -> Wheel:
     )
 
 
-def _settings(given: Settings, _: Backend) -> Settings:
-    return {**_FOR_LATENCY, **given}
-
-
 ENGINE = Shimmed(
     "openvino",
     VERSION,
     _wheel,
     ("ONNX", "TFLite"),
-    settings=_settings,
+    settings=lambda given, _: {**_FOR_LATENCY, **given},
     pins_threads=True,
     in_16_bits=_IN_16_BITS,
 )
