@@ -7,7 +7,7 @@ import functools
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +26,7 @@ _UNWRAPPED = 1 << 20
 
 
 def append_device(path: str | Path, name: str, entry: Mapping[str, Any]) -> None:
-    """Creates the file if need be. It is left untouched unless the outcome is a valid inventory."""
+    """Add a device to a file, which need not exist. It is left untouched unless the outcome is valid."""
     path = resolve(path, Path())
     _edit(path, lambda text: _with_device(text, path, name, entry))
 
@@ -52,7 +52,7 @@ def _edit(path: Path, change: Callable[[str], str]) -> None:
 
 
 def preview_device(path: str | Path, name: str, entry: Mapping[str, Any]) -> Device:
-    """The device that `append_device` would add, with the file's defaults under it."""
+    """Return the device that `append_device` would add, with the file's defaults under it."""
     path = resolve(path, Path())
     return parse_inventory(_with_device(_present(path)[0], path, name, entry), path).devices[-1]
 
@@ -78,24 +78,20 @@ def _with_device(text: str, path: Path, name: str, entry: Mapping[str, Any]) -> 
 
 
 def _without_device(text: str, path: Path, name: str) -> str:
-    before = [replace(device, origin="") for device in parse_inventory(text, path).devices]
+    before = parse_inventory(text, path).devices
     if name not in (names := [device.name for device in before]):
         raise InputError(f'{path} has no device "{name}"; {suggestion(name, names)}')
+    others = tuple(device for device in before if device.name != name)
     for start, end in _entries(document.as_yaml(text)):
         edited = text[:start] + text[end:]
         with contextlib.suppress(InputError):
-            after = (
-                [replace(device, origin="") for device in parse_inventory(edited, path).devices]
-                if name in text[start:end]
-                else None
-            )
-            if after == [device for device in before if device.name != name]:
+            if name in text[start:end] and parse_inventory(edited, path).devices == others:
                 return edited
     raise InputError(f'{path}: "{name}" is one of a range, or others depend on its entry; remove it by hand')
 
 
 def _entries(text: str) -> Iterator[tuple[int, int]]:
-    """Where each device's entry lies, with its own lines or its comma."""
+    """Yield where each device's entry lies, with its own lines or its comma."""
     root = _root(text)
     assert root is not None
     pairs = zip(root.children[::2], root.children[1::2], strict=False)

@@ -88,19 +88,9 @@ def get_or_build(request: BuildRequest, make: Callable[[str, Path], Artifact]) -
 
 
 def key(request: BuildRequest) -> str:
-    platform, toolset = dataclasses.asdict(request.platform), versions.loaded()
-    parts = [
-        _source(request.workload),
-        request.variant.name,
-        platform,
-        toolset.tvm_build,
-        toolset.compiler_build,
-    ]
-    parts += [
-        records.fingerprint(request),
-        request.variant.settings,
-        versions.of_engine(request.variant.engine),
-    ]
+    platform, toolset, variant = dataclasses.asdict(request.platform), versions.loaded(), request.variant
+    parts = [_source(request.workload), variant.name, platform, toolset.tvm_build, toolset.compiler_build]
+    parts += [records.fingerprint(request), variant.settings, versions.of_engine(variant.engine)]
     parts += [
         str((request.per_kernel, request.inner_from)),
         os.environ.get("FARM_NVCC", "") if platform["backend"] == "cuda" else "",

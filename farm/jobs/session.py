@@ -98,10 +98,9 @@ class DeviceSession:
 
     def deploy(self, artifact: Artifact, request: BuildRequest | None = None) -> Deployment:
         refuse_oversized(artifact, self.facts)
-        needed, on_cpu = artifact.runtime, self.device.backend is Backend.CPU
-        if needed and not (
-            self.device.own_runtime(name := needed.engine) or (on_cpu and (needed.wheel or needed.files))
-        ):
+        needed = artifact.runtime
+        is_sent = needed and (needed.wheel or needed.files) and self.device.backend is Backend.CPU
+        if needed and not is_sent and not self.device.own_runtime(name := needed.engine):
             raise Unsupported(f"the farm has no {name} for this device; name its own in `{name}_dir`")
         return Deployment(artifact.within(request.workload.tolerance if request else None), request)
 

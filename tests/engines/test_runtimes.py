@@ -12,6 +12,7 @@ import pytest
 import farm
 from farm import registry
 from farm.core.job import Sampling
+from farm.core.measurements import footprint
 from farm.toolchain import wheels
 from tests.compiler import onnx_models
 from tests.support import lab, tflite_models
@@ -96,7 +97,8 @@ def test_each_engine_is_verified_on_the_formats_that_it_reads(fleet, onnx_file, 
     assert itself == ["onnxruntime", "litert"]
     starts = sorted((p.started_at, p.turn) for result in timed[:3] for p in result.processes)
     assert [turn for _, turn in starts] == [0, 0, 0, 1, 1, 1]
-    assert all(len(result.footprint) == 4 and min(result.footprint.values()) > 0 for result in timed)
+    needs = (footprint.LOAD, footprint.FIRST_CALL, footprint.MEMORY, footprint.ARTIFACT)
+    assert all(result.measurements[each.name].value > 0 for result in timed for each in needs)
     (again,) = fleet.run(onnx_file, "board", engines="openvino", options=QUICK).results
     assert (again.build_cached, again.bytes_sent) == (True, 0)
 
