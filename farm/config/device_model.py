@@ -29,7 +29,7 @@ _CORE_SPAN = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9})|\.0)?")
 
 
 def check_key(name: str) -> str:
-    """A device's name or pool, which TVM clients send as a tracker key."""
+    """Check a device's name or pool, which TVM clients send as a tracker key."""
     if re.search(r"[\s:]", name):
         mended = re.sub(r"[\s:]+", "-", name)
         raise ValueError(f'a tracker key holds no colon or white space; write "{mended}"')
@@ -37,7 +37,7 @@ def check_key(name: str) -> str:
 
 
 def _with_address(value: Any, login: bool) -> Any:
-    """Spreads `user@host:port`, alone or under `host`, over its keys."""
+    """Spread `user@host:port`, alone or under `host`, over its keys."""
     if isinstance(value, str):
         value = {"host": value}
     if not isinstance(value, dict) or not isinstance(value.get("host"), str):
@@ -95,7 +95,7 @@ def _command_line(value: Any) -> Any:
 
 
 def _assignments(value: Any) -> Any:
-    """A list of `NAME=value`, as Compose files have, for a mapping."""
+    """Read a list of `NAME=value`, as Compose files have, as a mapping."""
     if not (isinstance(value, list) and all(isinstance(item, str) and "=" in item for item in value)):
         return value
     pairs = {name.strip(): text for name, text in (item.split("=", 1) for item in value)}

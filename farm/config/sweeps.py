@@ -20,7 +20,7 @@ _PARAMETER = "params."
 
 
 def expand(entry: Entry) -> Iterator[Entry]:
-    """Each combination, named after the values that vary: `mm-m512`, `conv-winograd`."""
+    """Yield each combination, named after the values that vary: `mm-m512`, `conv-winograd`."""
     table: LocatedMapping = entry.value
     params = table["params"] if isinstance(table.get("params"), dict) else {}
     swept = {key: value for key, value in table.items() if _is_sweep(key, value)}

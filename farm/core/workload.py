@@ -223,7 +223,7 @@ class Usage:
 
     @property
     def parameters(self) -> dict[str, str]:
-        """They join a result's own, so that it shares no series with one that was timed in another way."""
+        """Return what joins a result's parameters, so that ways of timing share no series."""
         found = {
             "rate_hz": self.rate_hz and f"{self.rate_hz:g}",
             "duration_seconds": self.duration_seconds and f"{self.duration_seconds:g}",

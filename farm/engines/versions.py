@@ -69,7 +69,7 @@ def of_engine(name: str) -> str:
 
 
 def software() -> str:
-    """A client joins only a farm whose own is the same."""
+    """Name all the farm's code. A client joins only a farm for which this is the same."""
     sources = _hash(_matching(PACKAGE, ["**/*.py", "toolchain/native/**/*.*"]))
     toolset, nvcc = on_disk(), os.environ.get("FARM_NVCC", "")
     return f"farm {sources}, compiler {toolset.compiler_build}, TVM {toolset.tvm_build}, nvcc {nvcc}"

@@ -29,7 +29,7 @@ def check_in_place(in_place: Sequence[int], count: int) -> None:
 
 
 def _check(definition: Definition, file: Path | None, sample: samples.Sample) -> None:
-    """`sample` is the first in the workload's `file` of them."""
+    """Check a definition. `sample` is the first in the workload's `file` of them."""
     inputs: Mapping[str, Tensor | tensors.Array] = {}
     match definition:
         case Matmul() | Conv2d():

@@ -40,7 +40,7 @@ _SIGNATURES = (
 
 
 def read(path: Path) -> onnx.ModelProto:
-    """The graph, without any external data."""
+    """Return the model without any external data."""
     try:
         data = path.read_bytes()
     except OSError as error:
@@ -62,7 +62,7 @@ def read(path: Path) -> onnx.ModelProto:
 
 
 def complete(model: onnx.ModelProto, path: Path) -> onnx.ModelProto:
-    """What `read` gave, with its external data and at an opset that is still well supported."""
+    """Return what `read` gave, with its external data and at an opset that is still well supported."""
     require_memory(
         Tensor(tuple(tensor.dims), onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).name)
         for tensor in _external_tensors(model.graph)
@@ -85,7 +85,7 @@ def complete(model: onnx.ModelProto, path: Path) -> onnx.ModelProto:
 
 
 def graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    """A graph and those nested in it."""
+    """Yield a graph and those nested in it."""
     yield graph
     for node in graph.node:
         for attribute in node.attribute:
@@ -109,7 +109,7 @@ def is_random(operator: str) -> bool:
 
 
 def dtypes(graph: onnx.GraphProto) -> set[str]:
-    """Of the weights, inputs and outputs."""
+    """Return the element types of the weights, inputs and outputs."""
     kinds = {tensor.data_type for tensor in graph.initializer}
     kinds |= {value.type.tensor_type.elem_type for value in (*graph.input, *graph.output)}
     return {onnx.helper.tensor_dtype_to_np_dtype(kind).name for kind in kinds if kind}

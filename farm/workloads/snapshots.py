@@ -17,7 +17,7 @@ from farm.workloads import identity
 
 
 def take(workload: Workload) -> Snapshot:
-    """Without what its functions return, which only a fork can find out."""
+    """Copy a workload's files. It leaves out what its functions return, which only a fork can find out."""
     folder, files = folders.sources(), {}
     try:
         for file in filter(None, [*identity.data_files(workload.definition), workload.samples]):
@@ -45,7 +45,7 @@ def raise_failure(workload: Workload) -> None:
 
 
 def copy_of(workload: Workload, file: Path) -> Path:
-    """The file itself, for a workload without a snapshot."""
+    """Return the snapshot's copy of a file, or the file itself for a workload without a snapshot."""
     if (snapshot := workload.snapshot) is None:
         return file
     copy = snapshot.folder / snapshot.files[str(file)]
@@ -56,7 +56,7 @@ def copy_of(workload: Workload, file: Path) -> Path:
 
 @contextlib.contextmanager
 def model_as_it_was(workload: Workload, model: ModelFile, scratch: Path) -> Iterator[ModelFile]:
-    """Its copies lie as the originals did, since a model names its weights' files. Errors name those."""
+    """Give the model's copy, laid out as the files that it names were. Errors name the originals."""
     if workload.snapshot is None:
         yield model
         return

@@ -23,7 +23,7 @@ def load(
     inner_from: int | None = None,
     compute: Compute = Compute.FLOAT32,
 ) -> Program:
-    """`room` is where large temporary files go, and `inner_from` is as in `BuildRequest`."""
+    """Import a workload. Large temporary files go in `room`, and `inner_from` is as in `BuildRequest`."""
     snapshots.raise_failure(workload)
     match definition := workload.definition:
         case Matmul() | Conv2d():

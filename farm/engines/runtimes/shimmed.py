@@ -154,7 +154,7 @@ def _with_model(request: BuildRequest, stages: Stages, folder: Path) -> Case:
 
 
 def _outputs(case: Case) -> tuple[Tensor, ...]:
-    """The runtime writes into tensors that are made for it, so their shapes must be known."""
+    """Return the outputs' shapes, since the runtime writes into tensors that are made for it."""
     if case.expected is not None:
         return tuple(map(tensors.describe, case.expected))
     assert case.model is not None

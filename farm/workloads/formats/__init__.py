@@ -13,7 +13,7 @@ from farm.core.stages import Stages
 
 @dataclass(frozen=True, kw_only=True)
 class Untranslated(Reading):
-    """A file that engines read in its own language. Its `model` has only the inputs."""
+    """Engines read such a file in its own language. Its `model` has only the inputs."""
 
     is_quantized: bool
     output_nodes: Mapping[int, str]

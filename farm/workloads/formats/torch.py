@@ -23,7 +23,7 @@ _CONTAINER = re.compile(rb'type\\*": \\*"([\w.]+)\.\w+\\*"')
 
 @dataclass(frozen=True)
 class TorchProgram(ModelFile):
-    """A file that `torch.export.save` wrote."""
+    """This is a file that `torch.export.save` wrote."""
 
     key, suffix, needs = "torch", ".pt2", ("torch", "onnxscript")
 
@@ -79,7 +79,7 @@ def _to_onnx(program: Any) -> Any:
 
 
 def _outputs(program: Any, arrays: Sequence[Any]) -> list[Any]:
-    """Arguments that are no tensors keep the values that it was exported with."""
+    """Run the program. Arguments that are no tensors keep the values that it was exported with."""
     import torch
     from torch.utils import _pytree
 
