@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,22 +17,6 @@ Array = NDArray[Any]
 
 WORST_DB = -99.0
 """The ratio of an output that is all noise, since JSON has no infinity."""
-
-
-def measured(
-    reference: Reference,
-    outputs: Sequence[Array],
-    expected: Sequence[Array],
-    on_samples: Callable[[], list[Array]],
-    saved: Callable[[str], list[Array]],
-) -> Accuracy | None:
-    """Return the accuracy over the artifact's samples, or else that of the outputs that were verified.
-
-    A lower precision has none without samples, because generated inputs say nothing of real ones.
-    """
-    if reference.samples:
-        return judged(reference, on_samples(), saved("sample_out"))
-    return None if reference.from_float else accuracy(outputs, expected, reference.is_network)
 
 
 def judged(reference: Reference, outputs: Sequence[Array], expected: Sequence[Array]) -> Accuracy | None:

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import functools
-import math
 import zlib
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import tvm
 
-from farm.core.artifact import Artifact
 from farm.core.errors import WrongResult
 from farm.core.workload import Tensor
+from farm.measure.session import Session
 
 MARGIN_BYTES = 4096
 """A whole page, so that a tensor between margins is aligned as it would be without."""
@@ -27,30 +25,17 @@ _NUDGE = 1 - 2**-8
 
 
 class Arguments:
-    def __init__(
-        self,
-        artifact: Artifact,
-        device: Any,
-        function: Callable[[str], Any],
-        load: Callable[[], None],
-        has_agent: bool,
-        on_cpu: bool,
-    ) -> None:
-        """`function` gives the session's functions by name, and `load` reads the inputs from their files."""
-        self._load = load
+    def __init__(self, session: Session) -> None:
+        self._session, self._device, self._function = session, session.device, session.function
+        self._artifact = artifact = session.artifact
         self._random = np.random.default_rng(0)
-        self._artifact = artifact
-        self._device = device
-        self._on_cpu = on_cpu
-        self._function = function
-        self._has_agent = has_agent
         self._margins: list[tuple[int, str, Any]] = []
         self._originals: dict[int, Any] = {}
         self.written = artifact.outputs + artifact.updated
         # Without a reference, nothing tells which arguments of a prebuilt function are its outputs.
-        self._unknown = artifact.kind == "function" and not self.written
+        self.undeclared = artifact.kind == "function" and not self.written
         self.tensors = [self._made(index, tensor) for index, tensor in enumerate(artifact.args)]
-        inputs = [] if self._unknown else [n for n in range(len(artifact.args)) if n not in self.written]
+        inputs = [] if self.undeclared else [n for n in range(len(artifact.args)) if n not in self.written]
         self._checksums = {index: self.checksum(self.tensors[index]) for index in inputs}
         self.read = [index for index in range(len(artifact.args)) if index not in artifact.outputs]
         self.reset()
@@ -73,9 +58,9 @@ class Arguments:
 
     def find_written(self) -> None:
         """Where nothing declares a function's outputs, take those arguments that have changed by now."""
-        if not self._unknown or not self.tensors:
+        if not self.undeclared or not self.tensors:
             return
-        self._load()
+        self._session.load_tensors()
         for index, tensor in enumerate(self.tensors):
             original = self._function("vm.builtin.tensor_cache.get")(f"in_{index}")
             self._function("vm.builtin.tensor_cache.remove")(f"in_{index}")
@@ -127,8 +112,14 @@ class Arguments:
         fill(tensor)
         return tensor
 
+    def plausible(self, tensor: Tensor) -> Any:
+        """Make an argument for a kernel that is timed alone. Integers may be indices, so they are zero."""
+        if "float" in tensor.dtype:
+            return self.scramble(tvm.runtime.empty(tensor.shape, tensor.dtype, self._device))
+        return tvm.runtime.tensor(np.zeros(tensor.shape, tensor.dtype), self._device)
+
     def checksum(self, tensor: Any) -> int:
-        if not self._has_agent:
+        if not self._session.has_agent:
             return zlib.crc32(tensor.numpy().tobytes())
         return int(self._function("farm.checksum")(tensor))
 
@@ -178,15 +169,15 @@ class Arguments:
         if index in self._artifact.updated:
             self._originals[index] = loaded
             return self._between_margins(index, tensor)
-        if not self._unknown:
+        if not self.undeclared:
             return loaded
         self._function("vm.builtin.tensor_cache.remove")(f"in_{index}")
         return loaded.copyto(self._between_margins(index, tensor))
 
     def _between_margins(self, index: int, tensor: Tensor) -> Any:
         """Kernels refuse a tensor with an offset, which only the agent can fold into a CPU's address."""
-        front = MARGIN_BYTES if self._has_agent and self._on_cpu else 0
-        end = front + math.prod(tensor.shape) * np.dtype(tensor.dtype).itemsize
+        front = MARGIN_BYTES if self._session.agent_on_cpu else 0
+        end = front + tensor.size_bytes
         whole = tvm.runtime.empty((end + MARGIN_BYTES,), "uint8", self._device)
         # RPC drops a view's offset in a copy to or from the controller, but not in one on the device.
         pattern = tvm.runtime.tensor(_MARGIN, self._device)

@@ -10,6 +10,7 @@ from dataclasses import replace
 from farm.core.result import Process, Window
 from farm.core.telemetry import Telemetry
 from farm.core.workload import Usage
+from farm.measure.loaded import Loaded
 from farm.measure.sample import (
     MAX_SAMPLES,
     SAMPLING_SECONDS,
@@ -21,7 +22,6 @@ from farm.measure.sample import (
     settle,
     warm_up,
 )
-from farm.measure.session import Loaded
 from farm.measure.tasks import Measured, TimingTask
 
 PACED_SECONDS = 1.0
@@ -54,17 +54,12 @@ def sample(program: Loaded, task: TimingTask, poll: Poll) -> Measured:
     else:
         seconds = PACED_SECONDS if usage.rate_hz else SAMPLING_SECONDS
         calls = min(max(_calls_in(seconds, usage, call_seconds), 2), MOST_CALLS)
-        process = observed(program, lambda: _on_host(program, usage, calls), poll, calls)
+        process = observed(program, lambda: program.time_on_host(calls, usage.rate_hz), poll, calls)
     return concluded(program, task, process, first, estimate, error)
 
 
 def _calls_in(seconds: float, usage: Usage, call_seconds: float) -> int:
     return max(1, round(seconds / max(call_seconds, 1 / usage.rate_hz if usage.rate_hz else 1e-9)))
-
-
-def _on_host(program: Loaded, usage: Usage, calls: int) -> Process:
-    seconds, missed = program.time_on_host(calls, 1 / usage.rate_hz if usage.rate_hz else 0.0)
-    return Process(tuple(seconds), missed_deadlines=missed if usage.rate_hz else None)
 
 
 def _sustained(program: Loaded, usage: Usage, call_seconds: float, poll: Poll) -> Process:
@@ -78,7 +73,9 @@ def _sustained(program: Loaded, usage: Usage, call_seconds: float, poll: Poll) -
     while (left := usage.duration_seconds - (time.monotonic() - start)) > 0 or not windows:
         wanted = _calls_in(min(usage.duration_seconds / count, left), usage, call_seconds * batch)
         wanted = min(wanted, MOST_WINDOW_SAMPLES)
-        part = _on_host(program, usage, wanted) if on_host else Process(program.time(batch, wanted))
+        part = (
+            program.time_on_host(wanted, usage.rate_hz) if on_host else Process(program.time(batch, wanted))
+        )
         call_seconds, end = statistics.median(part.samples_seconds), time.monotonic() - start
         windows.append(_with_readings(Window(end, call_seconds, wanted * batch), poll(False), program.on_gpu))
         samples += part.samples_seconds[:: math.ceil(wanted / MAX_SAMPLES)]

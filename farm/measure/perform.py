@@ -5,11 +5,15 @@ from __future__ import annotations
 import gc
 from dataclasses import replace
 
+from tvm import rpc
+
 from farm.core.artifact import Artifact
 from farm.core.errors import Unsupported, WrongResult
-from farm.measure import as_used, session
+from farm.measure import as_used
+from farm.measure.kinds import load
 from farm.measure.profile import profile
 from farm.measure.sample import Poll, sample
+from farm.measure.session import Session, close
 from farm.measure.tasks import Measured, Place, SessionFailed, Task, TimingTask
 
 
@@ -27,13 +31,24 @@ def perform(place: Place, artifact: Artifact, task: Task, poll: Poll) -> Measure
 
 
 def _perform(place: Place, artifact: Artifact, task: Task, poll: Poll) -> Measured:
-    if not isinstance(task, TimingTask):
-        with session.loaded(place, artifact) as program:
+    timing = task if isinstance(task, TimingTask) else TimingTask()
+    remote = rpc.connect(place.host, place.port, place.ticket, session_timeout=place.seconds)
+    try:
+        session = Session(remote, place, artifact, timing.threads)
+        program = load(session, timing.library)
+        if timing is not task:
             return profile(program)
-    with session.loaded(place, artifact, task.library, task.threads) as program:
-        measured = (as_used.sample if as_used.applies(task.usage, program) else sample)(program, task, poll)
-        process = measured.process and program.meter.added_to(measured.process)
-        return replace(measured, process=process, engine_version=program.engine_version)
+        measured = (as_used.sample if as_used.applies(timing.usage, program) else sample)(
+            program, timing, poll
+        )
+        return replace(
+            measured,
+            process=measured.process and program.meter.added_to(measured.process),
+            bytes_uploaded=session.bytes_uploaded,
+            engine_version=program.engine_version,
+        )
+    finally:
+        close(remote)
 
 
 def _cause(error: Exception) -> str:

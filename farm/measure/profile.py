@@ -10,9 +10,12 @@ import math
 import statistics
 from collections import defaultdict
 
+from farm.core.artifact import Kernel
 from farm.measure import repeats
+from farm.measure.kinds import Function, VmModel
+from farm.measure.loaded import Loaded
 from farm.measure.sample import batches, settle
-from farm.measure.session import Loaded
+from farm.measure.session import Call
 from farm.measure.tasks import KernelTime, Measured, TimingTask
 
 ROUNDS = 5
@@ -30,15 +33,17 @@ def profile(program: Loaded) -> Measured:
     program.record()
     estimate = settle(program, TimingTask())
     kernels = program.artifact.kernels
-    if program.artifact.kind == "function" and len(kernels) == 1:
+    if isinstance(program, Function) and len(kernels) == 1:
         seconds = statistics.median(program.time(*batches(estimate, on_gpu=program.on_gpu)))
         program.verify_after_timing(seconds)
         repeats.check(program, first, seconds)
         return Measured(seconds, None, error, kernels=(KernelTime(kernels[0], seconds),))
+    first_plan = 1, 3 if estimate < SLOW_SECONDS else 1
     wholes: list[float] = []
     parts: defaultdict[str, list[float]] = defaultdict(list)
     for _ in range(ROUNDS if estimate < SLOW_SECONDS else 1):
-        if program.can_time_inside:
+        # A GPU's kernels only get queued inside the model, and a stock server has no stopwatch.
+        if isinstance(program, VmModel) and program.session.agent_on_cpu:
             whole, totals = program.time_inside(math.prod(batches(estimate)))
             wholes.append(whole)
             for kernel in kernels:
@@ -47,13 +52,14 @@ def profile(program: Loaded) -> Measured:
         wholes.append(statistics.median(program.time(*batches(estimate, on_gpu=program.on_gpu))))
         for kernel in kernels:
             known = parts[kernel.name]
-            plan = (
-                batches(min(known), KERNEL_SECONDS, on_gpu=program.on_gpu)
-                if known
-                else (1, 3 if estimate < SLOW_SECONDS else 1)
-            )
-            known.append(statistics.median(program.time_kernel(kernel.name, kernel.args, *plan)))
+            plan = batches(min(known), KERNEL_SECONDS, on_gpu=program.on_gpu) if known else first_plan
+            known.append(_alone(program, kernel, *plan))
     program.verify_after_timing(estimate)
     repeats.check(program, first, min(wholes))
     times = tuple(KernelTime(kernel, statistics.median(parts[kernel.name])) for kernel in kernels)
     return Measured(statistics.median(wholes), None, error, kernels=times)
+
+
+def _alone(program: Loaded, kernel: Kernel, calls: int, samples: int) -> float:
+    call = Call(program.kernels, kernel.name, [*map(program.arguments.plausible, kernel.args)])
+    return statistics.median(program.session.time(call, calls, samples))

@@ -11,10 +11,8 @@ import statistics
 import time
 from collections.abc import Iterable, Iterator
 
-import numpy as np
-
 from farm.core.errors import WrongResult
-from farm.measure.session import Loaded
+from farm.measure.loaded import Loaded
 from farm.results.wording import duration
 
 SAME_WORK = 1.25
@@ -29,9 +27,6 @@ GROSS_RATIO, GROSS_SECONDS = 10, 0.1
 SLOWER, GROSSLY_SLOWER, ALIKE = 1, 8, -2
 REFUSED, PASSED = 24, -8
 MOST_PAIRS = 60
-_ROOM_FOR_A_CALL = 1.5
-_ROUNDING = 0.01
-"""Two calls on the same inputs may add in another order, and differ by this share of their outputs."""
 
 Pair = tuple[float, float]
 """The seconds of a fresh call, and of its repetition."""
@@ -39,7 +34,11 @@ Pair = tuple[float, float]
 
 def check(program: Loaded, first_call_seconds: float, timed_seconds: float) -> None:
     """Raise `WrongResult` if the timed calls skipped work. It spoils the inputs, so it comes last."""
-    if not program.may_keep_state or first_call_seconds <= SAME_WORK * timed_seconds:
+    reference = program.artifact.reference
+    # Only a user's code can keep state. What the farm or an engine makes never skips its work.
+    if program.artifact.runtime or (reference and (reference.is_network or reference.is_operator)):
+        return
+    if first_call_seconds <= SAME_WORK * timed_seconds:
         return
     program.stop_copying()
     program.arguments.find_written()
@@ -49,7 +48,7 @@ def check(program: Loaded, first_call_seconds: float, timed_seconds: float) -> N
             f"outputs, but {duration(found[1])} when that call is repeated, so its time would be false. "
             f"{_advice(program)}"
         )
-    if (index := _ignored_input(program, first_call_seconds)) is not None:
+    if (index := program.ignored_input(first_call_seconds)) is not None:
         raise WrongResult(
             f"it reuses an earlier call's work: when argument {index} changes its outputs do not, though "
             "those of a newly loaded copy do. Make it keep nothing from one call to the next"
@@ -84,51 +83,14 @@ def _evidence(fresh: float, repeated: float) -> int:
 
 def _pairs(program: Loaded, timed_seconds: float) -> Iterator[Pair]:
     pair_seconds = 4 * timed_seconds
-    while program.deadline - (start := time.monotonic()) > _ROOM_FOR_A_CALL * pair_seconds:
+    while program.session.has_time_for_calls(pair_seconds):
+        start = time.monotonic()
         yield program.call_on(fresh=True), program.call_on(fresh=False)
         pair_seconds = time.monotonic() - start
 
 
-def _ignored_input(program: Loaded, call_seconds: float) -> int | None:
-    """Return an input that the kernel has stopped reading, as one that keeps its result in a static does."""
-    arguments = program.arguments
-    if program.artifact.kind != "function" or not arguments.written:
-        return None
-
-    def has_room() -> bool:
-        return program.deadline - time.monotonic() > 3 * _ROOM_FOR_A_CALL * call_seconds
-
-    def outputs_checksums() -> list[int]:
-        program.call_afresh()
-        return [arguments.checksum(arguments.tensors[index]) for index in arguments.written]
-
-    before = outputs_checksums() if has_room() else None
-    for index in arguments.read:
-        if not has_room():
-            break
-        if not arguments.shuffle(index):
-            continue
-        after = outputs_checksums()
-        # An honest kernel's outputs may well not depend on it, but then neither do a new copy's.
-        if after == before and _a_new_copy_disagrees(program):
-            return index
-        before = after
-    return None
-
-
-def _a_new_copy_disagrees(program: Loaded) -> bool:
-    tensors = [program.arguments.tensors[index] for index in program.arguments.written]
-    old = [tensor.numpy().astype(np.float64) for tensor in tensors]
-    program.call_afresh(new_copy=True)
-    for values, tensor in zip(old, tensors, strict=True):
-        largest = np.abs(values).max(where=np.isfinite(values), initial=0)
-        if not np.allclose(tensor.numpy(), values, rtol=0, atol=_ROUNDING * largest, equal_nan=True):
-            return True
-    return False
-
-
 def _advice(program: Loaded) -> str:
-    if not program.artifact.updated and not program.artifact.outputs and program.artifact.kind == "function":
+    if program.arguments.undeclared:
         return "Make every call do all of its work, or declare an argument that it changes as `in_place`"
     if program.artifact.updated and not program.restores:
         return "Its `in_place` arguments cannot be restored between calls this short, or on this device"

@@ -13,8 +13,8 @@ from dataclasses import replace
 
 from farm.core.result import Process
 from farm.core.telemetry import Telemetry, energy_between
-from farm.measure import repeats
-from farm.measure.session import Loaded
+from farm.measure import over_data, repeats
+from farm.measure.loaded import Loaded
 from farm.measure.tasks import Measured, TimingTask
 
 SAMPLING_SECONDS = 0.2
@@ -42,7 +42,7 @@ Poll = Callable[[bool], Telemetry | None]
 def batches(
     call_seconds: float, seconds: float = SAMPLING_SECONDS, cold: bool = False, on_gpu: bool = False
 ) -> tuple[int, int]:
-    """Calls a sample, and samples."""
+    """Return how many calls make a sample, and how many samples fill the `seconds`."""
     call_seconds = max(call_seconds, 1e-9)
     shortest = SHORTEST_GPU_SAMPLE_SECONDS if on_gpu else SHORTEST_SAMPLE_SECONDS
     calls = 1 if cold else min(math.ceil(shortest / call_seconds), MAX_CALLS_PER_SAMPLE)
@@ -65,25 +65,26 @@ def sample(program: Loaded, task: TimingTask, poll: Poll) -> Measured:
     program.restore_each_call()
     if task.call_seconds is None and first >= SLOW_SECONDS:
         reference = program.artifact.reference
-        if program.deadline - time.monotonic() < (3 + (reference.samples if reference else 0)) * first:
-            error = program.verify_first_outputs()
-            return Measured(first, None, error, program.bytes_uploaded, accuracy=program.accuracy())
+        if not program.session.has_time((3 + (reference.samples if reference else 0)) * first):
+            error = program.verify(first=True)
+            return Measured(first, None, error, accuracy=over_data.accuracy(program))
         process = _observed(program, 1, 1, task, poll)
         if process.samples_seconds[0] >= SAMPLING_SECONDS:
-            return concluded(program, task, process, first, first, program.verify_first_outputs())
+            return concluded(program, task, process, first, first, program.verify(first=True))
     program.record()
     estimate = settle(program, task)
     warm = warm_up(program, estimate)
     seconds = task.sampling_seconds or SAMPLING_SECONDS
     plan = batches(task.call_seconds or warm, seconds, bool(task.cold_cache_bytes), program.on_gpu)
     process = _observed(program, *plan, task, poll)
-    error = program.verify_first_outputs() if task.call_seconds is None else None
+    error = program.verify(first=True) if task.call_seconds is None else None
     return concluded(program, task, process, first, estimate, error)
 
 
 def begin(program: Loaded, task: TimingTask) -> float:
     """Make the first call, pin the threads that it started, and return how long it took."""
     seconds = program.first_call()
+    program.meter.note_first_call(seconds)
     program.retire_outputs()
     program.pin_threads()
     program.pin_lone_thread(task.core)
@@ -92,17 +93,18 @@ def begin(program: Loaded, task: TimingTask) -> float:
 
 def settle(program: Loaded, task: TimingTask) -> float:
     """Return about how long a call takes. The first also started threads and, on a GPU, compiled kernels."""
-    seconds = program.call_again()
+    seconds = program.call() if program.session.has_agent else min(program.time(1, 1))
     if seconds < QUICK_SECONDS:
         seconds = min(program.time(1, 3))
     shortest = SHORTEST_GPU_SAMPLE_SECONDS if program.on_gpu else SHORTEST_RESTORED_SECONDS
     if program.restores and (task.call_seconds or seconds) < shortest:
-        program.stop_restoring()
+        program.stop_copying()
+        program.restores = False
     return seconds
 
 
 def warm_up(program: Loaded, call_seconds: float) -> float:
-    """Keeps a GPU busy, and returns what a call takes by then, without the wait that a lone call includes."""
+    """Keep a GPU busy, and return what a call takes by then, without the wait that a lone call includes."""
     end = time.monotonic() + GPU_WARM_UP_SECONDS
     while program.on_gpu and call_seconds < SLOW_SECONDS and time.monotonic() < end:
         call_seconds = min(program.time(*batches(call_seconds, GPU_WARM_UP_SECONDS / 4, on_gpu=True)))
@@ -112,7 +114,7 @@ def warm_up(program: Loaded, call_seconds: float) -> float:
 def verified(program: Loaded, process: Process, first_error: float | None = None) -> Measured:
     seconds = statistics.median(process.samples_seconds)
     errors = [error for error in (first_error, program.verify_after_timing(seconds)) if error is not None]
-    return Measured(seconds, process, max(errors, default=None), program.bytes_uploaded, core=program.core)
+    return Measured(seconds, process, max(errors, default=None), core=program.core)
 
 
 def concluded(
@@ -127,7 +129,7 @@ def concluded(
     measured = verified(program, process, first_error)
     if task.call_seconds is None:
         program.stop_copying()  # The copies would overwrite the samples that accuracy is measured on.
-        measured = replace(measured, accuracy=program.accuracy())
+        measured = replace(measured, accuracy=over_data.accuracy(program))
         repeats.check(program, first_call_seconds, min(warm_seconds, *process.samples_seconds))
     return measured
 
@@ -141,9 +143,9 @@ def _observed(program: Loaded, calls: int, samples: int, task: TimingTask, poll:
 
 def observed(program: Loaded, take: Callable[[], Process], poll: Poll, all_calls: int | None) -> Process:
     """Telemetry is read just before and after the samples. `all_calls` are those that share the energy."""
-    before, used_before = poll(True), program.cpu_seconds()
+    before, used_before = poll(True), program.session.ask_agent("farm.cpu_seconds")
     process = take()
-    after, used_after = poll(False), program.cpu_seconds()
+    after, used_after = poll(False), program.session.ask_agent("farm.cpu_seconds")
     if before and after and (after.overcurrent_events or 0) > (before.overcurrent_events or 0):
         after = replace(after, throttled=True, throttle_reasons=(*after.throttle_reasons, "over-current"))
     if before is None or after is None or used_before is None or used_after is None:

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from farm.core.artifact import EXPECTED, Artifact, Reference
 from farm.core.deviations import deviations, title
 from farm.core.errors import WrongResult
+from farm.core.parsing import despite_other_threads
 from farm.measure.accuracy import cosine
 
 Array = NDArray[Any]
@@ -27,9 +28,10 @@ _LEAST_LIKELY = 1e-6
 
 
 def saved_arrays(artifact: Artifact, prefix: str = "out") -> list[Array]:
-    """Of the artifact's EXPECTED."""
+    """Return the arrays of the artifact's EXPECTED whose names have this prefix, in order."""
     with np.load(artifact.folder / EXPECTED) as file:
-        return [file[f"{prefix}_{n}"] for n in range(sum(name.startswith(prefix) for name in file.files))]
+        count = sum(name.startswith(prefix) for name in file.files)
+        return despite_other_threads(lambda: [file[f"{prefix}_{n}"] for n in range(count)])
 
 
 def verify(outputs: Sequence[Array], expected: Sequence[Array], reference: Reference) -> float:

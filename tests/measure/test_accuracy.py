@@ -1,12 +1,15 @@
 """Accuracy is that of the worst output of the worst sample."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
 from farm.core.artifact import Reference
 from farm.core.errors import WrongResult
 from farm.core.result import Accuracy
-from farm.measure.accuracy import WORST_DB, accuracy, judged, measured, over_samples, require
+from farm.measure import over_data
+from farm.measure.accuracy import WORST_DB, accuracy, judged, over_samples, require
 
 STACK = np.random.default_rng(0).normal(size=(4, 2, 16)).astype("float32")
 
@@ -70,4 +73,5 @@ def test_a_float_models_cosine_is_required_of_every_sample():
 
 
 def test_a_lower_precision_has_no_figure_from_the_verified_call():
-    assert measured(lowered(), [STACK], [STACK], list, list) is None
+    program = mock.Mock(verified_outputs=[STACK], expected=[STACK], **{"artifact.reference": lowered()})
+    assert over_data.accuracy(program) is None

@@ -7,7 +7,7 @@ import pytest
 
 from farm.core.telemetry import Telemetry
 from farm.measure import sample
-from farm.measure.session import Loaded
+from farm.measure.loaded import Loaded
 from farm.measure.tasks import TimingTask
 
 CALL_SECONDS = 50e-6
@@ -22,9 +22,17 @@ def sampled(on_gpu, poll=lambda opening: None):
         return (CALL_SECONDS,) * samples
 
     program = mock.create_autospec(Loaded, instance=True)
-    program.configure_mock(on_gpu=on_gpu, time=timed, bytes_uploaded=0, core=None, restores=False)
-    program.call_again.return_value = CALL_SECONDS
-    program.cpu_seconds.return_value = program.verify_after_timing.return_value = None
+    program.configure_mock(
+        on_gpu=on_gpu,
+        time=timed,
+        session=mock.Mock(),
+        meter=mock.Mock(),
+        artifact=mock.Mock(),
+        core=None,
+        restores=False,
+    )
+    program.call.return_value = CALL_SECONDS
+    program.session.ask_agent.return_value = program.verify_after_timing.return_value = None
     with mock.patch.object(time, "monotonic", lambda: sum(work)):
         return sample.sample(program, TimingTask(CALL_SECONDS), poll).process, sum(work[:-1])
 
@@ -40,17 +48,25 @@ def test_a_gpu_is_warmed_up_and_its_samples_outlast_its_latency():
 def test_a_jobs_first_process_does_what_the_others_do_until_its_samples_are_taken(call_seconds):
     def steps(task):
         program = mock.create_autospec(Loaded, instance=True)
-        program.configure_mock(on_gpu=False, bytes_uploaded=0, core=None, restores=False)
-        program.first_call.return_value = program.call_again.return_value = call_seconds
+        program.configure_mock(
+            on_gpu=False,
+            session=mock.Mock(),
+            meter=mock.Mock(),
+            artifact=mock.Mock(),
+            core=None,
+            restores=False,
+        )
+        program.first_call.return_value = program.call.return_value = call_seconds
         program.time.side_effect = lambda calls, samples, flush_bytes=0: (call_seconds,) * samples
-        program.verify_first_outputs.return_value = program.verify_after_timing.return_value = 0.0
-        sample.sample(program, task, lambda opening: None)
+        program.verify.return_value = program.verify_after_timing.return_value = 0.0
+        with mock.patch.object(sample.over_data, "accuracy", lambda program: program.session.accuracy()):
+            sample.sample(program, task, lambda opening: None)
         samples_at = max(at for at, call in enumerate(program.mock_calls) if call[0] == "time")
         return program.mock_calls[: samples_at + 1], {call[0] for call in program.mock_calls[samples_at:]}
 
     (first, checks), (later, later_checks) = steps(TimingTask()), steps(TimingTask(call_seconds))
     assert first == later
-    assert checks - later_checks >= {"verify_first_outputs", "accuracy"}
+    assert checks - later_checks >= {"verify", "session.accuracy"}
 
 
 def test_an_over_current_event_during_the_samples_is_throttling():

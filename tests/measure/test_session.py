@@ -11,8 +11,9 @@ import pytest
 from farm.core.artifact import Artifact
 from farm.core.bundle import Bundle
 from farm.core.device import Backend
-from farm.measure import session
-from farm.measure.tasks import Place
+from farm.measure import kinds, perform
+from farm.measure.session import Session
+from farm.measure.tasks import Place, TimingTask
 
 EMPTY = Artifact("key", Path(), Bundle(()), "function", "main", ())
 
@@ -27,29 +28,35 @@ class Remote:
     def get_function(self, name):
         if name == "farm.footprint":
             return lambda new_peak: struct.pack("2d", 0, 0)
+        if name == "farm.host_timer":
+            return lambda *arguments: struct.pack("2d", 0.01, 0)
+        if name == "runtime.RPCTimeEvaluator":
+            return lambda *given: lambda: struct.pack("d", 0.01) * given[5]
         self.asked.append(name)
         return lambda *arguments: 0
 
 
-def loaded(monkeypatch, backend):
-    monkeypatch.setattr(session.rpc, "connect", lambda *_, **__: Remote())
-    return session.loaded(Place("127.0.0.1", 9, "", 1, backend, 0, "folder"), EMPTY)
+def place(backend):
+    return Place("127.0.0.1", 9, "", 1, backend, 0, "folder")
 
 
 def test_a_session_is_freed_without_a_collection_since_tvm_allows_only_32(monkeypatch):
+    remotes = [Remote()]
+    remote = weakref.ref(remotes[0])
+    monkeypatch.setattr(perform.rpc, "connect", lambda *_, **__: remotes.pop())
     gc.disable()
     try:
-        with loaded(monkeypatch, Backend.CPU) as program:
-            remote = weakref.ref(program._remote)
+        assert perform.perform(place(Backend.CPU), EMPTY, TimingTask(), lambda opening: None).process
         assert remote() is None
     finally:
         gc.enable()
 
 
 @pytest.mark.parametrize("backend", Backend)
-def test_only_a_cpus_threads_are_pinned(monkeypatch, backend):
-    with loaded(monkeypatch, backend) as program:
-        program._remote.asked.clear()
-        program.pin_threads(before_any_call=True)
-        program.pin_lone_thread(None)
-        assert bool(program._remote.asked) is (backend is Backend.CPU)
+def test_only_a_cpus_threads_are_pinned(backend):
+    remote = Remote()
+    program = kinds.load(Session(remote, place(backend), EMPTY), "library.so")
+    remote.asked.clear()
+    program.pin_threads(before_any_call=True)
+    program.pin_lone_thread(None)
+    assert bool(remote.asked) is (backend is Backend.CPU)

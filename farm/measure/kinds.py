@@ -1,0 +1,174 @@
+"""The three kinds of loaded model: a function, a model in TVM's VM, and another engine's shim."""
+
+from __future__ import annotations
+
+import functools
+import re
+import secrets
+from typing import Any
+
+import numpy as np
+from tvm.runtime.vm import VirtualMachine
+
+from farm.core.artifact import KERNELS
+from farm.core.device import Backend
+from farm.core.errors import Unsupported
+from farm.measure.loaded import Loaded
+from farm.measure.session import Call, Session
+
+_CALLS_FOR_PLANNING = 5
+_ROUNDING = 0.01
+"""Two calls on the same inputs may add in another order, and differ by this share of their outputs."""
+
+
+def load(session: Session, library: str) -> Loaded:
+    kind = Shim if session.artifact.runtime else VmModel if session.artifact.kind == "model" else Function
+    return kind(session, library)
+
+
+class Function(Loaded):
+    """A function writes its outputs into arguments that it is given."""
+
+    def _open(self) -> Call:
+        return Call(self._library, self.artifact.entry, self.arguments.tensors)
+
+    def outputs(self) -> list[Any]:
+        return [self.arguments.tensors[n] for n in sorted(self.artifact.outputs + self.artifact.updated)]
+
+    def ignored_input(self, call_seconds: float) -> int | None:
+        arguments = self.arguments
+        if not (arguments.written and self.session.has_time_for_calls(3 * call_seconds)):
+            return None
+        before = self._call_afresh(self._library)
+        for index in arguments.read:
+            if not self.session.has_time_for_calls(3 * call_seconds):
+                break
+            if not arguments.shuffle(index):
+                continue
+            after = self._call_afresh(self._library)
+            # An honest kernel's outputs may well not depend on it, but then neither do a new copy's.
+            if after == before and self._a_new_copy_disagrees():
+                return index
+            before = after
+        return None
+
+    def _call_afresh(self, module: Any) -> list[int]:
+        """Call it on fresh outputs, and return their checksums."""
+        self.arguments.reset()
+        self.session.keep(module[self.artifact.entry])(*self.arguments.tensors)
+        self.session.device.sync()
+        return [self.arguments.checksum(self.arguments.tensors[index]) for index in self.arguments.written]
+
+    def _a_new_copy_disagrees(self) -> bool:
+        tensors = [self.arguments.tensors[index] for index in self.arguments.written]
+        old = [tensor.numpy().astype(np.float64) for tensor in tensors]
+        name = f"{secrets.token_hex(8)}.so"  # Under a name that is loaded already, it would be the old.
+        self.session.remote.upload(str(self.artifact.folder / self._library_name), name)
+        self._call_afresh(self.session.keep(self.session.remote.load_module(name)))
+        for values, tensor in zip(old, tensors, strict=True):
+            largest = np.abs(values).max(where=np.isfinite(values), initial=0)
+            if not np.allclose(tensor.numpy(), values, rtol=0, atol=_ROUNDING * largest, equal_nan=True):
+                return True
+        return False
+
+
+class Shim(Function):
+    """A shim offers another engine's model as one function."""
+
+    def _open(self) -> Call:
+        assert self.artifact.runtime
+        engine, session = self.artifact.runtime.engine, self.session
+        opener, version = session.keep((self._library["open"], self._library["version"]))
+        said = str(opener(session.folder, session.place.runtime_folder or session.folder))
+        if refusal := " ".join(said.replace(f"{session.folder}/", "").split()):
+            too_old = re.search(r"version `(GLIBC\w*_[0-9.]+)' not found", refusal)
+            raise Unsupported(
+                f"{engine} needs {too_old[1]}, which this device's system is too old to have"
+                if too_old
+                else f"{engine} cannot load it: {refusal}"
+            )
+        self.engine_version = str(version())
+        return super()._open()
+
+    def first_call(self) -> float:
+        seconds = self.call()
+        if self.session.has_time(_CALLS_FOR_PLANNING * seconds):
+            self.call()  # A runtime may plan its memory from the first call, and take it in the second.
+        return seconds
+
+    def pin_threads(self, before_any_call: bool = False) -> None:
+        if not (self.artifact.runtime and self.artifact.runtime.pins_threads):
+            super().pin_threads()  # It has no use for TVM's own threads, so they are not started.
+
+
+class VmModel(Loaded):
+    """A model in TVM's VM is given its inputs once, and allocates its outputs."""
+
+    def _open(self) -> Call:
+        self._vm = VirtualMachine(self._library, self.session.device)
+        self.set_inputs()
+        return Call(self._vm.module, "invoke_stateful", [self.artifact.entry])
+
+    def outputs(self) -> list[Any]:
+        return _flattened(self._vm.get_outputs(self.artifact.entry))
+
+    def set_inputs(self) -> None:
+        setter, given = "set_input", [self.artifact.entry, *self.arguments.tensors]
+        if self.artifact.weights:
+            setter = "set_input_with_param_module"
+            given.append(
+                self.session.function("vm.builtin.param_module_from_cache")("p", self.artifact.weights)
+            )
+        if self.session.has_agent:
+            self.session.function("farm.call_without_copies")(self._vm.module, setter, *given)
+        else:
+            self._vm.module[setter](*given)
+
+    def retire_outputs(self) -> None:
+        self.session.keep(self.outputs())
+
+    def record(self) -> None:
+        """Only a model whose launches do not depend on its data has a graph."""
+        if not (self.session.has_agent and self.session.place.backend is Backend.CUDA):
+            return
+        try:
+            begin = self.session.function("farm.begin_recording.cuda")
+        except AttributeError:  # The device has a TVM build of its own.
+            return
+        begin()
+        self._entry(self.artifact.entry)
+        if self.session.function("farm.end_recording.cuda")():
+            # For every call: the model would take other memory than its graph, whose outputs are checked.
+            self._timed = Call(None, "farm.replay.cuda")
+
+    def call_on(self, fresh: bool) -> float:
+        """Its calls take turns at two places for their outputs, and both have to be prepared."""
+        if fresh:
+            self._scramble_outputs()
+        self.call()
+        if fresh:
+            self._scramble_outputs()
+        return super().call_on(fresh)
+
+    def time_inside(self, calls: int) -> tuple[float, dict[str, float]]:
+        """Return the mean time of the whole model, and of each function in those same calls."""
+        self._vm.module["set_instrument"]("farm.make_stopwatch")
+        (whole,) = self.time(calls, 1)
+        lines = (
+            line.split(" ", 1) for line in str(self.session.function("farm.stopwatch_totals")()).splitlines()
+        )
+        return whole, {name: float(seconds) / (calls + 1) for seconds, name in lines}  # With the warm-up.
+
+    @functools.cached_property
+    def kernels(self) -> Any:
+        return self.session.load_module(KERNELS)
+
+    def _scramble_outputs(self) -> None:
+        """Only floats are scrambled: an output may be an input or a constant too, and hold indices."""
+        for tensor in self.outputs():
+            if "float" in str(tensor.dtype):
+                self.arguments.scramble(tensor)
+
+
+def _flattened(value: Any) -> list[Any]:
+    return [tensor for item in value for tensor in _flattened(item)] if isinstance(value, tuple) else [value]
