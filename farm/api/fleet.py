@@ -36,6 +36,7 @@ from farm.jobs import checkup, control_files, inputs, profiling
 from farm.jobs.checkup import Checkup
 from farm.jobs.profiling import Profile
 from farm.jobs.workers import Workers
+from farm.measure import scenarios
 from farm.results import Store, new_run_id
 from farm.workloads.surroundings import current_commit
 
@@ -139,7 +140,7 @@ class Fleet:
         )
         options = options or RunOptions()
         options = options if timeout is None else replace(options, timeout_seconds=timeout)
-        options, run_id = planning.options_for(suite.usage, options), new_run_id()
+        options, run_id = scenarios.chosen(suite.scenario).options(options), new_run_id()
         suite, chosen = self.prepare(suite, devices, options, run_id)
         inventory = str(self.inventory.path.resolve()) if self.inventory.path else None
         plan = Plan(
@@ -150,7 +151,7 @@ class Fleet:
             commit,
             regression_percent=fail_on_regression,
             kept_limit_bytes=room,
-            usage=suite.usage,
+            scenario=suite.scenario,
         )
         plan = planning.timed_against(plan, earlier) if earlier else plan
         return self._follow(run_id, plan, False, on_progress)

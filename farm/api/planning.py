@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import itertools
 import math
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from farm.config import run_keys
 from farm.core.device import Backend, Device
 from farm.core.errors import InputError, Status
-from farm.core.job import Job, Plan, RunOptions, Sampling
+from farm.core.job import Job, Plan
 from farm.core.result import JobName, Run, Unpaired
 from farm.core.variant import Variant
-from farm.core.workload import Compute, Schedule, Suite, Usage
+from farm.core.workload import Compute, Schedule, Suite
 from farm.engines import kept
 from farm.registry import Engine
 from farm.results import Store
@@ -104,15 +103,3 @@ def _variants(suite: Suite, device: Device) -> Iterator[Variant]:
         for schedule in suite.schedules if engine == Engine.TVM else (Schedule.DEFAULT,):
             for compute, threads in itertools.product(suite.computes, counts or (None,)):
                 yield Variant(Schedule(schedule), engine, Compute(compute), None, threads, settings)
-
-
-def options_for(usage: Usage, options: RunOptions) -> RunOptions:
-    if usage != Usage() and options.sampling.cold_cache:
-        raise InputError("--cold-cache does not go with a rate, a duration or copies")
-    if not usage.duration_seconds:
-        return options
-    return replace(
-        options,
-        timeout_seconds=options.timeout_seconds + usage.duration_seconds,
-        sampling=Sampling(0.0, sys.float_info.max, 1, 1),
-    )

@@ -104,7 +104,7 @@ def run(
         copies=copies,
         keys=keys or (),
     )
-    if suite.usage.duration_seconds and (processes or 1) > 1:
+    if "duration_seconds" in suite.scenario and (processes or 1) > 1:
         raise InputError("a duration is that of one process, so it does not go with --processes")
     loaded = farm.current_inventory(inventory)
     config.select(loaded, devices or ())

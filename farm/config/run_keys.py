@@ -15,7 +15,7 @@ from farm.config import limits
 from farm.config.validation import Model, describe, one_of, sentence
 from farm.core.errors import InputError
 from farm.core.parsing import seconds_of
-from farm.core.workload import Compute, Schedule, Suite, Usage
+from farm.core.workload import Compute, ScenarioSettings, Schedule, Suite
 from farm.registry import Engine
 
 SLOWEST_RATE_HZ, FASTEST_RATE_HZ = 0.01, 10_000
@@ -120,7 +120,7 @@ def merged(suite: Suite, files: Sequence[RunKeys], given: RunKeys) -> Suite:
         if settings.setdefault(engine, its_settings) != its_settings:
             raise InputError(f"the suites give {engine} different settings; run them apart")
     for each in files:
-        suite = replace(suite, usage=_usage(suite.usage, each))
+        suite = replace(suite, scenario=_scenario(suite, each))
     asked = {
         key: tuple(dict.fromkeys(item for each in files for item in getattr(each, key)))
         for key in ("schedules", "engines", "computes", "threads")
@@ -137,14 +137,13 @@ def overridden(suite: Suite, given: RunKeys) -> Suite:
         computes=tuple(dict.fromkeys(given.computes)) or suite.computes,
         threads=tuple(dict.fromkeys(given.threads)) or suite.threads,
         engine_settings={**suite.engine_settings, **{e: own for e, own in given.engines.items() if own}},
-        usage=_usage(suite.usage, given),
+        scenario=_scenario(suite, given),
     )
     if given.schedules and Engine.TVM not in suite.engines:
         raise InputError("schedules are TVM's, and it is not among the engines; add --engine tvm")
     return suite
 
 
-def _usage(usage: Usage, keys: RunKeys) -> Usage:
-    return Usage(
-        keys.rate or usage.rate_hz, keys.duration or usage.duration_seconds, keys.copies or usage.copies
-    )
+def _scenario(suite: Suite, keys: RunKeys) -> ScenarioSettings:
+    given = {"rate_hz": keys.rate, "duration_seconds": keys.duration, "copies": keys.copies}
+    return {**suite.scenario, **{name: value for name, value in given.items() if value}}

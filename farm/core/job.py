@@ -9,7 +9,7 @@ from farm.core.channel import WAIT_SECONDS
 from farm.core.errors import InputError
 from farm.core.result import Result, Unpaired
 from farm.core.variant import Variant
-from farm.core.workload import Usage, Workload
+from farm.core.workload import ScenarioSettings, Workload
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class Plan:
     """How much slower than those a job may be."""
     kept_limit_bytes: float = 0.0
     """The room for all kept artifacts. With none, this run keeps none."""
-    usage: Usage = field(default_factory=Usage)
+    scenario: ScenarioSettings = field(default_factory=dict)
     unpaired: Unpaired = field(default_factory=Unpaired)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from enum import StrEnum
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from farm.core.errors import Status
 from farm.core.model_file import ONNX, ModelFile
@@ -213,23 +213,8 @@ def shapes_text(tensors: Iterable[Tensor]) -> str:
     return " ".join(size_text(tensor.shape) for tensor in tensors)
 
 
-@dataclass(frozen=True)
-class Usage:
-    """How the calls are made, where that is not back to back in short processes."""
-
-    rate_hz: float | None = None
-    duration_seconds: float | None = None
-    copies: bool = False
-
-    @property
-    def parameters(self) -> dict[str, str]:
-        """Return what joins a result's parameters, so that ways of timing share no series."""
-        found = {
-            "rate_hz": self.rate_hz and f"{self.rate_hz:g}",
-            "duration_seconds": self.duration_seconds and f"{self.duration_seconds:g}",
-            "copies": self.copies and "yes",
-        }
-        return {name: str(value) for name, value in found.items() if value}
+ScenarioSettings = Mapping[str, Any]
+"""The settings that are given, named as in a result, choose one of `farm.measure.scenarios`."""
 
 
 @dataclass(frozen=True)
@@ -240,5 +225,5 @@ class Suite:
     engine_settings: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     """Each engine's own settings, by its name."""
     threads: tuple[int, ...] = ()
-    usage: Usage = Usage()
+    scenario: ScenarioSettings = field(default_factory=dict)
     computes: tuple[Compute, ...] = (Compute.FLOAT32,)

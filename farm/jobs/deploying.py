@@ -101,12 +101,12 @@ class Deployer:
 
     def _refusal(self, job: Job, device: Device) -> str | None:
         """What the device's entry rules out, which no build knows."""
-        engine, usage = job.variant.engine, self._plan.usage
+        engine, scenario = job.variant.engine, self._plan.scenario
         needs_agent = {
             str(engine): engine != Engine.TVM,
             "--threads": job.variant.threads,
-            "--rate": usage.rate_hz,
-            "--copies": usage.copies and device.backend is not Backend.CPU,
+            "--rate": scenario.get("rate_hz"),
+            "--copies": scenario.get("copies") and device.backend is not Backend.CPU,
         }
         if not device.managed and (asked := [name for name, needed in needs_agent.items() if needed]):
             return f"{asked[0]} needs the farm's own agent, so reach the device with `ssh`"

@@ -64,7 +64,10 @@ class Execution:
         missing = sorted((job for job in plan.jobs if job.number not in numbers), key=_device)
         for device, its_jobs in itertools.groupby(missing, _device):
             self._by_device[device] = [
-                [JobState(job, plan.options, Provenance.of(job, plan), number, plan.usage) for job in group]
+                [
+                    JobState(job, plan.options, Provenance.of(job, plan), number, plan.scenario)
+                    for job in group
+                ]
                 for number, group in enumerate(groups(list(its_jobs)), first_group)
             ]
             self._open |= {t.job.number: t for group in self._by_device[device] for t in group}

@@ -11,11 +11,12 @@ from farm.core.errors import Status
 from farm.core.job import Job, RunOptions
 from farm.core.platform import Facts
 from farm.core.result import Process, Result, Stopped
-from farm.core.workload import Usage
+from farm.core.workload import ScenarioSettings
 from farm.engines.kept import Provenance
 from farm.jobs.rotation import Side
 from farm.jobs.session import Deployment
 from farm.jobs.workers import LeaseOutcome
+from farm.measure.scenarios import chosen
 from farm.measure.tasks import TimingTask
 from farm.registry import Engine
 from farm.results import timing_warnings
@@ -33,7 +34,7 @@ class JobState:
     options: RunOptions
     provenance: Provenance
     group: int = 0
-    usage: Usage = field(default_factory=Usage)
+    scenario: ScenarioSettings = field(default_factory=dict)
     device: Device | None = None
     facts: Facts | None = None
     side: Side | None = None
@@ -53,9 +54,9 @@ class JobState:
 
     @property
     def processes(self) -> list[Process]:
-        """Without the first few that were throttled, unless throttling is what a duration is to show."""
+        """The first few that were throttled are left out, unless the scenario is to show throttling."""
         taken = self._taken()
-        if self.usage.duration_seconds:
+        if not chosen(self.scenario).retakes_throttled:
             return taken
         retaken = [process for process in taken if _throttled(process)][:MAX_RETAKES]
         return [process for process in taken if not any(process is other for other in retaken)]
@@ -65,9 +66,7 @@ class JobState:
         result = replace(
             self._described(Status.OK),
             processes=tuple(self.processes),
-            stopped=Stopped.DURATION
-            if self.usage.duration_seconds and stopped is Stopped.PROCESSES
-            else stopped,
+            stopped=chosen(self.scenario).complete if stopped is Stopped.PROCESSES else stopped,
             verified=bool(errors),
             max_abs_error=max(errors, default=None),
             accuracy=next(filter(None, (o.measured.accuracy for o in self._outcomes())), None),
@@ -78,7 +77,7 @@ class JobState:
         return replace(self._described(status), error=error)
 
     def same_as(self, other: Result) -> Result:
-        """For a kept artifact that equals the one that `other` timed."""
+        """Return the result of a kept artifact that equals the one that `other` timed."""
         timing = ("error", "processes", "stopped", "verified", "max_abs_error", "accuracy")
         return replace(
             self._described(other.status),
@@ -107,11 +106,11 @@ class JobState:
             flush if sampling.cold_cache else 0,
             sampling_seconds=BRIEF_SECONDS if brief else None,
             threads=self._threads(),
-            usage=self.usage,
+            scenario=self.scenario,
         )
 
     def _threads(self) -> int | None:
-        """Where its processes keep to that many cores. TVM's own threads are pinned to those anyway."""
+        """Return how many cores its processes keep to. TVM's own threads are pinned to those anyway."""
         variant, facts = self.job.variant, self.facts
         if variant.threads or variant.engine == Engine.TVM or facts is None:
             return variant.threads
@@ -135,15 +134,13 @@ class JobState:
             retaken=len(self._taken()) - len(self.processes),
             cooled_seconds=self.side.cooled_seconds if self.side else 0.0,
             workload_digest=self.provenance.workload_digest,
-            parameters={**self.provenance.parameters, **self.usage.parameters},
-            rate_hz=self.usage.rate_hz,
-            duration_seconds=self.usage.duration_seconds,
-            copies=self.usage.copies,
+            parameters={**self.provenance.parameters, **chosen(self.scenario).parameters},
             batch=job.workload.batch,
             evaluation_digest=self.provenance.evaluation_digest,
             commit=self.provenance.commit,
             bytes_sent=sum(outcome.bytes_sent for outcome in self._outcomes()),
             finished_at=time.time(),
+            **self.scenario,
         )
         if device:
             result = replace(result, backend=device.backend, emulated=bool(device.emulator))

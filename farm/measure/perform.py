@@ -9,10 +9,10 @@ from tvm import rpc
 
 from farm.core.artifact import Artifact
 from farm.core.errors import Unsupported, WrongResult
-from farm.measure import as_used
+from farm.measure import scenarios
 from farm.measure.kinds import load
 from farm.measure.profile import profile
-from farm.measure.sample import Poll, sample
+from farm.measure.sample import Poll, Timing
 from farm.measure.session import Session, close
 from farm.measure.tasks import Measured, Place, SessionFailed, Task, TimingTask
 
@@ -31,16 +31,14 @@ def perform(place: Place, artifact: Artifact, task: Task, poll: Poll) -> Measure
 
 
 def _perform(place: Place, artifact: Artifact, task: Task, poll: Poll) -> Measured:
-    timing = task if isinstance(task, TimingTask) else TimingTask()
+    asked = task if isinstance(task, TimingTask) else TimingTask()
     remote = rpc.connect(place.host, place.port, place.ticket, session_timeout=place.seconds)
     try:
-        session = Session(remote, place, artifact, timing.threads)
-        program = load(session, timing.library)
-        if timing is not task:
-            return profile(program)
-        measured = (as_used.sample if as_used.applies(timing.usage, program) else sample)(
-            program, timing, poll
-        )
+        session = Session(remote, place, artifact, asked.threads)
+        program = load(session, asked.library)
+        if asked is not task:
+            return profile(Timing(program, asked, poll))
+        measured = scenarios.chosen(asked.scenario).measure(Timing(program, asked, poll))
         return replace(
             measured,
             process=measured.process and program.meter.added_to(measured.process),
@@ -52,7 +50,7 @@ def _perform(place: Place, artifact: Artifact, task: Task, poll: Poll) -> Measur
 
 
 def _cause(error: Exception) -> str:
-    """Without the backtrace that TVM puts in front of a remote error."""
+    """Return its text without the backtrace that TVM puts in front of a remote error."""
     text = str(error).rpartition("Error caught from RPC call:")[2]
     lines = [
         line for line in text.splitlines() if not line.startswith(("  File ", "Traceback ", "Stack trace"))

@@ -14,9 +14,9 @@ from farm.core.artifact import Kernel
 from farm.measure import repeats
 from farm.measure.kinds import Function, VmModel
 from farm.measure.loaded import Loaded
-from farm.measure.sample import batches, settle
+from farm.measure.sample import Timing, batches
 from farm.measure.session import Call
-from farm.measure.tasks import KernelTime, Measured, TimingTask
+from farm.measure.tasks import KernelTime, Measured
 
 ROUNDS = 5
 """The whole and its kernels are timed in turn, so that a noisy moment spoils one round, not one kernel."""
@@ -24,14 +24,14 @@ SLOW_SECONDS = 1.0
 KERNEL_SECONDS = 0.01
 
 
-def profile(program: Loaded) -> Measured:
+def profile(timing: Timing) -> Measured:
+    program = timing.program
     first = program.first_call()
     program.retire_outputs()
     error = program.verify()
     program.pin_threads()
     program.restore_each_call()
-    program.record()
-    estimate = settle(program, TimingTask())
+    estimate = timing.settle()
     kernels = program.artifact.kernels
     if isinstance(program, Function) and len(kernels) == 1:
         seconds = statistics.median(program.time(*batches(estimate, on_gpu=program.on_gpu)))

@@ -10,10 +10,12 @@ import math
 import statistics
 import time
 from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
 
 from farm.core.errors import WrongResult
-from farm.measure.loaded import Loaded
-from farm.results.wording import duration
+
+if TYPE_CHECKING:
+    from farm.measure.loaded import Loaded
 
 SAME_WORK = 1.25
 """A fresh call that takes no more than this many times a repeated one did the same work."""
@@ -44,8 +46,8 @@ def check(program: Loaded, first_call_seconds: float, timed_seconds: float) -> N
     program.arguments.find_written()
     if found := skipped_work(_pairs(program, timed_seconds), timed_seconds):
         raise WrongResult(
-            f"it does less work when it is called again: {duration(found[0])} on new inputs and fresh "
-            f"outputs, but {duration(found[1])} when that call is repeated, so its time would be false. "
+            f"it does less work when it is called again: {found[0] * 1e3:.4g} ms on new inputs and fresh "
+            f"outputs, but {found[1] * 1e3:.4g} ms when that call is repeated, so its time would be false. "
             f"{_advice(program)}"
         )
     if (index := program.ignored_input(first_call_seconds)) is not None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from farm.core.artifact import LIBRARY, Kernel
 from farm.core.device import Backend
 from farm.core.result import Accuracy, Process
-from farm.core.workload import Usage
+from farm.core.workload import ScenarioSettings
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class TimingTask:
     moment, so the processes of a round all take the first one's."""
     threads: int | None = None
     """Use this many, on as many of the device's cores."""
-    usage: Usage = field(default_factory=Usage)
+    scenario: ScenarioSettings = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

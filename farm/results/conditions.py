@@ -10,7 +10,6 @@ from typing import Any
 from farm.core.errors import Status
 from farm.core.result import Result
 from farm.core.telemetry import Telemetry
-from farm.core.workload import Usage
 from farm.results.wording import parameters_text
 
 Conditions = Mapping[str, str]
@@ -21,6 +20,7 @@ MARKS = {
     "unverified": "has no reference, so its output was not checked",
     "cold_cache": "was timed with the caches flushed before each call",
 }
+_SCENARIO = ("rate_hz", "duration_seconds", "copies")
 _SAME_WORK = ("algorithm", "inputs")
 """Parameters that change how, or on which values, the same thing is computed."""
 
@@ -54,7 +54,7 @@ def conditions(result: Result) -> dict[str, str]:
         "compiler_build": result.compiler_build,
         "engine_version": None if result.engine == "tvm" else result.engine_version,
         **dict(_flattened("engine_settings", result.engine_settings)),
-        **Usage(result.rate_hz, result.duration_seconds, result.copies).parameters,
+        **{name: result.parameters.get(name) for name in _SCENARIO if getattr(result, name)},
         "model": result.model,
         **dict(_flattened("target", result.target)),
         "threads": str(result.threads or ""),

@@ -65,7 +65,7 @@ MIGRATIONS: tuple[tuple[str | Callable[[sqlite3.Connection], None], ...], ...] =
             succeeded_at REAL, marks TEXT NOT NULL DEFAULT '', build_seconds TEXT NOT NULL DEFAULT '{}',
             measurements TEXT NOT NULL DEFAULT '{}',
             PRIMARY KEY (workload, device, variant, parameters)) WITHOUT ROWID""",
-        upgrades.spell_out_variants,
+        upgrades.rewrite_plans,
         upgrades.give_first_results_their_parameters,
         upgrades.rewrite_results,
         upgrades.merge_drain_reasons,

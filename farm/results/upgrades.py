@@ -26,12 +26,13 @@ _DAMAGE = (Unreadable, ValueError, LookupError, TypeError, AttributeError)
 """A damaged document is left as it is, and reported when it is read."""
 
 
-def spell_out_variants(db: sqlite3.Connection) -> None:
-    """Replace each job's variant name by its parts, and the plan's engine settings by each variant's own."""
+def rewrite_plans(db: sqlite3.Connection) -> None:
+    """Give each job its variant's parts and settings in place of a name, and the plan its scenario."""
     for number, text in _rows(db, "runs", "plan"):
         with suppress(*_DAMAGE):
             plan = json.loads(text)
             settings = plan.pop("engine_settings", {})
+            plan["scenario"] = {name: value for name, value in plan.pop("usage", {}).items() if value}
             for job in plan["jobs"]:
                 variant = job["variant"] = _parts(job.pop("schedule"))
                 variant["settings"] = settings.get(variant["engine"], {})

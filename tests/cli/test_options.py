@@ -8,7 +8,6 @@ from typer.testing import CliRunner
 
 import farm
 from farm.cli.main import app
-from farm.core.workload import Usage
 from tests.results import made
 
 
@@ -35,7 +34,7 @@ def test_run(monkeypatch, fleet):
     call = called(monkeypatch, fleet, "run", f"{line} --rate 30 --copies --threads 1,2 --max-wait 1h")
     sampling = farm.Sampling(precision=0.05, cold_cache=True)
     assert call.kwargs["options"] == farm.RunOptions(600, 120, 7, 60, 3, sampling, True, 3600)
-    assert (call.args[0].usage, call.args[0].threads) == (Usage(30, None, True), (1, 2))
+    assert (call.args[0].scenario, call.args[0].threads) == ({"rate_hz": 30, "copies": True}, (1, 2))
 
 
 def test_add(monkeypatch, tmp_path):

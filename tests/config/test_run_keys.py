@@ -1,7 +1,6 @@
 import pytest
 
 import farm
-from farm.core.workload import Usage
 
 MATMUL = "workloads: [matmul]\n"
 
@@ -16,7 +15,8 @@ def test_engines_are_a_list_or_a_mapping(write, engines):
 def test_an_option_replaces_its_key_and_keeps_the_settings(write):
     name = write(MATMUL + "engines: {tvm: , openvino: {A: 'NO'}}\nthreads: [1, 4]\nrate: 30Hz\nduration: 10m")
     suite = farm.load_suite(name, engines="openvino", threads="2,3", rate=15, copies=True)
-    assert (suite.engines, suite.threads, suite.usage) == (("openvino",), (2, 3), Usage(15, 600, True))
+    assert (suite.engines, suite.threads) == (("openvino",), (2, 3))
+    assert suite.scenario == {"rate_hz": 15, "duration_seconds": 600, "copies": True}
     assert suite.engine_settings == {"openvino": {"A": "NO"}}
 
 
@@ -40,4 +40,4 @@ def test_a_bad_value_is_refused_with_its_line(write, refusal, line, said):
 def test_suites_that_disagree_are_refused(write, refusal):
     names = [write(f"{MATMUL}rate: {rate}", f"{rate}.yaml") for rate in (30, 60)]
     assert "differ in `rate`" in refusal(farm.load_suite, names)
-    assert farm.load_suite(names, rate=10).usage.rate_hz == 10
+    assert farm.load_suite(names, rate=10).scenario == {"rate_hz": 10}

@@ -19,10 +19,11 @@ from farm.core.errors import BuildFailed, InputError
 from farm.core.job import Plan, RunOptions
 from farm.core.platform import Platform
 from farm.core.result import RunState
-from farm.core.workload import Matmul, Suite, Usage, Workload
+from farm.core.workload import Matmul, Suite, Workload
 from farm.engines import kept
 from farm.jobs import control_files
 from farm.jobs.baselines import enforce_kept_limit
+from farm.measure import scenarios
 from farm.results import Store, compare, layout, metrics_text, new_run_id, run_json, write_report
 from tests.jobs.fake import FACTS, MM, FakeWorkers, exactly, execute, jobs
 
@@ -36,7 +37,7 @@ class Lab(FakeWorkers):
     def __init__(self, folder):
         super().__init__()
         self.folder, self.noise, self.random = folder, 0.002, random.Random(0)
-        self.failing, self.usage, self.process_seconds = set(), Usage(), 0.25
+        self.failing, self.scenario, self.process_seconds = set(), {}, 0.25
         self.seconds = lambda artifact: (
             float((artifact.folder / "library.so").read_text()) * self.random.lognormvariate(0, self.noise)
         )
@@ -58,7 +59,7 @@ class Lab(FakeWorkers):
         shutil.rmtree(self.folder, ignore_errors=True)
         self.code, self.timed, run_id = code, [], new_run_id()
         jobs = planning.jobs_of(Suite((workload, *more)), [Device("pi")])
-        plan = Plan(jobs, options or RunOptions(), label, None, f"commit-{code}", usage=self.usage)
+        plan = Plan(jobs, options or RunOptions(), label, None, f"commit-{code}", scenario=self.scenario)
         plan = replace(plan, kept_limit_bytes=room if label else 0)
         if against:
             plan = replace(
@@ -125,8 +126,8 @@ def test_a_slow_kernel_gets_the_pairs_that_its_verdict_needs(lab, code, outcome)
 
 
 def test_a_duration_is_repeated_until_the_gate_can_decide(lab):
-    lab.usage, lab.process_seconds = Usage(duration_seconds=600), 600
-    options = planning.options_for(lab.usage, RunOptions())
+    lab.scenario, lab.process_seconds = {"duration_seconds": 600}, 600
+    options = scenarios.chosen(lab.scenario).options(RunOptions())
     assert lab.gate(2.0, options=options)["gate"]["outcome"] == "failed"
     assert len(lab.timed) == 10
     lab.noise = 0.3

@@ -8,8 +8,8 @@ import pytest
 from farm.core.artifact import Reference
 from farm.core.errors import WrongResult
 from farm.core.result import Accuracy
-from farm.measure import over_data
 from farm.measure.accuracy import WORST_DB, accuracy, judged, over_samples, require
+from farm.measure.scenarios import over_data
 
 STACK = np.random.default_rng(0).normal(size=(4, 2, 16)).astype("float32")
 

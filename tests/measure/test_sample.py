@@ -6,8 +6,9 @@ from unittest import mock
 import pytest
 
 from farm.core.telemetry import Telemetry
-from farm.measure import sample
 from farm.measure.loaded import Loaded
+from farm.measure.sample import Timing
+from farm.measure.scenarios import BackToBack, Paced, Sustained, chosen, over_data
 from farm.measure.tasks import TimingTask
 
 CALL_SECONDS = 50e-6
@@ -34,7 +35,7 @@ def sampled(on_gpu, poll=lambda opening: None):
     program.call.return_value = CALL_SECONDS
     program.session.ask_agent.return_value = program.verify_after_timing.return_value = None
     with mock.patch.object(time, "monotonic", lambda: sum(work)):
-        return sample.sample(program, TimingTask(CALL_SECONDS), poll).process, sum(work[:-1])
+        return BackToBack().measure(Timing(program, TimingTask(CALL_SECONDS), poll)).process, sum(work[:-1])
 
 
 def test_a_gpu_is_warmed_up_and_its_samples_outlast_its_latency():
@@ -59,8 +60,8 @@ def test_a_jobs_first_process_does_what_the_others_do_until_its_samples_are_take
         program.first_call.return_value = program.call.return_value = call_seconds
         program.time.side_effect = lambda calls, samples, flush_bytes=0: (call_seconds,) * samples
         program.verify.return_value = program.verify_after_timing.return_value = 0.0
-        with mock.patch.object(sample.over_data, "accuracy", lambda program: program.session.accuracy()):
-            sample.sample(program, task, lambda opening: None)
+        with mock.patch.object(over_data, "accuracy", lambda program: program.session.accuracy()):
+            BackToBack().measure(Timing(program, task, lambda opening: None))
         samples_at = max(at for at, call in enumerate(program.mock_calls) if call[0] == "time")
         return program.mock_calls[: samples_at + 1], {call[0] for call in program.mock_calls[samples_at:]}
 
@@ -74,3 +75,15 @@ def test_an_over_current_event_during_the_samples_is_throttling():
     assert (process.after.throttled, process.after.throttle_reasons) == (True, ("over-current",))
     process, _ = sampled(True, lambda opening: Telemetry(overcurrent_events=7))
     assert not process.after.throttled
+
+
+def test_a_rate_a_duration_and_copies_combine():
+    assert chosen({"copies": True}) == BackToBack(copies=True) and not chosen({}).parameters
+    assert chosen({"copies": True, "rate_hz": 30.0}) == Paced(30, copies=True)
+    every = chosen({"copies": True, "rate_hz": 30.0, "duration_seconds": 0.5})
+    assert every == Sustained(0.5, 30, copies=True)
+    assert list(every.parameters.items()) == [
+        ("rate_hz", "30"),
+        ("duration_seconds", "0.5"),
+        ("copies", "yes"),
+    ]

@@ -16,7 +16,7 @@ from tests.released import surface
 from tests.released.record import farm_keys
 from tests.support.lab import QUICK, cli
 
-RENAMED = {"schedule": "variant", "footprint": "measurements"}
+RENAMED = {"schedule": "variant", "footprint": "measurements", "usage": "scenario"}
 """What CHANGELOG.md tells users to rename, in documents, columns, labels and Python values."""
 RELEASES = sorted(file.parent for file in surface.HERE.glob("*/surface.json"))
 

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 
 from farm.core.result import Accuracy
 from farm.measure import accuracy as figures
-from farm.measure.loaded import Loaded
 from farm.measure.verify import Array, saved_arrays
+
+if TYPE_CHECKING:
+    from farm.measure.loaded import Loaded
 
 
 def accuracy(program: Loaded) -> Accuracy | None:

@@ -1,0 +1,17 @@
+"""The ways in which a loaded model is called and timed. Importing them does not import TVM."""
+
+from farm.core.workload import ScenarioSettings
+from farm.measure.scenarios.back_to_back import BackToBack
+from farm.measure.scenarios.paced import Paced
+from farm.measure.scenarios.scenario import Scenario
+from farm.measure.scenarios.sustained import Sustained
+
+SCENARIOS: dict[str, type[Scenario]] = {
+    "duration_seconds": Sustained,
+    "rate_hz": Paced,
+}
+"""The first whose setting is given is chosen, and is passed the other settings too."""
+
+
+def chosen(settings: ScenarioSettings) -> Scenario:
+    return next((kind for name, kind in SCENARIOS.items() if name in settings), BackToBack)(**settings)
