@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, Protocol
@@ -76,7 +77,9 @@ class Endpoint(Protocol):
     async def poll(self, opening: bool = False) -> Telemetry | None:
         """An `opening` poll comes just before a timing."""
 
-    async def send(self, bundle: Bundle, folder: Path, rehash: bool) -> Delivery | None:
+    async def send(
+        self, bundle: Bundle, folder: Path, rehash: bool, beside: Sequence[str]
+    ) -> Delivery | None:
         """None where files can only be uploaded over RPC."""
 
     async def send_runtime(self, engine: str, bundle: Bundle, folder: Path) -> Delivery | None:

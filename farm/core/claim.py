@@ -27,3 +27,5 @@ class Claim:
     log: Path | None = None
     """Where what the process prints is kept, on the controller."""
     despite_drain: bool = False
+    beside: tuple[str, ...] = ()
+    """The digests of the other bundles that it is interleaved with, which the device keeps meanwhile."""

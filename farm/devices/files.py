@@ -17,7 +17,7 @@ from farm.devices.shell import ANSWER_SECONDS, quote_path
 
 BLOCK_BYTES = 1024 * 1024
 SLOWEST_BYTES_PER_SECOND = 2 * 1024 * 1024
-"""Of hashing on a device, or of writing out to an SD card."""
+"""No device hashes, or writes out to an SD card, more slowly than this."""
 _IN_USE = ".in-use"
 _BY_HASH = ".by-hash"
 _WORTH_SHARING_BYTES = 256 * 1024
@@ -31,15 +31,17 @@ async def deliver(
     limit_bytes: int,
     user: str,
     rehash: bool = True,
+    beside: Sequence[str] = (),
 ) -> Delivery:
     """Send what the device lacks. Without `rehash`, a file of the right size is taken to be right.
 
-    The bundle is safe from eviction until the same `user`, a file's name, is sent another.
+    The bundle, and those whose digests are `beside` it, are safe from eviction until the same `user`, a
+    file's name, is sent another.
     """
     folder = posixpath.join(cache, bundle.digest)
     patience = ANSWER_SECONDS + bundle.size / SLOWEST_BYTES_PER_SECOND
     try:
-        listing = await console.run(_list(bundle, cache, user, rehash), patience)
+        listing = await console.run(_list(bundle, cache, user, rehash, beside), patience)
         found = {tuple(line.split(maxsplit=1)) for line in listing.decode(errors="replace").splitlines()}
         missing = [f for f in bundle.files if (f.sha256 if rehash else str(f.size), f.name) not in found]
         if missing:
@@ -49,12 +51,15 @@ async def deliver(
         for file in missing:
             await _upload(console, file, sources[file.name], folder, patience)
     except ScriptFailed as error:
+        if beside:  # On a disk that is too small for all of them, they have to take turns.
+            return await deliver(console, bundle, sources, cache, limit_bytes, user, rehash)
         raise Unreachable("disk", f"cannot store {bundle.size / 1e6:.1f} MB in {cache}: {error}") from None
     return Delivery(folder, sum(file.size for file in missing))
 
 
 def pruning_script(workdir: str, older_than: float, dry_run: bool) -> str:
-    """Prints the KiB in the `workdir`, and those freed. A bundle's folder has the time of its last use."""
+    """Return a script that prints the KiB in the `workdir`, and those freed."""
+    # A bundle's folder has the time of its last use.
     return f"""
         cd {quote_path(workdir)} || exit
         set -- $(du -sk .)
@@ -65,7 +70,7 @@ def pruning_script(workdir: str, older_than: float, dry_run: bool) -> str:
         {"true" if dry_run else "rm -rf $old"} && echo $before $1"""
 
 
-def _list(bundle: Bundle, cache: str, user: str, rehash: bool) -> str:
+def _list(bundle: Bundle, cache: str, user: str, rehash: bool, beside: Sequence[str]) -> str:
     names = shlex.join(file.name for file in bundle.files)
     return f"""
         cache={shlex.quote(cache)}
@@ -73,7 +78,7 @@ def _list(bundle: Bundle, cache: str, user: str, rehash: bool) -> str:
         [ -d "$cache/{_IN_USE}" ] || mkdir -p "$cache/{_IN_USE}" || exit
         [ -O "$cache" ] || {{ echo "another account owns it" >&2; exit 1; }}
         # On a full disk this fails, and making room must still be tried.
-        echo {bundle.digest} >"$cache/{_IN_USE}/{user}"
+        echo {shlex.join([bundle.digest, *beside])} >"$cache/{_IN_USE}/{user}"
         [ -d "$folder" ] || mkdir -p "$folder" && cd "$folder" && touch . || exit
         set --
         for file in {names}; do [ ! -f "$file" ] || set -- "$@" "$file"; done
@@ -81,7 +86,7 @@ def _list(bundle: Bundle, cache: str, user: str, rehash: bool) -> str:
 
 
 def _link_known(cache: str, bundle: Bundle, files: Sequence[BundleFile]) -> str:
-    """Prints the hashes of those that another bundle has. A link in `_BY_HASH` remembers each one's place."""
+    """Return a script that links the files which another bundle has, and prints their hashes."""
     calls = "\n".join(
         f"take {f.sha256} {shlex.quote(f.name)}" for f in files if f.size >= _WORTH_SHARING_BYTES
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -102,11 +103,11 @@ class ManagedDevice:
             return None
         return telemetry.read(snapshot.parse(output), self._device)
 
-    async def send(self, bundle: Bundle, folder: Path, rehash: bool) -> Delivery:
+    async def send(self, bundle: Bundle, folder: Path, rehash: bool, beside: Sequence[str]) -> Delivery:
         sources = {file.name: folder / file.name for file in bundle.files}
         cache = f"{self._installation.workdir}/artifacts"
         return await files.deliver(
-            self._console, bundle, sources, cache, self._cache_bytes, file_name(self._device), rehash
+            self._console, bundle, sources, cache, self._cache_bytes, file_name(self._device), rehash, beside
         )
 
     async def send_runtime(self, engine: str, bundle: Bundle, folder: Path) -> Delivery:

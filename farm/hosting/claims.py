@@ -76,15 +76,15 @@ class Claims:
         # The Coordinator that would end it may have died.
         forget = asyncio.get_running_loop().call_later
         lease.ended.add_done_callback(lambda _: forget(FORGET_SECONDS, self._leases.pop, claim_id, None))
-        monitor = self._group.monitors[claim.device]
+        monitor, artifact = self._group.monitors[claim.device], claim.artifact
         waited = cooled = 0.0
         runtime: Delivery | None = None
 
         async def prepare(endpoint: Endpoint) -> Delivery | None:
             nonlocal waited, cooled, runtime
             waited = time.monotonic() - lease.since
-            delivery = await endpoint.send(claim.artifact.bundle, claim.artifact.folder, claim.rehash)
-            if libraries and (needed := claim.artifact.runtime):
+            delivery = await endpoint.send(artifact.bundle, artifact.folder, claim.rehash, claim.beside)
+            if libraries and (needed := artifact.runtime):
                 runtime = await endpoint.send_runtime(needed.engine, *libraries)
             start = time.monotonic()
             while cooled < claim.cool_down_seconds and monitor.telemetry and too_hot(monitor.telemetry):

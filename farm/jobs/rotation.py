@@ -32,7 +32,7 @@ class Side:
 
 
 async def rotate(session: DeviceSession, sides: Sequence[Side]) -> AsyncGenerator[Side, None]:
-    """Yields each side after each of its processes, until the caller has marked all as `done`.
+    """Yield each side after each of its processes, until the caller has marked all as `done`.
 
     A side that fails is done, with its `error`. Only the loss of the device is raised.
     """
@@ -48,7 +48,8 @@ async def rotate(session: DeviceSession, sides: Sequence[Side]) -> AsyncGenerato
             if side.done:
                 continue
             more = any(not later.done for later in order[place:])
-            if outcome := await _measure(session, side, last, more):
+            others = [other for other in order if other is not side and not other.done]
+            if outcome := await _measure(session, side, others, last, more):
                 turn += not (last and outcome.back_to_back)
                 side.outcomes[turn] = last = outcome
             side.rounds += 1
@@ -56,7 +57,7 @@ async def rotate(session: DeviceSession, sides: Sequence[Side]) -> AsyncGenerato
 
 
 async def _measure(
-    session: DeviceSession, side: Side, last: LeaseOutcome | None, more: bool
+    session: DeviceSession, side: Side, others: Sequence[Side], last: LeaseOutcome | None, more: bool
 ) -> LeaseOutcome | None:
     session.activity = f"timing {side.title}, process {len(side.outcomes) + 1}"
     binary, task = side.deployment.artifact.digest, side.next_task()
@@ -69,6 +70,7 @@ async def _measure(
             cool_down_seconds=side.cool_down_seconds - side.cooled_seconds,
             follows=last is not None,
             more=more,
+            beside=tuple(other.deployment.artifact.bundle.digest for other in others),
         )
     except JobError as error:
         if session.lost:

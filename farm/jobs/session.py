@@ -113,10 +113,11 @@ class DeviceSession:
         cool_down_seconds: float = 0.0,
         follows: bool = False,
         more: bool = False,
+        beside: tuple[str, ...] = (),
     ) -> LeaseOutcome:
-        """One fresh process. The device then stays reserved for the next, until `release`.
+        """Run one fresh process. The device then stays reserved for the next, until `release`.
 
-        `follows` and `more` tell its place in a round, as in `Claim`.
+        `follows`, `more` and `beside` tell its place in a round, as in `Claim`.
         """
         while True:
             claim = Claim(
@@ -132,6 +133,7 @@ class DeviceSession:
                 more,
                 deployment.log,
                 self._despite_drain,
+                beside,
             )
             try:
                 outcome = await self.awaited(self._workers.measure(claim, task))

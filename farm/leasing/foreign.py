@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from farm.core.bundle import Bundle
@@ -142,7 +142,7 @@ class ForeignDevice:
     async def send_runtime(self, engine: str, bundle: Bundle, folder: Path) -> None:
         return None
 
-    async def send(self, bundle: Bundle, folder: Path, rehash: bool) -> None:
+    async def send(self, bundle: Bundle, folder: Path, rehash: bool, beside: Sequence[str]) -> None:
         return None
 
     async def close(self) -> None:

@@ -18,14 +18,14 @@ from tests.support.sshd import Sshd
 KB = 1024
 
 
-def deliver(folder, cache, content, limit=10**9, rehash=True, source=None, user="pi"):
+def deliver(folder, cache, content, limit=10**9, rehash=True, source=None, user="pi", beside=()):
     (folder / "data").write_bytes(content)
     bundle = Bundle.of([folder / "data"])
     sources = {"data": source or folder / "data"}
 
     async def send():
         with contextlib.closing(Console(LocalTransport())) as console:
-            return await files.deliver(console, bundle, sources, str(cache), limit, user, rehash)
+            return await files.deliver(console, bundle, sources, str(cache), limit, user, rehash, beside)
 
     return asyncio.run(send())
 
@@ -78,6 +78,8 @@ def test_a_full_disk_is_named(tmp_path):
         with pytest.raises(Unreachable, match=r"(?s)^disk: .*No space left.*small-disk has \d+ kB free"):
             deliver(tmp_path, disk, b"x" * 4000 * KB)
         assert deliver(tmp_path, disk, b"small").bytes_sent == 5
+        first = Path(deliver(tmp_path, disk, b"a" * 36 * KB, limit=1).folder)
+        assert deliver(tmp_path, disk, b"b" * 36 * KB, limit=1, beside=[first.name]).bytes_sent == 36 * KB
     finally:
         subprocess.run(["umount", "--lazy", disk], check=True)
 
@@ -89,6 +91,16 @@ def test_a_neighbour_does_not_evict_what_a_device_was_just_sent(tmp_path):
     assert (ours / "data").exists()
     deliver(tmp_path, cache, b"c" * 400 * KB, limit=1, user="cpu")
     assert not ours.exists()
+
+
+def test_interleaved_bundles_are_sent_once_and_are_evicted_afterwards(tmp_path):
+    cache, contents = tmp_path / "cache", [letter * 400 * KB for letter in (b"a", b"b", b"c")]
+    digests = [Path(deliver(tmp_path, tmp_path / "other", each).folder).name for each in contents]
+    old = Path(deliver(tmp_path, cache, b"old" * 100 * KB).folder)
+    sent = [deliver(tmp_path, cache, each, 500 * KB, beside=digests).bytes_sent for each in contents * 2]
+    assert sent == [400 * KB] * 3 + [0] * 3 and not old.exists()
+    deliver(tmp_path, cache, b"d" * 400 * KB, 500 * KB)
+    assert not any((cache / digest).exists() for digest in digests)
 
 
 def test_a_link_that_is_lost_in_an_upload_is_not_called_a_disk(tmp_path, monkeypatch):

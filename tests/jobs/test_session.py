@@ -113,3 +113,10 @@ def test_a_kernel_that_keeps_taking_its_device_down_costs_only_its_own_job(worke
     workers.before = dict.fromkeys(range(session.MAX_SETBACKS), raising(LINK))
     results = execute(workers, Plan(jobs("naive", "default"), exactly(2)))
     assert [result.status for result in results] == ["unreachable", "ok"]
+
+
+def test_a_claim_protects_the_bundles_of_the_jobs_that_are_still_interleaved(workers):
+    workers.before[1] = raising(Crashed("a segmentation fault"))
+    execute(workers, Plan(jobs(*Schedule), exactly(2)))
+    a, b, c = (claim.artifact.bundle.digest for claim in workers.claims[:3])
+    assert [claim.beside for claim in workers.claims[:4]] == [(b, c), (a, c), (a,), (a,)]
