@@ -17,35 +17,22 @@ _PLUGIN_FLAGS = (
     "-fPIC",
     "-fvisibility=hidden",
     "-fvisibility-inlines-hidden",
-    # With no C++ library linked, nothing else may refer to one. See tvm_classes.h.
+    # With no C++ library linked, nothing else may refer to one. See tvm/tvm_classes.h.
     "-fno-rtti",
     "-funwind-tables",
-)
-_PLUGIN_CORE = (
-    "gpu.c",
-    "launch.c",
-    "memory.c",
-    "module.c",
-    "recording.c",
-    "tvm_calls.cc",
-    "tvm_device.cc",
-    "tvm_module.cc",
-    "tvm_recording.cc",
-    "tvm_timer.cc",
 )
 
 
 def plugin(backend: Backend, arch: str) -> Path:
     """Load it after TVM's runtime libraries, whose symbols it needs to be global."""
-    shared = [SOURCES / name for name in (*_PLUGIN_CORE, *_discovery(backend))]
-    sources = sorted({*shared, *SOURCES.glob(f"{backend}/*.c")})
+    sources = _sources(backend, "runtime/*.c", "tvm/*.cc", f"{backend}/*.c")
     arguments: list[str | Path] = [*_FLAGS, *_PLUGIN_FLAGS, "-isystem", ffi_headers(), *sources]
     return zig.build_native(PLUGIN, SOURCES, "cc", arch, [*arguments, "-ldl", "-lpthread"])
 
 
 def describer(backend: Backend, arch: str) -> Path:
     """It prints what `farm.devices.gpu.gpu_platform` reads, or else the fix on stderr and exits 1."""
-    sources = [SOURCES / name for name in ("describe.c", *_discovery(backend))]
+    sources = _sources(backend, "describe.c")
     return zig.build_native(DESCRIBER, SOURCES, "cc", arch, [*_FLAGS, *sources, "-ldl"])
 
 
@@ -54,7 +41,9 @@ def ffi_headers() -> Path:
     return wheels.package_folder("tvm_ffi") / "include"
 
 
-def _discovery(backend: Backend) -> tuple[str, ...]:
+def _sources(backend: Backend, *patterns: str) -> list[Path]:
+    """Return the files that match, with those that find the GPU."""
     if backend is Backend.CPU:
         raise ValueError("a CPU needs no plug-in")
-    return ("error.c", "settings.c", f"{backend}/{backend}_api.c", f"{backend}/{backend}_device.c")
+    finding = ("error.c", "discovery/*.c", f"{backend}/*_api.c", f"{backend}/*_device.c")
+    return sorted({file for pattern in (*finding, *patterns) for file in SOURCES.glob(pattern)})

@@ -3,8 +3,8 @@
 #include <string.h>
 
 #include "error.h"
-#include "launch.h"
-#include "module.h"
+#include "runtime/launch.h"
+#include "runtime/module.h"
 
 // The input's own bytes serve as the values of a call.
 static void prepare_launch(const Kernel* kernel, const uint8_t* bytes, size_t size) {

@@ -74,7 +74,7 @@ def virtual_methods(header, name):
 def test_virtual_methods_are_in_tvms_order(package, header, name):
     theirs = virtual_methods(wheels.package_folder(package) / "include" / header, name)
     assert len(theirs) >= 4
-    assert virtual_methods(SOURCES / "tvm_classes.h", name) == theirs
+    assert virtual_methods(SOURCES / "tvm/tvm_classes.h", name) == theirs
 
 
 @pytest.mark.parametrize("backend", [Backend.CUDA, Backend.OPENCL])

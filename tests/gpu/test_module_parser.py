@@ -36,7 +36,7 @@ HOSTILE = [
 def fuzzer(tmp_path_factory):
     program = tmp_path_factory.mktemp("fuzzer") / "fuzz"
     sources = [Path(__file__).with_name("fuzz_module.c")]
-    sources += [plugins.SOURCES / name for name in ("module.c", "launch.c", "error.c")]
+    sources += [plugins.SOURCES / name for name in ("runtime/module.c", "runtime/launch.c", "error.c")]
     options = ["-g", "-fsanitize=fuzzer,address,undefined", "-fno-sanitize-recover=all"]
     includes = ["-iquote", plugins.SOURCES, "-isystem", plugins.ffi_headers()]
     command = [need("clang", "clang"), *options, *includes, *sources, "-o", program]

@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "device.h"
+#include "discovery/device.h"
 #include "error.h"
 
 // Drivers print on stdout too (libmali's banner), so each line of ours is marked.

@@ -1,9 +1,9 @@
 // Chooses an NVIDIA GPU and reads its facts. This makes no context, so it takes no GPU memory.
 #include <stdio.h>
 
-#include "cuda_api.h"
-#include "../device.h"
+#include "../discovery/device.h"
 #include "../error.h"
+#include "cuda_api.h"
 
 const char DEVICE_KIND[] = "cuda";
 

@@ -3,9 +3,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "cuda_api.h"
-#include "../driver.h"
 #include "../error.h"
+#include "../runtime/driver.h"
+#include "cuda_api.h"
 
 struct LoadedModule {
   CUmodule handle;

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "../device.h"
+#include "../discovery/device.h"
 #include "../error.h"
 #include "opencl_api.h"
 

@@ -2,8 +2,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "../driver.h"
 #include "../error.h"
+#include "../runtime/driver.h"
 #include "opencl_api.h"
 #include "opencl_cache.h"
 

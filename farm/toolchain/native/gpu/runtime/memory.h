@@ -4,7 +4,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#include "device.h"
+#include "../discovery/device.h"
 
 void* memory_allocate(const Facts* facts, size_t size);
 void memory_free(void* buffer);

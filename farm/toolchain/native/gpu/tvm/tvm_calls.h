@@ -4,8 +4,8 @@
 #include "tvm_classes.h"
 
 extern "C" {
-#include "error.h"
-#include "gpu.h"
+#include "../error.h"
+#include "../runtime/gpu.h"
 }
 
 // A virtual method reports last_error() by throwing. It must hold nothing that needs cleaning up.

@@ -2,7 +2,7 @@
 
 #include <inttypes.h>
 
-#include "error.h"
+#include "../error.h"
 
 static bool is_integer(const TVMFFIAny* value) {
   return value->type_index == kTVMFFIInt || value->type_index == kTVMFFIBool;

@@ -9,7 +9,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "error.h"
+#include "../error.h"
 
 enum {
   SMALLEST_KERNEL_BYTES = 5 * sizeof(uint64_t),

@@ -3,8 +3,8 @@
 #include <inttypes.h>
 #include <pthread.h>
 
+#include "../error.h"
 #include "driver.h"
-#include "error.h"
 #include "memory.h"
 #include "recording.h"
 

@@ -4,8 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "../error.h"
 #include "driver.h"
-#include "error.h"
 
 static Recorded* first;
 static Recorded** end = &first;

@@ -5,7 +5,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 
-#include "device.h"
+#include "../discovery/device.h"
 #include "launch.h"
 #include "module.h"
 

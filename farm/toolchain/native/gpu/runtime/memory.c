@@ -3,8 +3,8 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+#include "../error.h"
 #include "driver.h"
-#include "error.h"
 #include "recording.h"
 
 typedef struct Block {
