@@ -37,11 +37,10 @@ from farm.devices.gpu import device_index
 from farm.engines.work import Work, resolving
 from farm.jobs.waiting import ASK_SECONDS
 from farm.jobs.workers import LeaseOutcome
-from farm.measure.tasks import Place, SessionFailed, Task
+from farm.measure.tasks import AllocationFailed, Place, SessionFailed, Task
 from farm.results import logs
 
 ROOM_SECONDS = 0.1
-_OUT_OF_MEMORY = ("out of memory", "bad_alloc", "cannot allocate memory", "memoryerror")
 
 T = TypeVar("T")
 
@@ -241,7 +240,7 @@ def _blame(failure: SessionFailed, ending: Ending | None, claim: Claim) -> Excep
     if ending.how == "deadline":
         return TimedOut(f"it did not finish within {claim.timeout_seconds:g} s; see --timeout")
     cause = ending.detail if ending.how == "crashed" else str(failure)
-    if any(words in cause.lower() for words in _OUT_OF_MEMORY):
+    if ending.out_of_memory or isinstance(failure, AllocationFailed):
         return OutOfMemory(
             f"its tensors need at least {claim.artifact.memory_bytes / 2**20:,.0f} MiB: {cause}"
         )

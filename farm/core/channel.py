@@ -28,6 +28,7 @@ class Ending:
     """Where it is `lost`."""
     output: str = field(default="", compare=False)
     """What the process printed."""
+    out_of_memory: bool = False
 
     @classmethod
     def lost(cls, fault: Unreachable) -> Ending:

@@ -14,6 +14,9 @@ from farm.devices.shell import ANSWER_SECONDS, Script, Transport
 
 _ANSWER = re.compile(rb"farm-agent (\w+) (-?\d+)\n\Z")
 _REPORT = re.compile(r"^farm-agent ended (\w+) (\d+)$", re.MULTILINE)
+_LACKS_MEMORY = "farm-agent lacks memory\n"
+_ABORTED_FOR_MEMORY = re.compile(r"std::bad_alloc|cannot allocate memory", re.IGNORECASE)
+"""The C++ library and glibc can only say so in words before they end a process."""
 _TAIL_LINES, _TAIL_CHARACTERS = 8, 4096
 
 
@@ -58,8 +61,7 @@ class Agent:
 
     async def close(self) -> Ending:
         if self._ending is None:
-            stderr = await self._script.end()
-            self._ending = replace(parse_ending(stderr), output=_REPORT.sub("", stderr).strip())
+            self._ending = parse_ending(await self._script.end())
         return self._ending
 
     def abandon(self) -> None:
@@ -83,6 +85,12 @@ class Agent:
 
 
 def parse_ending(stderr: str) -> Ending:
+    ending = _reported(rest := stderr.replace(_LACKS_MEMORY, ""))
+    aborted = ending.how == "crashed" and bool(_ABORTED_FOR_MEMORY.search(ending.detail))
+    return replace(ending, output=_REPORT.sub("", rest).strip(), out_of_memory=aborted or rest != stderr)
+
+
+def _reported(stderr: str) -> Ending:
     reports = _REPORT.findall(stderr)
     said = _last_words(stderr)
     output = f"; its last output: {said}" if said else ""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import re
 from dataclasses import replace
 
 from tvm import rpc
@@ -14,7 +15,12 @@ from farm.measure.kinds import load
 from farm.measure.profile import profile
 from farm.measure.sample import Poll, Timing
 from farm.measure.session import Session, close
-from farm.measure.tasks import Measured, Place, SessionFailed, Task, TimingTask
+from farm.measure.tasks import AllocationFailed, Measured, Place, SessionFailed, Task, TimingTask
+
+_NO_MEMORY = re.compile(
+    r"std::bad_alloc|cannot allocate memory|cuda.*out.of.memory|MemoryError", re.IGNORECASE
+)
+"""Over TVM's RPC, only these words remain of the errors of C++, glibc, CUDA and a server in Python."""
 
 
 def perform(place: Place, artifact: Artifact, task: Task, poll: Poll) -> Measured:
@@ -24,7 +30,7 @@ def perform(place: Place, artifact: Artifact, task: Task, poll: Poll) -> Measure
     except (WrongResult, Unsupported) as error:
         failure = type(error)(str(error))
     except Exception as error:
-        failure = SessionFailed(_cause(error))
+        failure = _translated(error)
     # A process has 32 RPC sessions, and a traceback's frames would keep this one's slot.
     gc.collect()
     raise failure
@@ -49,10 +55,11 @@ def _perform(place: Place, artifact: Artifact, task: Task, poll: Poll) -> Measur
         close(remote)
 
 
-def _cause(error: Exception) -> str:
-    """Return its text without the backtrace that TVM puts in front of a remote error."""
+def _translated(error: Exception) -> SessionFailed:
+    """Return an error of TVM's with a type, and without the backtrace in front of a remote one's text."""
     text = str(error).rpartition("Error caught from RPC call:")[2]
     lines = [
         line for line in text.splitlines() if not line.startswith(("  File ", "Traceback ", "Stack trace"))
     ]
-    return " ".join(" ".join(lines).split())[:2000] or type(error).__name__
+    cause = " ".join(" ".join(lines).split())[:2000] or type(error).__name__
+    return AllocationFailed(cause) if _NO_MEMORY.search(cause) else SessionFailed(cause)

@@ -79,3 +79,7 @@ class Measured:
 
 class SessionFailed(Exception):
     """TVM raised. How the lease ended tells whether the kernel or the device is to blame."""
+
+
+class AllocationFailed(SessionFailed):
+    """A library on the device found no memory."""

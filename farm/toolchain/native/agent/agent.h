@@ -22,6 +22,7 @@ enum { SERVED = 117 };
 /* watch.c: the parent's view of time, signals and the controller. */
 typedef enum { EVENT_NONE, EVENT_INPUT, EVENT_CHILD, EVENT_DEADLINE, EVENT_HANGUP, EVENT_TERMINATED } Event;
 void fail(const char* format, ...) __attribute__((noreturn, format(printf, 1, 2)));
+void note_out_of_memory(void);
 double now(void);
 void watch_signals(void);
 void restore_signals(void);

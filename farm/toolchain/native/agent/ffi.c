@@ -32,6 +32,12 @@ int raise_error(const char* message) {
   return RAISED;
 }
 
+int raise_out_of_memory(const char* message) {
+  note_out_of_memory();
+  ffi.TVMFFIErrorSetRaisedFromCStr("MemoryError", message);
+  return RAISED;
+}
+
 bool bytes_of(const TVMFFIAny* value, TVMFFIByteArray* bytes) {
   switch (value->type_index) {
     case kTVMFFIRawStr:

@@ -33,6 +33,7 @@ void check(int status);
 TVMFFIObjectHandle global(const char* name);
 
 int raise_error(const char* message);
+int raise_out_of_memory(const char* message);
 TVMFFIByteArray text_of(const char* text);
 bool bytes_of(const TVMFFIAny* value, TVMFFIByteArray* bytes);
 const DLTensor* tensor_of(const TVMFFIAny* value);

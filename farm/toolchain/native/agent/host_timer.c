@@ -48,7 +48,7 @@ static int copy_each_call(void* self, const TVMFFIAny* arguments, int32_t count,
   DLManagedTensor* view = view_without_offset(tensor);
   void* buffer = malloc(size);
   Copy* copy = malloc(sizeof *copy);
-  if (view == NULL || buffer == NULL || copy == NULL) return raise_error("out of memory for a copy");
+  if (view == NULL || buffer == NULL || copy == NULL) return raise_out_of_memory("out of memory for a copy");
   bool is_input = arguments[1].v_int64;
   *copy = (Copy){
       copies,
@@ -77,7 +77,7 @@ static int make_copies(bool of_inputs) {
 static int restore_each_call(void* self, const TVMFFIAny* arguments, int32_t count, TVMFFIAny* result) {
   if (count != 2) return raise_error("restore_each_call takes two tensors");
   Restore* restore = malloc(sizeof *restore);
-  if (restore == NULL) return raise_error("out of memory for a copy");
+  if (restore == NULL) return raise_out_of_memory("out of memory for a copy");
   for (int i = 0; i < count; i++) {
     DLManagedTensor* view = tensor_of(&arguments[i]) ? view_without_offset(tensor_of(&arguments[i])) : NULL;
     if (view == NULL) return raise_error("restore_each_call takes two tensors");
@@ -167,7 +167,7 @@ static int host_timer(void* self, const TVMFFIAny* arguments, int32_t count, TVM
   int calls = (int)arguments[CALLS].v_int64;
   size_t size = ((size_t)calls + 1) * sizeof(double);
   double* found = malloc(size);
-  if (found == NULL) return raise_error("out of memory for the samples");
+  if (found == NULL) return raise_out_of_memory("out of memory for the samples");
   int status = time_calls(&call, arguments[PERIOD].v_float64, calls, found)
                    ? ffi.TVMFFIBytesFromByteArray(&(TVMFFIByteArray){(const char*)found, size}, result)
                    : RAISED;

@@ -86,13 +86,18 @@ static int cpu_seconds(void* self, const TVMFFIAny* arguments, int32_t count, TV
   return 0;
 }
 
+static int lacks_memory(void* self, const TVMFFIAny* arguments, int32_t count, TVMFFIAny* result) {
+  note_out_of_memory();
+  return 0;
+}
+
 static int checksum(void* self, const TVMFFIAny* arguments, int32_t count, TVMFFIAny* result) {
   const DLTensor* tensor = count == 1 ? tensor_of(arguments) : NULL;
   if (tensor == NULL) return raise_error("checksum takes a tensor");
   size_t size = tensor_size(tensor);
   char* copy = NULL;
   if (tensor->device.device_type != kDLCPU && size > 0) {
-    if ((copy = malloc(size)) == NULL) return raise_error("out of memory for a checksum");
+    if ((copy = malloc(size)) == NULL) return raise_out_of_memory("out of memory for a checksum");
     TVMFFIAny where[] = {
         arguments[0],
         {.type_index = kTVMFFIOpaquePtr, .v_ptr = copy},
@@ -110,7 +115,7 @@ static int without_offset(void* self, const TVMFFIAny* arguments, int32_t count,
   const DLTensor* tensor = count == 1 ? tensor_of(arguments) : NULL;
   if (tensor == NULL) return raise_error("without_offset takes a tensor");
   DLManagedTensor* view = view_without_offset(tensor);
-  if (view == NULL) return raise_error("out of memory for a view");
+  if (view == NULL) return raise_out_of_memory("out of memory for a view");
   *result = (TVMFFIAny){.type_index = kTVMFFITensor};
   return ffi.TVMFFITensorFromDLPack(view, false, false, &result->v_ptr);
 }
@@ -220,6 +225,7 @@ void run_server(const Options* options, const char* scratch, int control) {
   publish("farm.stopwatch_totals", stopwatch_totals);
   publish("farm.cpu_seconds", cpu_seconds);
   publish("farm.call_without_copies", call_without_copies);
+  publish("farm.note_out_of_memory", lacks_memory);
   publish("farm.checksum", checksum);
   publish("farm.without_offset", without_offset);
   TVMFFIObjectHandle loop = global("rpc.ServerLoop");

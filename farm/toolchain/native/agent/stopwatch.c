@@ -5,6 +5,11 @@
 
 #include "agent.h"
 
+static void fail_for_memory(void) {
+  note_out_of_memory();
+  fail("out of memory for the profile");
+}
+
 typedef struct {
   char* name;
   double seconds;
@@ -26,7 +31,7 @@ void stop_stopwatch(const char* name, size_t length) {
   }
   totals = realloc(totals, (count + 1) * sizeof *totals);
   char* copy = strndup(name, length);
-  if (totals == NULL || copy == NULL) fail("out of memory for the profile");
+  if (totals == NULL || copy == NULL) fail_for_memory();
   totals[count++] = (Total){copy, seconds};
 }
 
@@ -34,11 +39,11 @@ char* read_stopwatch(void) {
   char* text;
   size_t size;
   FILE* stream = open_memstream(&text, &size);
-  if (stream == NULL) fail("out of memory for the profile");
+  if (stream == NULL) fail_for_memory();
   for (size_t i = 0; i < count; i++) {
     fprintf(stream, "%.9f %s\n", totals[i].seconds, totals[i].name);
     totals[i].seconds = 0;
   }
-  if (fclose(stream) != 0) fail("out of memory for the profile");
+  if (fclose(stream) != 0) fail_for_memory();
   return text;
 }

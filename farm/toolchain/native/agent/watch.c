@@ -27,6 +27,9 @@ void fail(const char* format, ...) {
   _exit(1);
 }
 
+/* TVM's RPC passes on an error's message but not its kind, so the controller is told beside it. */
+void note_out_of_memory(void) { fputs("\nfarm-agent lacks memory\n", stderr); }
+
 double now(void) {
   struct timespec time;
   clock_gettime(CLOCK_MONOTONIC, &time);

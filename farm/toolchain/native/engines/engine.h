@@ -33,6 +33,7 @@ const char* engine_version(void); /* Empty where only the farm's own copy is eve
 
 /* entry.c */
 bool fail(const char* format, ...) __attribute__((format(printf, 1, 2)));
+bool fail_for_memory(void);
 bool open_library(const Model* model, const char* pattern);
 void* library_function(const char* name);
 size_t size_of(const DLTensor* tensor);

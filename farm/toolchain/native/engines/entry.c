@@ -25,6 +25,7 @@
 enum { ERROR_SIZE = 2048, RAISED = -1 };
 
 static char error[ERROR_SIZE];
+static bool lacks_memory;
 static Model model;
 static void* library;
 static DLTensor* bound;
@@ -36,6 +37,13 @@ bool fail(const char* format, ...) {
   va_start(arguments, format);
   vsnprintf(error, sizeof error, format, arguments);
   va_end(arguments);
+  lacks_memory = false;
+  return false;
+}
+
+bool fail_for_memory(void) {
+  fail("out of memory");
+  lacks_memory = true;
   return false;
 }
 
@@ -82,7 +90,7 @@ static bool read_model(const char* folder) {
   fclose(file);
   const char *name = size > 0 ? strsep(&text, "\n") : NULL, *inputs = name ? strsep(&text, "\n") : NULL;
   if (inputs == NULL) return fail("%s is cut short", path);
-  if (asprintf(&file_name, "%s/%s", folder, name) < 0) return fail("out of memory");
+  if (asprintf(&file_name, "%s/%s", folder, name) < 0) return fail_for_memory();
   model.path = file_name;
   model.inputs = atoi(inputs);
   for (char* line; (line = strsep(&text, "\n")) != NULL && *line != '\0';) {
@@ -99,6 +107,18 @@ static int give_text(const char* text, TVMFFIAny* result) {
 
 static int raise_error(const char* message) {
   TVMFFIErrorSetRaisedFromCStr("RuntimeError", message);
+  return RAISED;
+}
+
+/* TVM's RPC passes on an error's message but not its kind, so the agent is told, where there is one. */
+static int raise_failure(void) {
+  static const char kNote[] = "farm.note_out_of_memory";
+  TVMFFIByteArray name = {kNote, sizeof kNote - 1};
+  TVMFFIObjectHandle note = NULL;
+  if (lacks_memory && TVMFFIFunctionGetGlobal(&name, &note) == 0 && note != NULL) {
+    TVMFFIFunctionCall(note, NULL, 0, &(TVMFFIAny){.type_index = kTVMFFINone});
+  }
+  TVMFFIErrorSetRaisedFromCStr(lacks_memory ? "MemoryError" : "RuntimeError", error);
   return RAISED;
 }
 
@@ -125,7 +145,7 @@ static bool is_bound(const TVMFFIAny* arguments, int count) {
 static bool bind(const TVMFFIAny* arguments, int count) {
   bound_count = 0;
   if (count <= model.inputs) return fail("the model takes %d inputs, and then its outputs", model.inputs);
-  if ((bound = realloc(bound, (size_t)count * sizeof *bound)) == NULL) return fail("out of memory");
+  if ((bound = realloc(bound, (size_t)count * sizeof *bound)) == NULL) return fail_for_memory();
   size_t axes = 0;
   for (int i = 0; i < count; i++) {
     const DLTensor* tensor = tensor_of(&arguments[i]);
@@ -134,7 +154,7 @@ static bool bind(const TVMFFIAny* arguments, int count) {
     axes += (size_t)tensor->ndim;
   }
   /* An argument's own list of sizes lasts only for its call. */
-  if ((bound_sizes = realloc(bound_sizes, (axes + 1) * sizeof *bound_sizes)) == NULL) return fail("out of memory");
+  if ((bound_sizes = realloc(bound_sizes, (axes + 1) * sizeof *bound_sizes)) == NULL) return fail_for_memory();
   int64_t* sizes = bound_sizes;
   for (int i = 0; i < count; sizes += bound[i++].ndim) {
     for (int axis = 0; axis < bound[i].ndim; axis++) sizes[axis] = bound[i].shape[axis];
@@ -162,5 +182,5 @@ EXPORTED(version) { return give_text(engine_version(), result); }
 
 EXPORTED(main) {
   if (library == NULL) return raise_error("the model is not open");
-  return (is_bound(arguments, count) || bind(arguments, count)) && engine_run() ? 0 : raise_error(error);
+  return (is_bound(arguments, count) || bind(arguments, count)) && engine_run() ? 0 : raise_failure();
 }

@@ -107,8 +107,8 @@ static bool wrap_all(TensorAt in_signature, TensorAt in_graph, const DLTensor* t
 bool engine_bind(const Model* model, const DLTensor* tensors, int count) {
   input_count = (size_t)model->inputs;
   output_count = (size_t)count - input_count;
-  if ((buffers = realloc(buffers, (size_t)count * sizeof *buffers)) == NULL) return fail("out of memory");
-  if ((wrapped = realloc(wrapped, (size_t)count * sizeof *wrapped)) == NULL) return fail("out of memory");
+  if ((buffers = realloc(buffers, (size_t)count * sizeof *buffers)) == NULL) return fail_for_memory();
+  if ((wrapped = realloc(wrapped, (size_t)count * sizeof *wrapped)) == NULL) return fail_for_memory();
   outputs = tensors + input_count;
   return wrap_all(api.LiteRtGetSignatureInputTensorByIndex, api.LiteRtGetSubgraphInput, tensors, input_count, 0) &&
          wrap_all(api.LiteRtGetSignatureOutputTensorByIndex, api.LiteRtGetSubgraphOutput, outputs, output_count,

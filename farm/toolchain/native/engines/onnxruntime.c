@@ -68,7 +68,7 @@ static bool ok(Status status) { return status == NULL || fail("%s", api.GetError
 
 static bool open_api(const Model* model) {
   /* It uploads telemetry unless this is set before it loads. */
-  if (setenv("ORT_DISABLE_TELEMETRY", "1", true) != 0) return fail("out of memory");
+  if (setenv("ORT_DISABLE_TELEMETRY", "1", true) != 0) return fail_for_memory();
   if (!open_library(model, "libonnxruntime.so*")) return false;
   const Base* (*get_base)(void) = library_function("OrtGetApiBase");
   if (get_base == NULL) return false;

@@ -8,6 +8,7 @@
 enum { MESSAGE_BYTES = 8192 };
 
 static _Thread_local char message[MESSAGE_BYTES];
+static _Thread_local bool memory_blamed;
 
 bool fail(const char* format, ...) {
   // Formatted aside, because an argument may be the previous message.
@@ -21,3 +22,14 @@ bool fail(const char* format, ...) {
 }
 
 const char* last_error(void) { return message; }
+
+bool blame_memory(void) {
+  memory_blamed = true;
+  return false;
+}
+
+bool take_memory_blame(void) {
+  bool blamed = memory_blamed;
+  memory_blamed = false;
+  return blamed;
+}

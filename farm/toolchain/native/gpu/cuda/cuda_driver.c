@@ -58,7 +58,8 @@ static bool load_module(Module* module) {
   }
   struct LoadedModule* loaded = calloc(1, sizeof *loaded);
   if (loaded == NULL) {
-    return fail("the host has no memory left to load it");
+    fail("the host has no memory left to load it");
+    return blame_memory();
   }
   if (!CUDA_CALL(cuModuleLoadData, &loaded->handle, module->code)) {
     free(loaded);
@@ -74,7 +75,8 @@ static bool load_kernel(Module* module, Kernel* kernel) {
   }
   struct LoadedKernel* loaded = calloc(1, sizeof *loaded);
   if (loaded == NULL) {
-    return fail("the host has no memory left to load it");
+    fail("the host has no memory left to load it");
+    return blame_memory();
   }
   if (!CUDA_CALL(cuModuleGetFunction, &loaded->handle, module->loaded->handle, kernel->name)) {
     free(loaded);

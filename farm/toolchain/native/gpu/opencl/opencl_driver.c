@@ -140,6 +140,7 @@ static bool load(const Module* module, Kernel* kernel) {
   struct LoadedKernel* loaded = calloc(1, sizeof *loaded);
   if (loaded == NULL) {
     fail("the host has no memory left to load it");
+    blame_memory();
   } else if (create_kernel(program, kernel->name, loaded)) {
     kernel->loaded = loaded;
     if (cached == NULL) {

@@ -30,6 +30,7 @@ static bool explained(bool succeeded) {
   if (!succeeded && driver_ran_out_of_memory()) {
     fail("out of memory: this job holds %" PRIu64 " bytes, and %s has %" PRIu64 " bytes (%s)",
          memory_held(), facts.name, facts.memory_bytes, last_error());
+    blame_memory();
   }
   return succeeded;
 }

@@ -56,6 +56,7 @@ static void* ask_driver(const Facts* facts, size_t size) {
     fail("out of memory: %zu bytes were asked of %s, which has %" PRIu64 " bytes, %" PRIu64
          " of them already held by this job",
          size, facts->name, facts->memory_bytes, held);
+    blame_memory();
   }
   return buffer;
 }
@@ -64,17 +65,20 @@ void* memory_allocate(const Facts* facts, size_t size) {
   if (size > facts->max_allocation_bytes) {
     fail("out of memory: one buffer of %zu bytes was asked of %s, which allows at most %" PRIu64 " bytes",
          size, facts->name, facts->max_allocation_bytes);
+    blame_memory();
     return NULL;
   }
   Block* block = calloc(1, sizeof *block);
   if (block == NULL) {
     fail("the host has no memory left to keep track of a GPU buffer");
+    blame_memory();
     return NULL;
   }
   // A tensor may be empty, but a driver's buffer may not.
   block->size = size > 0 ? size : 1;
   block->buffer = ask_driver(facts, block->size);
   if (block->buffer == NULL && empty_pool()) {
+    take_memory_blame();
     block->buffer = ask_driver(facts, block->size);
   }
   if (block->buffer == NULL) {

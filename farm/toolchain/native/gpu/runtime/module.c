@@ -63,6 +63,7 @@ static void* allocate(size_t count, size_t size) {
   void* items = calloc(count + 1, size);
   if (items == NULL) {
     fail("the host has no memory left to load the GPU code");
+    blame_memory();
   }
   return items;
 }

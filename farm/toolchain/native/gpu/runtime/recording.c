@@ -37,7 +37,8 @@ bool recording_add(Module* module, Kernel* kernel, const Launch* launch) {
   size_t used = offsetof(Launch, arguments) + kernel->argument_count * sizeof(Argument);
   Recorded* added = malloc(offsetof(Recorded, launch) + used);
   if (added == NULL) {
-    return fail("the host has no memory left to record it");
+    fail("the host has no memory left to record it");
+    return blame_memory();
   }
   added->next = NULL;
   added->module = module;

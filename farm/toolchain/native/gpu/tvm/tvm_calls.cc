@@ -9,9 +9,27 @@ constexpr size_t NAME_BYTES = 64;
 
 TVMFFIByteArray span(const char* text) { return {text, strlen(text)}; }
 
+// TVM's RPC passes on an error's message but not its kind, so the agent is told, where there is one.
+const char* reported_kind() {
+  if (!take_memory_blame()) {
+    return "RuntimeError";
+  }
+  TVMFFIByteArray name = span("farm.note_out_of_memory");
+  TVMFFIObjectHandle note = nullptr;
+  TVMFFIAny nothing = {};
+  if (TVMFFIFunctionGetGlobal(&name, &note) == CALL_SUCCEEDED && note != nullptr) {
+    TVMFFIFunctionCall(note, nullptr, 0, &nothing);
+    TVMFFIObjectDecRef(note);
+  }
+  return "MemoryError";
+}
+
 }  // namespace
 
-void throw_last_error() { std::__throw_runtime_error(last_error()); }
+void throw_last_error() {
+  reported_kind();
+  std::__throw_runtime_error(last_error());
+}
 
 void require(bool succeeded) {
   if (!succeeded) {
@@ -20,12 +38,13 @@ void require(bool succeeded) {
 }
 
 int report_last_error() {
-  TVMFFIErrorSetRaisedFromCStr("RuntimeError", last_error());
+  TVMFFIErrorSetRaisedFromCStr(reported_kind(), last_error());
   return CALL_FAILED;
 }
 
 int report_no_host_memory() {
   fail("the host has no memory left for the GPU plug-in");
+  blame_memory();
   return report_last_error();
 }
 
