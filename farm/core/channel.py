@@ -79,11 +79,8 @@ class Endpoint(Protocol):
         """An `opening` poll comes just before a timing."""
 
     async def send(
-        self, bundle: Bundle, folder: Path, rehash: bool, beside: Sequence[str]
+        self, bundle: Bundle, folder: Path, rehash: bool, beside: Sequence[str] = (), engine: str = ""
     ) -> Delivery | None:
-        """None where files can only be uploaded over RPC."""
-
-    async def send_runtime(self, engine: str, bundle: Bundle, folder: Path) -> Delivery | None:
-        """As `send`, for an engine's libraries."""
+        """Send an artifact's files, or an `engine`'s libraries. Return None if only RPC can upload them."""
 
     async def close(self) -> None: ...

@@ -9,6 +9,22 @@ from farm.core.artifact import Artifact
 
 
 @dataclass(frozen=True)
+class Turn:
+    """A lease's place in a round of interleaved jobs."""
+
+    follows: bool = False
+    """Whether it goes on with the round of the holder's last lease, and so passes the queue."""
+    more: bool = False
+    """Whether the round goes on after it."""
+    beside: tuple[str, ...] = ()
+    """The digests of the other jobs' bundles, which the device keeps meanwhile."""
+    cool_down_seconds: float = 0.0
+
+
+ALONE = Turn()
+
+
+@dataclass(frozen=True)
 class Claim:
     device: str
     holder: str
@@ -19,13 +35,7 @@ class Claim:
     rehash: bool
     """Whether the files that the device already has are hashed, or only measured."""
     timeout_seconds: float
-    cool_down_seconds: float = 0.0
-    follows: bool = False
-    """Whether it goes on with the round of the holder's last lease, and so passes the queue."""
-    more: bool = False
-    """Whether the round goes on after it."""
+    turn: Turn = ALONE
     log: Path | None = None
     """Where what the process prints is kept, on the controller."""
     despite_drain: bool = False
-    beside: tuple[str, ...] = ()
-    """The digests of the other bundles that it is interleaved with, which the device keeps meanwhile."""

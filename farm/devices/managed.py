@@ -103,21 +103,19 @@ class ManagedDevice:
             return None
         return telemetry.read(snapshot.parse(output), self._device)
 
-    async def send(self, bundle: Bundle, folder: Path, rehash: bool, beside: Sequence[str]) -> Delivery:
+    async def send(
+        self, bundle: Bundle, folder: Path, rehash: bool, beside: Sequence[str] = (), engine: str = ""
+    ) -> Delivery:
+        """An engine's libraries are hashed once for each connection, since that takes a board seconds."""
         sources = {file.name: folder / file.name for file in bundle.files}
-        cache = f"{self._installation.workdir}/artifacts"
-        return await files.deliver(
-            self._console, bundle, sources, cache, self._cache_bytes, file_name(self._device), rehash, beside
+        part, limit = (
+            (f"engines/{engine}", ENGINE_CACHE_BYTES) if engine else ("artifacts", self._cache_bytes)
         )
-
-    async def send_runtime(self, engine: str, bundle: Bundle, folder: Path) -> Delivery:
-        """Hashed once for each connection, since that takes a small board seconds."""
-        sources = {file.name: folder / file.name for file in bundle.files}
-        cache, rehash = f"{self._installation.workdir}/engines/{engine}", bundle.digest not in self._hashed
-        delivery = await files.deliver(
-            self._console, bundle, sources, cache, ENGINE_CACHE_BYTES, file_name(self._device), rehash
-        )
-        self._hashed.add(bundle.digest)
+        cache, rehash = f"{self._installation.workdir}/{part}", rehash and bundle.digest not in self._hashed
+        user = file_name(self._device)
+        delivery = await files.deliver(self._console, bundle, sources, cache, limit, user, rehash, beside)
+        if engine:
+            self._hashed.add(bundle.digest)
         return delivery
 
     async def close(self) -> None:

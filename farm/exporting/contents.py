@@ -20,7 +20,8 @@ from farm.core.device import Backend
 from farm.core.errors import FarmError
 from farm.core.platform import Platform
 from farm.exporting.trials import Trial
-from farm.measure.verify import Array, small_scale
+from farm.measure.accuracy import Array
+from farm.measure.verify import small_scale
 from farm.toolchain import plugins, runtime, wheels, zig
 
 SOURCES = zig.NATIVE / "export"

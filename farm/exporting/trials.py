@@ -9,8 +9,9 @@ import numpy as np
 
 from farm.core.artifact import Artifact, Reference
 from farm.core.errors import Unsupported
-from farm.measure.verify import Array, saved_arrays
+from farm.measure.verify import saved_arrays
 from farm.workloads import tensors
+from farm.workloads.tensors import Array
 
 
 @dataclass(frozen=True)

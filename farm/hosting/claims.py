@@ -76,24 +76,24 @@ class Claims:
         # The Coordinator that would end it may have died.
         forget = asyncio.get_running_loop().call_later
         lease.ended.add_done_callback(lambda _: forget(FORGET_SECONDS, self._leases.pop, claim_id, None))
-        monitor, artifact = self._group.monitors[claim.device], claim.artifact
+        monitor, artifact, turn = self._group.monitors[claim.device], claim.artifact, claim.turn
         waited = cooled = 0.0
         runtime: Delivery | None = None
 
         async def prepare(endpoint: Endpoint) -> Delivery | None:
             nonlocal waited, cooled, runtime
             waited = time.monotonic() - lease.since
-            delivery = await endpoint.send(artifact.bundle, artifact.folder, claim.rehash, claim.beside)
+            delivery = await endpoint.send(artifact.bundle, artifact.folder, claim.rehash, turn.beside)
             if libraries and (needed := artifact.runtime):
-                runtime = await endpoint.send_runtime(needed.engine, *libraries)
+                runtime = await endpoint.send(*libraries, rehash=True, engine=needed.engine)
             start = time.monotonic()
-            while cooled < claim.cool_down_seconds and monitor.telemetry and too_hot(monitor.telemetry):
-                await asyncio.sleep(min(COOLING_POLL_SECONDS, claim.cool_down_seconds - cooled))
+            while cooled < turn.cool_down_seconds and monitor.telemetry and too_hot(monitor.telemetry):
+                await asyncio.sleep(min(COOLING_POLL_SECONDS, turn.cool_down_seconds - cooled))
                 await monitor.poll()
                 cooled = time.monotonic() - start
             return delivery
 
-        delivery = await lease.claim(prepare, claim.more)
+        delivery = await lease.claim(prepare, turn.more)
         intruded = not monitor.device.managed and waited > BACK_TO_BACK_SECONDS
         return Staged(
             gateway, lease.ticket, delivery, cooled, back_to_back and not (intruded or cooled), runtime

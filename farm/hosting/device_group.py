@@ -113,7 +113,7 @@ class DeviceGroup:
         monitor = self.monitors.get(claim.device)
         if monitor and claim.despite_drain and monitor.is_drained:
             return self.gateway, await monitor.lease_while_drained(claim.user), False
-        if monitor and claim.follows and (lease := await monitor.lease_again(claim.holder, claim.user)):
+        if monitor and claim.turn.follows and (lease := await monitor.lease_again(claim.holder, claim.user)):
             return self.gateway, lease, True
         # A holder lets go only once it stands in the queue again. Priority then decides, not a race.
         let_go = functools.partial(monitor.release, claim.holder) if monitor else None

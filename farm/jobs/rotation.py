@@ -6,6 +6,7 @@ import itertools
 from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass, field, replace
 
+from farm.core.claim import Turn
 from farm.core.errors import JobError
 from farm.jobs.session import Deployment, DeviceSession
 from farm.jobs.workers import LeaseOutcome
@@ -48,8 +49,9 @@ async def rotate(session: DeviceSession, sides: Sequence[Side]) -> AsyncGenerato
             if side.done:
                 continue
             more = any(not later.done for later in order[place:])
-            others = [other for other in order if other is not side and not other.done]
-            if outcome := await _measure(session, side, others, last, more):
+            beside = tuple(o.deployment.artifact.bundle.digest for o in order if o is not side and not o.done)
+            asked = Turn(last is not None, more, beside, side.cool_down_seconds - side.cooled_seconds)
+            if outcome := await _measure(session, side, last, asked):
                 turn += not (last and outcome.back_to_back)
                 side.outcomes[turn] = last = outcome
             side.rounds += 1
@@ -57,21 +59,14 @@ async def rotate(session: DeviceSession, sides: Sequence[Side]) -> AsyncGenerato
 
 
 async def _measure(
-    session: DeviceSession, side: Side, others: Sequence[Side], last: LeaseOutcome | None, more: bool
+    session: DeviceSession, side: Side, last: LeaseOutcome | None, turn: Turn
 ) -> LeaseOutcome | None:
     session.activity = f"timing {side.title}, process {len(side.outcomes) + 1}"
     binary, task = side.deployment.artifact.digest, side.next_task()
     if last and isinstance(task, TimingTask):
         task = replace(task, core=last.measured.core)
     try:
-        outcome = await session.measure(
-            side.deployment,
-            task,
-            cool_down_seconds=side.cool_down_seconds - side.cooled_seconds,
-            follows=last is not None,
-            more=more,
-            beside=tuple(other.deployment.artifact.bundle.digest for other in others),
-        )
+        outcome = await session.measure(side.deployment, task, turn)
     except JobError as error:
         if session.lost:
             raise

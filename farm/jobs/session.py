@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Self, TypeVar
 
 from farm.core.artifact import Artifact, BuildRequest, Reuse
-from farm.core.claim import Claim
+from farm.core.claim import ALONE, Claim, Turn
 from farm.core.device import Backend, Device
 from farm.core.errors import BuildFailed, JobError, OutOfMemory, Unreachable, Unsupported
 from farm.core.job import RunOptions
@@ -105,20 +105,9 @@ class DeviceSession:
         return Deployment(artifact.within(request.workload.tolerance if request else None), request)
 
     async def measure(
-        self,
-        deployment: Deployment,
-        task: Task,
-        *,
-        timeout_seconds: float | None = None,
-        cool_down_seconds: float = 0.0,
-        follows: bool = False,
-        more: bool = False,
-        beside: tuple[str, ...] = (),
+        self, deployment: Deployment, task: Task, turn: Turn = ALONE, timeout_seconds: float | None = None
     ) -> LeaseOutcome:
-        """Run one fresh process. The device then stays reserved for the next, until `release`.
-
-        `follows`, `more` and `beside` tell its place in a round, as in `Claim`.
-        """
+        """Run one fresh process. The device then stays reserved for the next, until `release`."""
         while True:
             claim = Claim(
                 self.name,
@@ -128,12 +117,9 @@ class DeviceSession:
                 deployment.artifact,
                 not deployment.hashed,
                 timeout_seconds or self.options.timeout_seconds,
-                cool_down_seconds,
-                follows,
-                more,
+                turn,
                 deployment.log,
                 self._despite_drain,
-                beside,
             )
             try:
                 outcome = await self.awaited(self._workers.measure(claim, task))
@@ -145,7 +131,7 @@ class DeviceSession:
                     or not await self._mend(deployment, error)
                 ):
                     raise
-                deployment.hashed = follows = False
+                deployment.hashed, turn = False, replace(turn, follows=False)
                 continue
             if deployment.artifact.reference_failure:  # Only now, so that a crash or a hang is named as one.
                 raise BuildFailed(deployment.artifact.reference_failure)

@@ -139,10 +139,9 @@ class ForeignDevice:
     async def poll(self, opening: bool = False) -> None:
         return None
 
-    async def send_runtime(self, engine: str, bundle: Bundle, folder: Path) -> None:
-        return None
-
-    async def send(self, bundle: Bundle, folder: Path, rehash: bool, beside: Sequence[str]) -> None:
+    async def send(
+        self, bundle: Bundle, folder: Path, rehash: bool, beside: Sequence[str] = (), engine: str = ""
+    ) -> None:
         return None
 
     async def close(self) -> None:

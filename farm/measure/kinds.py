@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import re
 import secrets
 from typing import Any
@@ -10,7 +9,6 @@ from typing import Any
 import numpy as np
 from tvm.runtime.vm import VirtualMachine
 
-from farm.core.artifact import KERNELS
 from farm.core.device import Backend
 from farm.core.errors import Unsupported
 from farm.measure.loaded import Loaded
@@ -30,7 +28,7 @@ class Function(Loaded):
     """A function writes its outputs into arguments that it is given."""
 
     def _open(self) -> Call:
-        return Call(self._library, self.artifact.entry, self.arguments.tensors)
+        return Call(self.library, self.artifact.entry, self.arguments.tensors)
 
     def outputs(self) -> list[Any]:
         return [self.arguments.tensors[n] for n in sorted(self.artifact.outputs + self.artifact.updated)]
@@ -39,13 +37,13 @@ class Function(Loaded):
         arguments = self.arguments
         if not (arguments.written and self.session.has_time_for_calls(3 * call_seconds)):
             return None
-        before = self._call_afresh(self._library)
+        before = self._call_afresh(self.library)
         for index in arguments.read:
             if not self.session.has_time_for_calls(3 * call_seconds):
                 break
             if not arguments.shuffle(index):
                 continue
-            after = self._call_afresh(self._library)
+            after = self._call_afresh(self.library)
             # An honest kernel's outputs may well not depend on it, but then neither do a new copy's.
             if after == before and self._a_new_copy_disagrees():
                 return index
@@ -78,7 +76,7 @@ class Shim(Function):
     def _open(self) -> Call:
         assert self.artifact.runtime
         engine, session = self.artifact.runtime.engine, self.session
-        opener, version = session.keep((self._library["open"], self._library["version"]))
+        opener, version = session.keep((self.library["open"], self.library["version"]))
         said = str(opener(session.folder, session.place.runtime_folder or session.folder))
         if refusal := " ".join(said.replace(f"{session.folder}/", "").split()):
             too_old = re.search(r"version `(GLIBC\w*_[0-9.]+)' not found", refusal)
@@ -105,7 +103,7 @@ class VmModel(Loaded):
     """A model in TVM's VM is given its inputs once, and allocates its outputs."""
 
     def _open(self) -> Call:
-        self._vm = VirtualMachine(self._library, self.session.device)
+        self._vm = VirtualMachine(self.library, self.session.device)
         self.set_inputs()
         return Call(self._vm.module, "invoke_stateful", [self.artifact.entry])
 
@@ -158,10 +156,6 @@ class VmModel(Loaded):
             line.split(" ", 1) for line in str(self.session.function("farm.stopwatch_totals")()).splitlines()
         )
         return whole, {name: float(seconds) / (calls + 1) for seconds, name in lines}  # With the warm-up.
-
-    @functools.cached_property
-    def kernels(self) -> Any:
-        return self.session.load_module(KERNELS)
 
     def _scramble_outputs(self) -> None:
         """Only floats are scrambled: an output may be an input or a constant too, and hold indices."""

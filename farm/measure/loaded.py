@@ -13,10 +13,11 @@ import tvm
 
 from farm.core.errors import WrongResult
 from farm.core.result import Process
+from farm.measure.accuracy import Array
 from farm.measure.arguments import Arguments
 from farm.measure.footprint import FootprintMeter
 from farm.measure.session import BEFORE_SAMPLE, Call, Session
-from farm.measure.verify import Array, saved_arrays, verify
+from farm.measure.verify import saved_arrays, verify
 
 
 class Loaded:
@@ -31,11 +32,12 @@ class Loaded:
         self.session, self.artifact, self.on_gpu = session, session.artifact, session.on_gpu
         self.meter = FootprintMeter(session)
         with self.meter.loading():
-            self._library_name, self._library = library, session.load_module(library)
+            self._library_name, self.library = library, session.load_module(library)
             session.load_tensors()
         self.arguments = Arguments(session)
         with self.meter.loading(new_peak=True):
             self._timed = self._open()
+        self._entry = self._timed.module[self._timed.name]
 
     @abstractmethod
     def _open(self) -> Call:
@@ -60,11 +62,10 @@ class Loaded:
 
     def call(self) -> float:
         """Make one call, and return how long it took."""
-        function = self._entry
         if self.session.has_agent:
             return self.session.time_on_host(self._timed, 1)[0][0]
         start = time.monotonic()
-        function(*self._timed.arguments)
+        self._entry(*self._timed.arguments)
         self.session.device.sync()
         return time.monotonic() - start
 
@@ -152,16 +153,6 @@ class Loaded:
             pinned = int(self.session.function("farm.pin_lone_thread")(-1 if core is None else core))
             self.core = None if pinned < 0 else pinned
 
-    @property
-    def kernels(self) -> Any:
-        """This module holds the artifact's kernels, each as a function that can be timed alone."""
-        return self._library
-
     @functools.cached_property
     def expected(self) -> list[Array]:
         return saved_arrays(self.artifact)
-
-    @functools.cached_property
-    def _entry(self) -> Any:
-        """Looking it up gives a missing function TVM's own clear error."""
-        return self._timed.module[self._timed.name]

@@ -9,15 +9,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from farm.core.artifact import EXPECTED, Artifact, Reference
 from farm.core.deviations import deviations, title
 from farm.core.errors import WrongResult
 from farm.core.parsing import despite_other_threads
-from farm.measure.accuracy import cosine
-
-Array = NDArray[Any]
+from farm.measure.accuracy import Array, cosine
 
 _FEWEST_FOR_SCALE = 8
 """Fewer small values than this can be chance."""

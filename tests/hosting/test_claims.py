@@ -1,13 +1,12 @@
 """Who gets a device next, under a real tracker and agent but without Ray."""
 
 import time
-from dataclasses import replace
 
 import pytest
 
 from farm.core.artifact import Artifact
 from farm.core.bundle import Bundle
-from farm.core.claim import Claim
+from farm.core.claim import Claim, Turn
 from farm.core.device import Device
 from farm.hosting.claims import Claims
 from farm.leasing.queue import Grant
@@ -30,8 +29,8 @@ def lease(bench, tmp_path):
     artifact = Artifact("key", tmp_path, Bundle.of([tmp_path / "file"]), "model", "main", ())
     claims = Claims(bench.group, None)
 
-    def take(**fields):
-        claim = replace(Claim("cpu", "holder", "run", 1, artifact, False, 60), **fields)
+    def take(priority=1, **fields):
+        claim = Claim("cpu", "holder", "run", priority, artifact, False, 60, Turn(**fields))
         staged = bench.loop.wait(claims.acquire("claim", claim))
         with connect(Grant(*staged.gateway, staged.ticket)) as connection:
             begin_session(connection)

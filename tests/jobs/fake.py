@@ -104,7 +104,7 @@ class FakeWorkers:
         seconds = self.seconds(claim.artifact)
         process = Process((seconds,), after=Telemetry(load_average=0.0))
         measured = Measured(seconds, process, 0.0, kernels=(KernelTime(KERNEL, seconds),))
-        return LeaseOutcome(measured, 0, 0.0, 0.0, 0.25, claim.follows and number not in self.intruded)
+        return LeaseOutcome(measured, 0, 0.0, 0.0, 0.25, claim.turn.follows and number not in self.intruded)
 
     def release(self, name, holder):
         self.reserved = False

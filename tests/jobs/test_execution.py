@@ -25,7 +25,10 @@ def test_variants_go_back_and_forth_and_keep_the_device_within_a_round():
     workers = FakeWorkers()
     assert shared_turns(execute(workers, PAIR)) == 4
     assert [each.key.split()[1] for each in workers.timed] == ["naive", "default", "default", "naive"] * 2
-    assert [(claim.follows, claim.more) for claim in workers.claims] == [(False, True), (True, False)] * 4
+    assert [(claim.turn.follows, claim.turn.more) for claim in workers.claims] == [
+        (False, True),
+        (True, False),
+    ] * 4
 
 
 def test_a_pair_that_someone_came_between_is_no_pair():

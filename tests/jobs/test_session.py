@@ -119,4 +119,4 @@ def test_a_claim_protects_the_bundles_of_the_jobs_that_are_still_interleaved(wor
     workers.before[1] = raising(Crashed("a segmentation fault"))
     execute(workers, Plan(jobs(*Schedule), exactly(2)))
     a, b, c = (claim.artifact.bundle.digest for claim in workers.claims[:3])
-    assert [claim.beside for claim in workers.claims[:4]] == [(b, c), (a, c), (a,), (a,)]
+    assert [claim.turn.beside for claim in workers.claims[:4]] == [(b, c), (a, c), (a,), (a,)]

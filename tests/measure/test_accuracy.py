@@ -74,4 +74,4 @@ def test_a_float_models_cosine_is_required_of_every_sample():
 
 def test_a_lower_precision_has_no_figure_from_the_verified_call():
     program = mock.Mock(verified_outputs=[STACK], expected=[STACK], **{"artifact.reference": lowered()})
-    assert over_data.accuracy(program) is None
+    assert over_data.measured(mock.Mock(program=program)) is None

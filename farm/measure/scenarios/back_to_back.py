@@ -39,7 +39,7 @@ class BackToBack(Scenario):
         if task.call_seconds is None and first >= SLOW_SECONDS:
             reference = program.artifact.reference
             if not program.session.has_time((3 + (reference.samples if reference else 0)) * first):
-                return Measured(first, None, program.verify(first=True), accuracy=over_data.accuracy(program))
+                return Measured(first, None, program.verify(first=True), accuracy=over_data.measured(timing))
             process = timing.on_device(1, 1)
             if process.samples_seconds[0] >= SAMPLING_SECONDS:
                 return self.concluded(timing, process, first, first, program.verify(first=True))

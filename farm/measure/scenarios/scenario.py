@@ -59,6 +59,6 @@ class Scenario:
         measured = timing.verified(process, first_error)
         if timing.task.call_seconds is None:
             timing.program.stop_copying()  # The copies would overwrite the samples for accuracy.
-            measured = replace(measured, accuracy=over_data.accuracy(timing.program))
+            measured = replace(measured, accuracy=over_data.measured(timing))
             repeats.check(timing.program, first, min(warm, *process.samples_seconds))
         return measured
