@@ -102,5 +102,5 @@ def test_processes_place_their_memory_differently_and_keep_its_alignment(run, pl
 def test_a_batch_gives_items_a_second(run):
     sizes = {"in_channels": 2, "out_channels": 2, "height": 4, "width": 4}
     _, four, product = run({"conv": {"op": "conv2d", "batch": [1, 4], **sizes}, "mm": SMALL_MATMUL})
-    assert as_used.items_per_second(four) == pytest.approx(4 / four.median_seconds)
-    assert as_used.items_per_second(product) is None
+    assert four.measurements["items"].value == pytest.approx(4 / four.median_seconds)
+    assert "items" not in product.measurements
