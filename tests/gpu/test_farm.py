@@ -242,6 +242,13 @@ def test_copies_can_be_timed_with_the_calls(fleet, folder):
     assert results[0].peak_gpu_memory_bytes >= 4 * (32 * 16 + 16 * 48 + 32 * 48)
 
 
+def test_a_models_kernels_are_profiled_alone(fleet, folder):
+    suite = write(folder / "suite.yaml", workloads={"network": python("small_network")})
+    (profile,) = fleet.profile(suite, "pocl")
+    assert profile.error is None and len(profile.kernels) > 1
+    assert all(each.seconds > 0 for each in profile.kernels)
+
+
 def test_another_engine_says_why_it_cannot_use_a_gpu(fleet, folder):
     suite = write(folder / "suite.yaml", workloads={"mm": SMALL_MATMUL})
     mali, orin = fleet.run(suite, ["mali", "orin"], engines="onnxruntime", options=QUICK).results

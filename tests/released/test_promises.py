@@ -134,6 +134,16 @@ def test_tuning_records_are_found_and_replayed(promised, lab):
     assert len(ms.database.JSONDatabase(work_dir=str(folder), allow_missing=False)) >= 3
 
 
+@pytest.mark.parametrize("release", [surface.HERE / "74770d9"], ids=["74770d9"])
+def test_a_stored_plan_keeps_its_rate_and_copies(lab):
+    with contextlib.closing(sqlite3.connect(Path(os.environ["FARM_HOME"], "results.db"))) as db, db:
+        db.execute(
+            "UPDATE runs SET plan = json_set(plan, '$.usage.rate_hz', 30.0, '$.usage.copies', json('true'))"
+        )
+    with farm.Store() as store:
+        assert store.plan(store.run("cut").id).scenario == {"rate_hz": 30.0, "copies": True}
+
+
 def test_a_stored_plan_is_resumed_its_series_go_on_and_kept_artifacts_run(promised, lab):
     with farm.connect(lab / "inventory.yaml") as fleet, farm.Store() as store:
         before = store.run("cut").results
