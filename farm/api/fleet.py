@@ -27,7 +27,7 @@ from farm.core.placing import wants_folder
 from farm.core.result import Interrupted, Run
 from farm.core.socket_calls import Caller
 from farm.core.status import FarmStatus
-from farm.core.workload import Suite
+from farm.core.workload import Conv2d, Matmul, Network, Suite
 from farm.devices import commands, copying
 from farm.devices.shell import Transport
 from farm.engines import kept
@@ -305,7 +305,9 @@ class Fleet:
         chosen = in_service(config.select(self.inventory, selectors), selectors)
         self._refuse_own_leases(chosen)
         self._loop.wait(inputs.check_workloads(self._workers, suite))
-        self._loop.wait(self._connection.warm_up())
+        # Built-in workloads are mostly in the cache, and importing TVM for nothing would slow Ray's start.
+        if not all(isinstance(each.definition, Matmul | Conv2d | Network) for each in suite.workloads):
+            self._loop.wait(self._connection.warm_up())
         reading = self._loop.start(inputs.read_sources(self._workers, suite.workloads, options, run_id))
         try:
             self._loop.wait(self._connection.include(chosen))

@@ -27,7 +27,7 @@ from farm.leasing.queue import Grant
 
 
 class OwnFarm:
-    """It answers `FarmCalls`. `stack` stops it."""
+    """It answers `FarmCalls`, on a Ray that is connected already. `stack` stops it."""
 
     def __init__(
         self,
@@ -42,7 +42,6 @@ class OwnFarm:
             return Supervisor(settings, socket, lambda: self.workers.in_use)
 
         socket = BuilderSocket(cluster.folder / "builder.sock")
-        stack.enter_context(start.connected(cluster))
         stack.callback(loop.cancel_all)  # Nothing may call Ray while it shuts down.
         self.workers: ActorCalls = ActorCalls(lambda: self.supervisor.roster(), self.check)
         self.supervisor: Supervisor = loop.wait(supervise())

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import importlib
 import os
 import secrets
 import signal
@@ -84,10 +85,14 @@ def _serve(address: str | None) -> None:
         loop.start(answer_until_hung_up())
         try:
             cluster = stack.enter_context(start.prepared(address))
-            from farm.api.own_farm import OwnFarm  # It imports Ray, which `prepared` must precede.
+            importlib.import_module("ray")
+            wanted.wait()
+            # Starting Ray is mostly waiting, in which the actors' modules are imported.
+            threading.Thread(target=importlib.import_module, args=["farm.api.own_farm"], daemon=True).start()
+            stack.enter_context(start.connected(cluster, until_exit=True))
+            from farm.api.own_farm import OwnFarm
             from farm.cluster.supervisor import Settings
 
-            wanted.wait()
             # With a token, not even this user's other programs take leases from it by mistake.
             farm = OwnFarm(stack, loop, cluster, Settings(token=secrets.token_hex(16)), builder)
         except FarmError as error:
@@ -109,4 +114,7 @@ if __name__ == "__main__":
     try:
         _serve(sys.argv[1] if sys.argv[1:] else None)
     except FarmError as failure:
-        sys.exit(str(failure))
+        print(failure, file=sys.stderr, flush=True)
+    except SystemExit:
+        pass
+    os._exit(0)  # Ray's own clean-up would wait for processes that are gone.

@@ -105,6 +105,7 @@ class Standing:
             builder = stack.enter_context(contextlib.closing(Builder()))
             self._loop.wait(builder.warm_up())
             cluster = stack.enter_context(start.prepared(service.address))
+            stack.enter_context(start.connected(cluster))
             from farm.api.own_farm import OwnFarm  # It imports Ray, which `prepared` must precede.
             from farm.cluster.supervisor import Settings
 

@@ -87,8 +87,16 @@ def prepared(address: str | None) -> Iterator[Cluster]:
         yield Cluster(address, folder)
 
 
-def connected(cluster: Cluster) -> contextlib.AbstractContextManager[None]:
-    return _joined(cluster.address) if cluster.address else _private(cluster.folder)
+@contextlib.contextmanager
+def connected(cluster: Cluster, until_exit: bool = False) -> Iterator[None]:
+    """Start or join Ray. A process that ends with `os._exit` is spared the second that leaving it takes."""
+    import ray
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_joined(cluster.address) if cluster.address else _private(cluster.folder))
+        if not until_exit:
+            stack.callback(ray.shutdown)
+        yield
 
 
 def node_environment(folder: Path) -> dict[str, str]:
@@ -111,7 +119,8 @@ def node_environment(folder: Path) -> dict[str, str]:
 @contextlib.contextmanager
 def _private(folder: Path) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        stack.callback(_shut_down, folder)
+        started: list[psutil.Process] = []
+        stack.callback(lambda: _kill([*started, *_started(folder)]))
         with _environment(node_environment(folder)):
             _init(
                 address="local",
@@ -122,24 +131,20 @@ def _private(folder: Path) -> Iterator[None]:
                 # Ray opens the folder that it is given to everyone, so it gets one inside ours.
                 _temp_dir=str(folder / "ray"),
             )
-        stack.enter_context(ended_with_us(process.pid for process in _started(folder)))
+        started += _started(folder)
+        stack.enter_context(ended_with_us(process.pid for process in started))
         yield
 
 
 @contextlib.contextmanager
 def _joined(address: str) -> Iterator[None]:
-    import ray
-
     try:
         # Ray would go on trying for minutes.
         socket.create_connection(parse_address(address, "--address"), timeout=5).close()
     except OSError as error:
         raise InputError(f"no Ray cluster answers at {address}: {error.strerror or error}") from None
-    try:
-        _init(address=address)
-        yield
-    finally:
-        ray.shutdown()
+    _init(address=address)
+    yield
 
 
 def _init(**arguments: Any) -> None:
@@ -207,11 +212,7 @@ def _started(folder: Path) -> list[psutil.Process]:
     return found
 
 
-def _shut_down(folder: Path) -> None:
-    import ray
-
-    started = _started(folder)
-    ray.shutdown()
-    for process in started:
+def _kill(processes: list[psutil.Process]) -> None:
+    for process in processes:
         with contextlib.suppress(psutil.Error):
             process.kill()
