@@ -20,9 +20,9 @@ import onnx
 
 from farm import OnnxModel
 from farm.compiler.targets import resolve
-from farm.core.artifact import BuildRequest
-from farm.core.variant import Variant
-from farm.core.workload import NETWORKS, Definition, Matmul, Network, Workload
+from farm.core.runs.artifact import BuildRequest
+from farm.core.runs.variant import Variant
+from farm.core.runs.workload import NETWORKS, Definition, Matmul, Network, Workload
 from farm.engines.build import build
 from farm.workloads import networks
 

@@ -18,7 +18,7 @@ from importlib import util
 from pathlib import Path
 
 import farm
-from farm.core.stages import Stages
+from farm.core.runs.stages import Stages
 from farm.engines.runtimes import openvino as openvino_engine
 from farm.workloads import models
 

@@ -19,9 +19,9 @@ from farm.compiler.gpu.launches import NOTABLE_SHARE
 from farm.compiler.gpu.tiles import MULTIPLY_ADDS_PER_LOAD
 from farm.compiler.pipeline import fused_kernels
 from farm.compiler.targets import resolve
-from farm.core.artifact import BuildRequest
-from farm.core.variant import Variant
-from farm.core.workload import Network, Workload
+from farm.core.runs.artifact import BuildRequest
+from farm.core.runs.variant import Variant
+from farm.core.runs.workload import Network, Workload
 
 MODELS = ("resnet18", "resnet50", "mobilenet_v2", "minilm")
 ARCHITECTURES = ("sm_72", "sm_87", "sm_89", "sm_90")

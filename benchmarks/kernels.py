@@ -21,9 +21,9 @@ import tvm
 from tvm import relax
 
 from farm.compiler.targets import resolve
-from farm.core.artifact import EXPECTED, LIBRARY, BuildRequest
-from farm.core.variant import Variant
-from farm.core.workload import Conv2d, Definition, Matmul, Workload
+from farm.core.runs.artifact import EXPECTED, LIBRARY, BuildRequest
+from farm.core.runs.variant import Variant
+from farm.core.runs.workload import Conv2d, Definition, Matmul, Workload
 from farm.engines.build import build
 from farm.workloads import operators, tensors
 

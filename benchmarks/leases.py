@@ -12,7 +12,7 @@ from pathlib import Path
 
 from tvm import rpc
 
-from farm.core.bundle import Bundle
+from farm.core.runs.bundle import Bundle
 from farm.devices import files
 from farm.devices.console import Console
 from farm.devices.ssh import SshTransport

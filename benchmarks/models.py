@@ -18,7 +18,7 @@ import onnx
 import farm
 from benchmarks import odd_shapes
 from farm import OnnxModel
-from farm.core.workload import NETWORKS, Network, Suite, Workload
+from farm.core.runs.workload import NETWORKS, Network, Suite, Workload
 from farm.registry import Engine
 
 LIGHT = Path(onnx.__file__).parent / "backend/test/data/light"

@@ -13,8 +13,8 @@ import tempfile
 
 import farm
 from benchmarks import models
-from farm.core.device import Device, Inventory
-from farm.core.workload import Compute, Suite, Workload
+from farm.core.lab.device import Device, Inventory
+from farm.core.runs.workload import Compute, Suite, Workload
 from farm.registry import Engine
 
 NAMES = ["resnet18", "resnet50", "mobilenet_v2", "efficientnet_b0", "minilm", "distilbert"]

@@ -22,16 +22,17 @@ import urllib.request
 from collections.abc import Callable
 from pathlib import Path
 
-from farm.core.device import Backend
 from farm.core.errors import Status
-from farm.core.job import Job, Plan
-from farm.core.platform import Facts, Platform
-from farm.core.result import Process, Result, RunState, Stopped
-from farm.core.status import DeviceState, DeviceStatus, FarmStatus
-from farm.core.telemetry import Telemetry
-from farm.core.variant import Variant
-from farm.core.workload import NETWORKS, Network, Workload
-from farm.results import Store, new_run_id
+from farm.core.lab.device import Backend
+from farm.core.lab.platform import Facts, Platform
+from farm.core.lab.status import DeviceState, DeviceStatus, FarmStatus
+from farm.core.lab.telemetry import Telemetry
+from farm.core.runs.job import Job, Plan
+from farm.core.runs.result import Process, Result, RunState, Stopped
+from farm.core.runs.variant import Variant
+from farm.core.runs.workload import NETWORKS, Network, Workload
+from farm.results import Store
+from farm.results.storage.store import new_run_id
 from farm.web.server import serve_http
 
 PROCESSES, SAMPLES, REPEATS = 8, 10, 7

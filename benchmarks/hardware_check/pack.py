@@ -16,8 +16,8 @@ import tempfile
 from pathlib import Path
 
 import farm
-from farm.core.bundle import file_sha256
-from farm.core.workload import Conv2d, Matmul, Network, Workload
+from farm.core.runs.bundle import file_sha256
+from farm.core.runs.workload import Conv2d, Matmul, Network, Workload
 
 LIMIT_BYTES = 64 * 2**20
 GPUS = ("sm_75", "sm_80", "sm_87", "sm_89", "sm_90", "sm_120")

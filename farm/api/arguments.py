@@ -15,8 +15,8 @@ from farm import config
 from farm.api import modules
 from farm.config import limits, run_keys
 from farm.core.errors import InputError
-from farm.core.model_file import ModelFile
-from farm.core.workload import Suite, Workload, size_text
+from farm.core.runs.model_file import ModelFile
+from farm.core.runs.workload import Suite, Workload, size_text
 from farm.jobs import control_files
 from farm.results import Store
 

@@ -9,11 +9,11 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Protocol
 
-from farm.core.device import Device
 from farm.core.errors import InputError, Unreachable, suggestion
-from farm.core.job import Plan, Progress
-from farm.core.socket_calls import Caller
-from farm.core.status import FarmStatus
+from farm.core.lab.device import Device
+from farm.core.lab.status import FarmStatus
+from farm.core.runs.job import Plan, Progress
+from farm.core.system.socket_calls import Caller
 from farm.engines.builder import Builder
 from farm.jobs.workers import Workers
 from farm.leasing.client import Address

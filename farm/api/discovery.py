@@ -16,10 +16,10 @@ from typing import Any
 
 from farm import config
 from farm.config.inventory import inventory_file
-from farm.core import folders, locks
-from farm.core.device import THIS_MACHINE, Inventory
 from farm.core.errors import FarmError, InputError
-from farm.core.network import dialable
+from farm.core.lab.device import THIS_MACHINE, Inventory
+from farm.core.system import folders, locks
+from farm.core.system.network import dialable
 
 START_SECONDS = 60.0
 HTTP_SECONDS = 5.0

@@ -8,11 +8,11 @@ from typing import Literal
 from farm.api.own_compiler import in_compiler
 from farm.api.requests import build_request
 from farm.config.targets import parse_target
-from farm.core.artifact import Explanation
-from farm.core.device import Device, Target
 from farm.core.errors import InputError
-from farm.core.job import RunOptions
-from farm.core.workload import Compute, Schedule, Workload
+from farm.core.lab.device import Device, Target
+from farm.core.runs.artifact import Explanation
+from farm.core.runs.job import RunOptions
+from farm.core.runs.workload import Compute, Schedule, Workload
 from farm.engines.work import explaining
 
 EXPLAINED_CUDA_ARCH = "sm_80"

@@ -12,14 +12,15 @@ from typing import Any
 from farm.api.own_compiler import in_compiler, resolve_target
 from farm.api.requests import build_request
 from farm.config import run_keys
-from farm.core.artifact import LIBRARY, Artifact, BuildRequest, Reuse
-from farm.core.device import Backend, Device, Inventory, Target
+from farm.core import wording
 from farm.core.errors import BuildFailed, InputError, Status, Unsupported, WrongResult, suggestion
-from farm.core.job import RunOptions
-from farm.core.model_file import ModelFile, formats
-from farm.core.result import Accuracy, Result, Run
-from farm.core.variant import Variant
-from farm.core.workload import Compute, Network, Schedule, Workload
+from farm.core.lab.device import Backend, Device, Inventory, Target
+from farm.core.runs.artifact import LIBRARY, Artifact, BuildRequest, Reuse
+from farm.core.runs.job import RunOptions
+from farm.core.runs.model_file import ModelFile, formats
+from farm.core.runs.result import Accuracy, Result, Run
+from farm.core.runs.variant import Variant
+from farm.core.runs.workload import Compute, Network, Schedule, Workload
 from farm.devices import gpu
 from farm.engines import cache, kept
 from farm.engines.work import building
@@ -27,7 +28,7 @@ from farm.exporting import contents, destination, trials
 from farm.measure.accuracy import judged
 from farm.measure.verify import saved_arrays
 from farm.registry import Engine
-from farm.results import Store, wording
+from farm.results import Store
 from farm.workloads.precision import holding_out
 
 _CARRIED_VARIABLES = frozenset(

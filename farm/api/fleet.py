@@ -18,16 +18,16 @@ from farm.api.connection import Connection
 from farm.api.following import Follower
 from farm.api.leases import CommandResult
 from farm.cluster.retrying import watched
-from farm.core.channel import WAIT_SECONDS
-from farm.core.device import Device, Inventory
 from farm.core.errors import InputError
-from farm.core.job import Plan, Progress, RunOptions
-from farm.core.loop import Loop
-from farm.core.placing import wants_folder
-from farm.core.result import Interrupted, Run
-from farm.core.socket_calls import Caller
-from farm.core.status import FarmStatus
-from farm.core.workload import Conv2d, Matmul, Network, Suite
+from farm.core.lab.channel import WAIT_SECONDS
+from farm.core.lab.device import Device, Inventory
+from farm.core.lab.status import FarmStatus
+from farm.core.runs.job import Plan, Progress, RunOptions
+from farm.core.runs.result import Interrupted, Run
+from farm.core.runs.workload import Conv2d, Matmul, Network, Suite
+from farm.core.system.loop import Loop
+from farm.core.system.placing import wants_folder
+from farm.core.system.socket_calls import Caller
 from farm.devices import commands, copying
 from farm.devices.shell import Transport
 from farm.engines import kept
@@ -37,7 +37,8 @@ from farm.jobs.checkup import Checkup
 from farm.jobs.profiling import Profile
 from farm.jobs.workers import Workers
 from farm.measure import scenarios
-from farm.results import Store, new_run_id
+from farm.results import Store
+from farm.results.storage.store import new_run_id
 from farm.workloads.surroundings import current_commit
 
 log = logging.getLogger("farm")

@@ -9,7 +9,7 @@ import logging
 from farm.api.connection import Connection
 from farm.cluster.retrying import watched
 from farm.core.errors import FarmError, FarmStopped, WorkerLost
-from farm.core.job import Plan, Progress
+from farm.core.runs.job import Plan, Progress
 from farm.jobs.session import user_name
 
 MAX_ATTEMPTS = 120

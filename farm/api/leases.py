@@ -10,8 +10,6 @@ from dataclasses import dataclass
 
 from farm.api.connection import Connection
 from farm.cluster.retrying import watched
-from farm.core.channel import WAIT_SECONDS
-from farm.core.device import Device
 from farm.core.errors import (
     FarmError,
     FarmStopped,
@@ -21,8 +19,10 @@ from farm.core.errors import (
     Unsupported,
     WorkerLost,
 )
-from farm.core.job import RunOptions
-from farm.core.network import dialable
+from farm.core.lab.channel import WAIT_SECONDS
+from farm.core.lab.device import Device
+from farm.core.runs.job import RunOptions
+from farm.core.system.network import dialable
 from farm.devices.install import file_name
 from farm.devices.managed import open_transport
 from farm.devices.shell import Transport

@@ -7,10 +7,10 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from farm.core import folders
-from farm.core.bundle import store_copy
 from farm.core.errors import InputError
-from farm.core.workload import PythonKernel, UserFunction, Workload
+from farm.core.runs.bundle import store_copy
+from farm.core.runs.workload import PythonKernel, UserFunction, Workload
+from farm.core.system import folders
 
 _SOURCE = "import tvm\n\n\ndef build():\n    return tvm.ir.load_json({saved!r})\n"
 

@@ -7,9 +7,9 @@ import contextlib
 from typing import TypeVar
 
 from farm.api import own_leases
-from farm.core.device import Target
-from farm.core.loop import Loop
-from farm.core.platform import Platform
+from farm.core.lab.device import Target
+from farm.core.lab.platform import Platform
+from farm.core.system.loop import Loop
 from farm.engines.fork_server import ForkServer
 from farm.engines.work import Work, resolving
 

@@ -14,12 +14,12 @@ from farm.cluster.host_actor import HostActor
 from farm.cluster.roster import farm_status
 from farm.cluster.supervisor import Settings, Supervisor
 from farm.cluster.tracker_actor import TrackerActor
-from farm.core.device import Device
 from farm.core.errors import InputError
-from farm.core.job import Plan, Progress
-from farm.core.loop import Loop
-from farm.core.socket_calls import answer_calls
-from farm.core.status import FarmStatus
+from farm.core.lab.device import Device
+from farm.core.lab.status import FarmStatus
+from farm.core.runs.job import Plan, Progress
+from farm.core.system.loop import Loop
+from farm.core.system.socket_calls import answer_calls
 from farm.engines.builder import Builder, BuilderSocket
 from farm.jobs.workers import Workers
 from farm.leasing.client import Address

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from farm.core import locks
-from farm.core.device import Device, Local, RpcServer
 from farm.core.errors import FarmError, JobError
+from farm.core.lab.device import Device, Local, RpcServer
+from farm.core.system import locks
 
 MachineOf = Callable[[Device], str]
 """Gives a device's `Facts.machine`. It raises `JobError` for a device that is down."""

@@ -8,12 +8,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from farm.config import run_keys
-from farm.core.device import Backend, Device
 from farm.core.errors import InputError, Status
-from farm.core.job import Job, Plan
-from farm.core.result import JobName, Run, Unpaired
-from farm.core.variant import Variant
-from farm.core.workload import Compute, Schedule, Suite
+from farm.core.lab.device import Backend, Device
+from farm.core.runs.job import Job, Plan
+from farm.core.runs.result import JobName, Run, Unpaired
+from farm.core.runs.variant import Variant
+from farm.core.runs.workload import Compute, Schedule, Suite
 from farm.engines import kept
 from farm.registry import Engine
 from farm.results import Store

@@ -22,8 +22,8 @@ from concurrent.futures import Future
 
 from farm.cluster import start
 from farm.core.errors import FarmError
-from farm.core.loop import Loop
-from farm.core.socket_calls import Caller, attend
+from farm.core.system.loop import Loop
+from farm.core.system.socket_calls import Caller, attend
 from farm.engines.builder import Builder
 
 STOP_SECONDS = 20.0

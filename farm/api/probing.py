@@ -11,11 +11,11 @@ from pathlib import Path
 from farm import config
 from farm.api import discovery
 from farm.api.own_compiler import resolve_target
-from farm.core.device import Device, Ssh
 from farm.core.errors import FarmError, InputError, Unreachable
-from farm.core.loop import Loop
-from farm.core.platform import Facts
-from farm.core.telemetry import Telemetry
+from farm.core.lab.device import Device, Ssh
+from farm.core.lab.platform import Facts
+from farm.core.lab.telemetry import Telemetry
+from farm.core.system.loop import Loop
 from farm.devices import cpu, snapshot, telemetry
 from farm.devices.console import Console
 from farm.devices.host_keys import HostKey, UntrustedHost

@@ -11,14 +11,14 @@ from farm.api.own_compiler import in_compiler, resolve_target
 from farm.api.probing import probe
 from farm.config import run_keys
 from farm.config.targets import parse_target
-from farm.core import folders
-from farm.core.artifact import BuildRequest
-from farm.core.device import Backend, Device, Target
 from farm.core.errors import FarmError, InputError
-from farm.core.job import RunOptions
-from farm.core.platform import Facts
-from farm.core.variant import Variant
-from farm.core.workload import Schedule, Workload
+from farm.core.lab.device import Backend, Device, Target
+from farm.core.lab.platform import Facts
+from farm.core.runs.artifact import BuildRequest
+from farm.core.runs.job import RunOptions
+from farm.core.runs.variant import Variant
+from farm.core.runs.workload import Schedule, Workload
+from farm.core.system import folders
 from farm.engines.work import checking, evaluating
 from farm.workloads import snapshots
 

@@ -18,13 +18,13 @@ from farm.api import discovery
 from farm.api.connection import Connection
 from farm.api.fleet import Fleet
 from farm.cluster import start
-from farm.core.device import Device, Inventory
 from farm.core.errors import FarmError, InputError, Status, suggestion
-from farm.core.job import RunOptions
-from farm.core.loop import Loop
-from farm.core.network import is_loopback
-from farm.core.socket_calls import Caller, answer_calls
-from farm.core.status import DeviceState, DeviceStatus, FarmStatus
+from farm.core.lab.device import Device, Inventory
+from farm.core.lab.status import DeviceState, DeviceStatus, FarmStatus
+from farm.core.runs.job import RunOptions
+from farm.core.system.loop import Loop
+from farm.core.system.network import is_loopback
+from farm.core.system.socket_calls import Caller, answer_calls
 from farm.engines import versions
 from farm.engines.builder import Builder
 from farm.leasing.client import Address

@@ -8,14 +8,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from farm.api.leases import CommandResult
-from farm.core import folders
-from farm.core.device import Device
-from farm.core.eviction import size_of
+from farm.core.lab.device import Device
+from farm.core.system import folders
+from farm.core.system.eviction import size_of
 from farm.devices.files import pruning_script
 from farm.engines import kept
 from farm.jobs.baselines import runs_in_use
 from farm.results import Store
-from farm.results.logs import JobLog, read
+from farm.results.storage.logs import JobLog, read
 
 
 @dataclass(frozen=True)

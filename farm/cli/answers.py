@@ -13,13 +13,14 @@ from farm import config
 from farm.cli import options
 from farm.cli.progress import Display
 from farm.cli.tables import print_json, print_line, print_table
-from farm.core.artifact import Explanation
-from farm.core.device import Device
+from farm.core import wording
 from farm.core.errors import InputError
-from farm.core.job import RunOptions
-from farm.core.variant import Variant
-from farm.core.workload import shapes_text
-from farm.results import json_forms, wording
+from farm.core.lab.device import Device
+from farm.core.runs.artifact import Explanation
+from farm.core.runs.job import RunOptions
+from farm.core.runs.variant import Variant
+from farm.core.runs.workload import shapes_text
+from farm.results.report import json_forms
 
 Top = Annotated[int, typer.Option(min=1, help="How many of the costliest rows to show.")]
 

@@ -9,18 +9,19 @@ from typing import Annotated, Any
 import typer
 
 import farm
-from farm import config, results
+from farm import config
 from farm.cli import options
 from farm.cli.progress import Display, note
 from farm.cli.tables import print_json, print_line, print_table
 from farm.config.addresses import parse_ssh
 from farm.config.editing import append_device, preview_device, remove_devices
 from farm.config.inventory import inventory_file
-from farm.core.device import Backend, Device, Ssh
 from farm.core.errors import FarmError, InputError
-from farm.core.status import DeviceState, DeviceStatus, FarmStatus
-from farm.core.telemetry import Telemetry
-from farm.results import json_forms
+from farm.core.lab.device import Backend, Device, Ssh
+from farm.core.lab.status import DeviceState, DeviceStatus, FarmStatus
+from farm.core.lab.telemetry import Telemetry
+from farm.results.report import json_forms
+from farm.results.report.json_forms import status_json
 
 Selectors = Annotated[
     list[str], typer.Argument(metavar="DEVICE...", help="Names, globs, pools or label=value.")
@@ -42,7 +43,7 @@ def devices(
     else:
         listed = config.select(loaded, chosen) if chosen else loaded.devices
         drained = farm.drain_reasons()
-        document = results.status_json(FarmStatus(tuple(_from_file(d, drained.get(d.name)) for d in listed)))
+        document = status_json(FarmStatus(tuple(_from_file(d, drained.get(d.name)) for d in listed)))
     if as_json:
         return print_json(document)
     rows = [

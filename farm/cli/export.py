@@ -11,11 +11,11 @@ from farm.cli import options
 from farm.cli.progress import Display, note
 from farm.cli.tables import print_json, print_line
 from farm.config import run_keys
-from farm.core.device import Device
 from farm.core.errors import InputError
-from farm.core.workload import Compute, Schedule
+from farm.core.lab.device import Device
+from farm.core.runs.workload import Compute, Schedule
 from farm.registry import Engine
-from farm.results import json_forms
+from farm.results.report import json_forms
 
 
 def export(

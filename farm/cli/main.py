@@ -14,8 +14,8 @@ from farm.cli import answers, devices, export, results, run, serve, tune, upkeep
 from farm.cli.progress import note
 from farm.cli.tables import print_json
 from farm.config import schemas
+from farm.core import wording
 from farm.core.errors import FarmError, InputError
-from farm.results import wording
 
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
 """At Python's usual 700, collecting is a tenth of the time that showing a large run takes."""

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from farm.core.parsing import seconds_of
+from farm.core.system.parsing import seconds_of
 
 OLDEST_DAYS = 10_000
 

@@ -8,9 +8,10 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
+from farm.core import wording
 from farm.core.errors import Status
-from farm.core.job import Progress
-from farm.results import marks, wording
+from farm.core.runs.job import Progress
+from farm.results.analysis.conditions import marks
 
 if TYPE_CHECKING:
     from rich.status import Status as LiveStatus

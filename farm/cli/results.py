@@ -17,13 +17,20 @@ from farm import results
 from farm.cli.options import OLDEST_DAYS, AllowUndecided, AsJson, FailOnRegression
 from farm.cli.progress import note
 from farm.cli.tables import print_comparison, print_json, print_line, print_run, print_table
+from farm.core import wording
 from farm.core.errors import FarmError, InputError, suggestion
-from farm.core.model_file import formats
-from farm.core.parsing import seconds_of
-from farm.core.result import Run
-from farm.results import Comparison, Series, Store, json_forms, layout, wording
-from farm.results.gate import gate_of
-from farm.results.logs import JobLog
+from farm.core.runs.model_file import formats
+from farm.core.runs.result import Run
+from farm.core.system.parsing import seconds_of
+from farm.results import Comparison, Store, layout
+from farm.results.analysis.gate import gate_of
+from farm.results.analysis.series import Series
+from farm.results.report import json_forms
+from farm.results.report.json_forms import comparison_json, history_json, run_json, runs_json
+from farm.results.report.metrics import metrics_text
+from farm.results.report.spreadsheet import times_csv
+from farm.results.storage.logs import JobLog
+from farm.results.storage.selection import RunFilter
 
 UNDECIDED_STATUS = 3
 _RUN_HELP = "An id or its start, a label, or latest; LABEL~1 and latest~1 are the ones before."
@@ -70,10 +77,10 @@ def runs(
     """List the stored runs, newest first."""
     if as_csv and as_json:
         raise InputError("give --csv or --json, not both")
-    only = results.RunFilter(devices or (), workloads or (), labels or (), since or 0.0, until or math.inf)
+    only = RunFilter(devices or (), workloads or (), labels or (), since or 0.0, until or math.inf)
     with Store() as store:
         if as_csv:
-            sys.stdout.write(results.times_csv(store, only))
+            sys.stdout.write(times_csv(store, only))
             return
         found = store.runs(limit, only)
         gated = [run.id for run in found if run.regression_percent is not None and run.finished_at]
@@ -83,7 +90,7 @@ def runs(
             if (gate := gate_of(results.compare_kept(store.run(each))))
         }
     if as_json:
-        print_json(results.runs_json(found, gates))
+        print_json(runs_json(found, gates))
     elif found:
         _print(layout.runs_table(found, gates))
     else:
@@ -135,7 +142,7 @@ def show(run: RunReference = "latest", as_json: AsJson = False) -> None:
     with Store() as store:
         found = store.run(run)
     if as_json:
-        print_json(results.run_json(found))
+        print_json(run_json(found))
     else:
         print_run(found)
 
@@ -188,7 +195,7 @@ def compare(
                 "give either two runs, or one run and --baseline with a variant, workload or device"
             )
     if as_json:
-        print_json(results.comparison_json(comparison, fail_on_regression))
+        print_json(comparison_json(comparison, fail_on_regression))
     else:
         print_comparison(comparison)
     if fail_on_regression is not None:
@@ -216,7 +223,7 @@ def history(
             )
     found = _selected(found, device or ["*"], variant)
     if as_json:
-        print_json(results.history_json(found))
+        print_json(history_json(found))
         return
     for index, series in enumerate(found):
         if index:
@@ -230,7 +237,7 @@ def history(
 def metrics() -> None:
     """Print the stored results as Prometheus text, for node_exporter's textfile collector."""
     with Store() as store:
-        sys.stdout.buffer.write(results.metrics_text(store, None))
+        sys.stdout.buffer.write(metrics_text(store, None))
 
 
 def _earlier(store: Store, reference: str, later: Run) -> Run:

@@ -15,11 +15,12 @@ from farm.cli import options
 from farm.cli.progress import Display, note
 from farm.cli.results import RunReference, enforce_gate, log_lines
 from farm.cli.tables import print_json, print_line, print_run
-from farm.core.device import THIS_MACHINE, Inventory
 from farm.core.errors import InputError, Status
-from farm.core.job import RunOptions, Sampling
-from farm.core.result import Interrupted, Run, RunState
+from farm.core.lab.device import THIS_MACHINE, Inventory
+from farm.core.runs.job import RunOptions, Sampling
+from farm.core.runs.result import Interrupted, Run, RunState
 from farm.registry import Engine
+from farm.results.report.json_forms import run_json
 
 _WITH_OUTPUT = (Status.BUILD_FAILED, Status.CRASHED, Status.TIMEOUT)
 
@@ -197,7 +198,7 @@ def _carry_out(
         except Interrupted as interrupted:
             done, status = interrupted.run, 130
         # Before the farm stops, which takes a moment.
-        print_json(results.run_json(done)) if as_json else print_run(done)
+        print_json(run_json(done)) if as_json else print_run(done)
         sys.stdout.flush()
         if failed := [result.job for result in done.results if result.status in _WITH_OUTPUT]:
             if os.environ.get("FARM_DEBUG"):

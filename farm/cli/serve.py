@@ -13,7 +13,7 @@ import farm
 from farm import config
 from farm.cli import options
 from farm.core.errors import InputError
-from farm.core.network import format_address, is_loopback, parse_address
+from farm.core.system.network import format_address, is_loopback, parse_address
 
 log = logging.getLogger("farm")
 

@@ -8,10 +8,12 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
+from farm.core import wording
 from farm.core.errors import Status
-from farm.core.result import Run
-from farm.results import Comparison, compare_kept, layout, rankings, wording
-from farm.results.json_forms import Json, json_text
+from farm.core.runs.result import Run
+from farm.results import Comparison, compare_kept, layout
+from farm.results.analysis.ranking import rankings
+from farm.results.report.json_forms import Json, json_text
 
 if TYPE_CHECKING:
     from rich.console import Console

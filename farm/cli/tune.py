@@ -13,8 +13,9 @@ from farm import config
 from farm.cli import options
 from farm.cli.progress import Display, interactive, note
 from farm.cli.tables import print_json, print_line, print_table
-from farm.core.job import RunOptions
-from farm.results import json_forms, wording
+from farm.core import wording
+from farm.core.runs.job import RunOptions
+from farm.results.report import json_forms
 from farm.tuning.outcome import RecordComparison, Tuning, TuningFailed, TuningInterrupted, TuningProgress
 
 LINE_SECONDS = 5.0

@@ -13,9 +13,10 @@ from farm.cli import options
 from farm.cli.devices import Selectors
 from farm.cli.progress import note
 from farm.cli.tables import print_json, print_line, print_table
+from farm.core import wording
 from farm.core.errors import FarmError, InputError
-from farm.core.job import RunOptions
-from farm.results import json_forms, wording
+from farm.core.runs.job import RunOptions
+from farm.results.report import json_forms
 
 Timeout = Annotated[float, options.duration("The limit on each device. Waiting does not count.")]
 _FOREVER = 1e9

@@ -17,10 +17,6 @@ from farm.cluster.remote import Remote, has_site
 from farm.cluster.retrying import outlasting
 from farm.cluster.roster import Post, Roster, silence
 from farm.cluster.runner_actor import DEVICES_PER_RUNNER, RunnerActor
-from farm.core.artifact import Artifact, BuildRequest
-from farm.core.channel import Ending
-from farm.core.claim import Claim
-from farm.core.device import Device, Local
 from farm.core.errors import (
     ArtifactLost,
     Crashed,
@@ -31,14 +27,18 @@ from farm.core.errors import (
     Unreachable,
     WorkerLost,
 )
-from farm.core.platform import Facts, Platform
-from farm.core.status import DeviceState
+from farm.core.lab.channel import Ending
+from farm.core.lab.claim import Claim
+from farm.core.lab.device import Device, Local
+from farm.core.lab.platform import Facts, Platform
+from farm.core.lab.status import DeviceState
+from farm.core.runs.artifact import Artifact, BuildRequest
 from farm.devices.gpu import device_index
 from farm.engines.work import Work, resolving
 from farm.jobs.waiting import ASK_SECONDS
 from farm.jobs.workers import LeaseOutcome
 from farm.measure.tasks import AllocationFailed, Place, SessionFailed, Task
-from farm.results import logs
+from farm.results.storage import logs
 
 ROOM_SECONDS = 0.1
 

@@ -10,7 +10,7 @@ from farm.cluster.actor import Actor
 from farm.cluster.actor_calls import ActorCalls
 from farm.cluster.host_actor import HostActor
 from farm.cluster.roster import Roster
-from farm.core.job import Plan, Progress
+from farm.core.runs.job import Plan, Progress
 from farm.jobs.active_run import ActiveRun
 
 REMEMBER_SECONDS = 60.0

@@ -10,13 +10,13 @@ from farm.cluster import transfer
 from farm.cluster.actor import Actor
 from farm.cluster.remote import Remote
 from farm.cluster.tracker_actor import TrackerActor
-from farm.core.artifact import Artifact
-from farm.core.channel import Ending
-from farm.core.claim import Claim
-from farm.core.device import Device
 from farm.core.errors import Unreachable, WorkerLost
-from farm.core.status import DeviceStatus
-from farm.core.telemetry import Telemetry
+from farm.core.lab.channel import Ending
+from farm.core.lab.claim import Claim
+from farm.core.lab.device import Device
+from farm.core.lab.status import DeviceStatus
+from farm.core.lab.telemetry import Telemetry
+from farm.core.runs.artifact import Artifact
 from farm.devices.health import Policy
 from farm.hosting.claims import Claims, Staged
 from farm.hosting.device_group import DeviceGroup

@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import NoReturn
 
 from farm.cluster.start import OBJECT_STORE_BYTES, node_environment
-from farm.core import folders
 from farm.core.errors import InputError
-from farm.core.network import is_loopback, parse_address
+from farm.core.system import folders
+from farm.core.system.network import is_loopback, parse_address
 
 
 def run_node(head: str, own_host: str | None, sites: Sequence[str]) -> NoReturn:

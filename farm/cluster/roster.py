@@ -10,9 +10,9 @@ from farm.cluster.host_actor import HostActor
 from farm.cluster.remote import Remote
 from farm.cluster.runner_actor import RunnerActor
 from farm.cluster.tracker_actor import TrackerActor, TrackerReport
-from farm.core.device import Device
 from farm.core.errors import Unreachable
-from farm.core.status import WAIT_BUCKETS, DeviceState, DeviceStatus, FarmStatus
+from farm.core.lab.device import Device
+from farm.core.lab.status import WAIT_BUCKETS, DeviceState, DeviceStatus, FarmStatus
 from farm.engines.builder import BuilderSocket
 
 

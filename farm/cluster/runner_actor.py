@@ -15,10 +15,10 @@ from concurrent.futures import ThreadPoolExecutor
 from farm.cluster.actor import Actor
 from farm.cluster.host_actor import HostActor
 from farm.cluster.remote import Remote
-from farm.core.artifact import Artifact
 from farm.core.errors import WorkerLost
-from farm.core.loop import Loop
-from farm.core.telemetry import Telemetry
+from farm.core.lab.telemetry import Telemetry
+from farm.core.runs.artifact import Artifact
+from farm.core.system.loop import Loop
 from farm.measure.tasks import Measured, Place, Task
 
 DEVICES_PER_RUNNER = 30

@@ -27,9 +27,9 @@ import psutil
 
 from farm.cluster.actor import USER_HOME
 from farm.cluster.watchdog import ended_with_us
-from farm.core import folders, locks
 from farm.core.errors import FarmError, InputError
-from farm.core.network import is_loopback, parse_address
+from farm.core.system import folders, locks
+from farm.core.system.network import is_loopback, parse_address
 
 NAMESPACE = "tvm-farm"
 OBJECT_STORE_BYTES = 256 * 1024 * 1024

@@ -27,9 +27,9 @@ from farm.cluster.remote import Remote
 from farm.cluster.roster import Post, Roster, farm_status
 from farm.cluster.runner_actor import DEVICES_PER_RUNNER, RunnerActor
 from farm.cluster.tracker_actor import TrackerActor, TrackerConfig
-from farm.core.device import Device
 from farm.core.errors import FarmError, FarmStopped, InputError, WorkerLost
-from farm.core.status import DeviceState, DeviceStatus, FarmStatus
+from farm.core.lab.device import Device
+from farm.core.lab.status import DeviceState, DeviceStatus, FarmStatus
 from farm.devices.health import Policy
 from farm.engines.builder import BuilderSocket
 from farm.jobs import control_files

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from farm.cluster.actor import Actor
 from farm.core.errors import InputError
-from farm.core.status import WaitingRequest
+from farm.core.lab.status import WaitingRequest
 from farm.leasing.client import Address
 from farm.leasing.tracker import Tracker
 

@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from farm.core import folders
-from farm.core.artifact import EXPECTED, Artifact
-from farm.core.bundle import file_sha256
 from farm.core.errors import ArtifactLost, Unreachable
-from farm.core.eviction import evict
+from farm.core.runs.artifact import EXPECTED, Artifact
+from farm.core.runs.bundle import file_sha256
+from farm.core.system import folders
+from farm.core.system.eviction import evict
 
 PIECE_BYTES = 16 * 1024 * 1024
 LIMIT_BYTES = 4 * 1024**3

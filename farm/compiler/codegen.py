@@ -13,8 +13,8 @@ from tvm.relax.backend.cpu_generic import pipeline
 from farm.compiler.cpu import passes
 from farm.compiler.gpu import barriers
 from farm.compiler.quantized import words
-from farm.core.device import Backend
-from farm.core.platform import Platform
+from farm.core.lab.device import Backend
+from farm.core.lab.platform import Platform
 from farm.toolchain import zig
 
 

@@ -16,12 +16,12 @@ from farm.compiler import codegen, records
 from farm.compiler.frontend.load import load
 from farm.compiler.gpu import generations, launches
 from farm.compiler.pipeline import Compiled, compile_program, refuse_impossible
-from farm.core.artifact import LIBRARY, BuildRequest, Explanation, PassTime
-from farm.core.device import Backend
 from farm.core.errors import InputError, Unsupported, suggestion
-from farm.core.platform import Platform
-from farm.core.stages import Stages
-from farm.core.workload import Compute, Library
+from farm.core.lab.device import Backend
+from farm.core.lab.platform import Platform
+from farm.core.runs.artifact import LIBRARY, BuildRequest, Explanation, PassTime
+from farm.core.runs.stages import Stages
+from farm.core.runs.workload import Compute, Library
 from farm.workloads import models
 
 

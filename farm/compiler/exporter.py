@@ -10,8 +10,8 @@ from typing import Any
 import tvm
 
 from farm.compiler import codegen, targets
-from farm.core.artifact import LIBRARY
-from farm.core.device import Target
+from farm.core.lab.device import Target
+from farm.core.runs.artifact import LIBRARY
 
 
 def exporter(target: Target | str | tvm.target.Target) -> Callable[[Any], str]:

@@ -13,7 +13,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 
-from farm.core.stages import sentence
+from farm.core.runs.stages import sentence
 
 STRICT = "FARM_STRICT_RULES"
 """The environment variable that makes a rule's failure end the build, as it does in the tests."""

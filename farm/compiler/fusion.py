@@ -26,10 +26,10 @@ from farm.compiler.gpu import lowering as gpu_lowering
 from farm.compiler.program import MAIN, Program
 from farm.compiler.quantized import lowering as quantized
 from farm.compiler.quantized import words
-from farm.core.device import Backend
-from farm.core.platform import Platform
-from farm.core.stages import Stages
-from farm.core.workload import Compute, Schedule
+from farm.core.lab.device import Backend
+from farm.core.lab.platform import Platform
+from farm.core.runs.stages import Stages
+from farm.core.runs.workload import Compute, Schedule
 from farm.workloads.tensors import Array
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import tvm_ffi
 from tvm import IRModule, ir, relax, s_tir, tirx
 
-from farm.core.workload import Tensor
+from farm.core.runs.workload import Tensor
 
 RULE = "farm.rule"
 """The attribute that names the rule of a kernel that was written with its schedule."""

@@ -10,12 +10,12 @@ import tvm
 from farm.compiler import codegen, failures, fusion, precision, records, scheduling
 from farm.compiler.frontend.load import load
 from farm.compiler.program import Program
-from farm.core.artifact import BuildRequest, Kernel
-from farm.core.device import Backend
 from farm.core.errors import Unsupported
-from farm.core.platform import Platform
-from farm.core.stages import Stages
-from farm.core.workload import Library, Schedule, Workload
+from farm.core.lab.device import Backend
+from farm.core.lab.platform import Platform
+from farm.core.runs.artifact import BuildRequest, Kernel
+from farm.core.runs.stages import Stages
+from farm.core.runs.workload import Library, Schedule, Workload
 from farm.workloads import library, snapshots
 from farm.workloads.tensors import Array
 

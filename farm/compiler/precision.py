@@ -9,11 +9,11 @@ from tvm import ir, relax
 from farm.compiler import rewrite
 from farm.compiler.cpu.machine import machine_of
 from farm.compiler.inspection import operator_name
-from farm.core.artifact import BuildRequest
-from farm.core.device import Backend
 from farm.core.errors import Unsupported
-from farm.core.model_file import ONNX, ModelFile
-from farm.core.workload import Compute, Network, Schedule
+from farm.core.lab.device import Backend
+from farm.core.runs.artifact import BuildRequest
+from farm.core.runs.model_file import ONNX, ModelFile
+from farm.core.runs.workload import Compute, Network, Schedule
 
 _NEEDED = {
     Compute.FLOAT16: "Arm's fp16 or AVX-512 FP16",

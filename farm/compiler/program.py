@@ -7,7 +7,7 @@ from typing import Literal
 
 from tvm import IRModule
 
-from farm.core.workload import Compute
+from farm.core.runs.workload import Compute
 from farm.workloads.case import Case
 
 MAIN = "main"

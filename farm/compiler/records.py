@@ -17,11 +17,11 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import TypeAdapter
 
-from farm.core.artifact import BuildRequest, Concern
-from farm.core.drafts import write_whole
 from farm.core.errors import BuildFailed, Unsupported
-from farm.core.platform import Platform
-from farm.core.workload import Schedule, Workload
+from farm.core.lab.platform import Platform
+from farm.core.runs.artifact import BuildRequest, Concern
+from farm.core.runs.workload import Schedule, Workload
+from farm.core.system.drafts import write_whole
 from farm.workloads import identity
 
 if TYPE_CHECKING:

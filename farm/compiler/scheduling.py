@@ -11,10 +11,10 @@ from farm.compiler import failures, inspection, records
 from farm.compiler.cpu import passes
 from farm.compiler.cpu import schedule as cpu
 from farm.compiler.fusion import Fused
-from farm.core.artifact import BuildRequest, Concern, Kernel
-from farm.core.device import Backend
-from farm.core.model_file import ModelFile
-from farm.core.workload import Network, PythonKernel, Schedule
+from farm.core.lab.device import Backend
+from farm.core.runs.artifact import BuildRequest, Concern, Kernel
+from farm.core.runs.model_file import ModelFile
+from farm.core.runs.workload import Network, PythonKernel, Schedule
 
 # A poor rule is some twenty times slower than a good one, so this share of the work is a tenth of the time.
 _LEAST_SHARE = 0.005

@@ -10,10 +10,10 @@ from typing import Any
 import tvm
 from tvm.target import codegen
 
-from farm.core.device import Backend, Target
 from farm.core.errors import InputError, suggestion
-from farm.core.platform import Platform
-from farm.core.stages import sentence
+from farm.core.lab.device import Backend, Target
+from farm.core.lab.platform import Platform
+from farm.core.runs.stages import sentence
 
 _BACKENDS = {"llvm": Backend.CPU, "cuda": Backend.CUDA, "opencl": Backend.OPENCL}
 _ARCHITECTURES = {

@@ -5,8 +5,8 @@ from __future__ import annotations
 import ipaddress
 import re
 
-from farm.core.device import Ssh
 from farm.core.errors import InputError
+from farm.core.lab.device import Ssh
 
 _HOST = re.compile(r"\w[\w.%+-]*")
 _BRACKETED = re.compile(r"\[([^\]]*)\](?::(.*))?")

@@ -13,7 +13,7 @@ from farm.config import limits
 from farm.config.addresses import MAX_PORT, split_address, split_login
 from farm.config.targets import normalize_target
 from farm.config.validation import Model, Text, check_name, describe, one_of
-from farm.core.device import Backend
+from farm.core.lab.device import Backend
 
 _BACKENDS = {"nvidia": "cuda", "mali": "opencl", "x86": "cpu", "x86_64": "cpu", "arm": "cpu", "llvm": "cpu"}
 _ARCHES = ("x86_64", "aarch64", "armv7l", "armv6l", "riscv64", "i686", "ppc64le", "s390x", "loongarch64")

@@ -17,10 +17,10 @@ from farm.config import document
 from farm.config.inventory import parse_inventory
 from farm.config.text import Encoding, read_text
 from farm.config.validation import resolve
-from farm.core import locks
-from farm.core.device import Device
-from farm.core.drafts import write_whole
 from farm.core.errors import InputError, suggestion
+from farm.core.lab.device import Device
+from farm.core.system import locks
+from farm.core.system.drafts import write_whole
 
 _UNWRAPPED = 1 << 20
 

@@ -14,7 +14,7 @@ from farm.config.device_model import ENGINE_DIRS, DeviceModel, check_key
 from farm.config.problems import Problems
 from farm.config.text import read_text
 from farm.config.validation import Entry, Model, entries, resolve, sections, validate
-from farm.core.device import THIS_MACHINE, Backend, Device, Inventory, Local, RpcServer, Ssh, TrackerKey
+from farm.core.lab.device import THIS_MACHINE, Backend, Device, Inventory, Local, RpcServer, Ssh, TrackerKey
 
 DEFAULT_FILE = Path("inventory.yaml")
 _ADDRESSES = ("local", "ssh", "rpc", "tracker")

@@ -14,8 +14,8 @@ from farm import registry
 from farm.config import limits
 from farm.config.validation import Model, describe, one_of, sentence
 from farm.core.errors import InputError
-from farm.core.parsing import seconds_of
-from farm.core.workload import Compute, ScenarioSettings, Schedule, Suite
+from farm.core.runs.workload import Compute, ScenarioSettings, Schedule, Suite
+from farm.core.system.parsing import seconds_of
 from farm.registry import Engine
 
 SLOWEST_RATE_HZ, FASTEST_RATE_HZ = 0.01, 10_000

@@ -8,8 +8,8 @@ from fnmatch import fnmatchcase
 
 from farm.config import ranges
 from farm.config.validation import Entry
-from farm.core.device import Device, Inventory
 from farm.core.errors import InputError, suggestion
+from farm.core.lab.device import Device, Inventory
 
 _SHOWN = 12
 

@@ -26,10 +26,9 @@ from farm.config.validation import (
     validate,
 )
 from farm.config.workload_models import FILE_KEYS, MODELS, OPERATORS, Conv2dModel, WorkloadModel
-from farm.core.asker import users_file
 from farm.core.errors import InputError, suggestion
-from farm.core.model_file import ModelFile, formats
-from farm.core.workload import (
+from farm.core.runs.model_file import ModelFile, formats
+from farm.core.runs.workload import (
     NETWORKS,
     UNEXPORTED,
     Conv2d,
@@ -40,6 +39,7 @@ from farm.core.workload import (
     Suite,
     Workload,
 )
+from farm.core.system.asker import users_file
 
 SUITES = Path(__file__).parent / "suites"
 _BUILT_IN: dict[str, Definition] = {

@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from farm.config.validation import describe
-from farm.core.device import Target
 from farm.core.errors import InputError, suggestion
+from farm.core.lab.device import Target
 
 KINDS = ("llvm", "cuda", "opencl")
 _LISTS = frozenset({"keys", "libs", "mattr", "cl-opt"})

@@ -13,10 +13,10 @@ from pydantic import BeforeValidator, Field, PlainValidator, ValidationInfo, cre
 
 from farm.config.text import missing_file
 from farm.config.validation import Model, describe, one_of, without_nul
-from farm.core import workload as core
-from farm.core.asker import users_file
 from farm.core.errors import InputError
-from farm.core.model_file import ModelFile, formats
+from farm.core.runs import workload as core
+from farm.core.runs.model_file import ModelFile, formats
+from farm.core.system.asker import users_file
 
 OPERATORS = ("matmul", "dense", "conv2d")
 FILE_KEYS = tuple(kind.key for kind in formats().values())

@@ -8,8 +8,8 @@ import re
 import signal
 from dataclasses import replace
 
-from farm.core.channel import WAIT_SECONDS, Ending
 from farm.core.errors import Unreachable
+from farm.core.lab.channel import WAIT_SECONDS, Ending
 from farm.devices.shell import ANSWER_SECONDS, Script, Transport
 
 _ANSWER = re.compile(rb"farm-agent (\w+) (-?\d+)\n\Z")

@@ -7,8 +7,8 @@ import secrets
 import shlex
 from collections.abc import Callable
 
-from farm.core.device import Device
 from farm.core.errors import Unreachable
+from farm.core.lab.device import Device
 from farm.devices.install import exports
 from farm.devices.shell import Script, Transport
 

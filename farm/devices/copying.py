@@ -13,9 +13,9 @@ import tempfile
 from pathlib import Path
 from typing import IO
 
-from farm.core.device import Device
 from farm.core.errors import FarmError
-from farm.core.placing import Placer, landing_name, wants_folder
+from farm.core.lab.device import Device
+from farm.core.system.placing import Placer, landing_name, wants_folder
 from farm.devices import commands
 from farm.devices.console import Console, ScriptFailed
 from farm.devices.files import BLOCK_BYTES
@@ -24,7 +24,8 @@ from farm.devices.shell import ANSWER_SECONDS, Transport, quote_path
 _GREW = "file changed as we read it"
 _PADDED = re.compile(r"^tar: (.*): (?:File shrank by|Read error at) ", re.MULTILINE)
 
-# The device's side of farm/core/placing.py. All arrives in a draft first, and is then renamed into place.
+# The device's side of farm/core/system/placing.py. All arrives in a draft first, and is then renamed into
+# place.
 _PLACING = """
     fail() { echo "$1" >&2; return 1; }
     place() {

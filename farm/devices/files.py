@@ -9,9 +9,9 @@ import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from farm.core.bundle import Bundle, BundleFile
-from farm.core.channel import Delivery
 from farm.core.errors import ArtifactLost, Unreachable
+from farm.core.lab.channel import Delivery
+from farm.core.runs.bundle import Bundle, BundleFile
 from farm.devices.console import Console, ScriptFailed
 from farm.devices.shell import ANSWER_SECONDS, quote_path
 

@@ -6,9 +6,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from farm.core.device import Backend, Device
 from farm.core.errors import Unreachable
-from farm.core.platform import Gpu, Platform
+from farm.core.lab.device import Backend, Device
+from farm.core.lab.platform import Gpu, Platform
 
 _FACT = re.compile(r"^farm-gpu (\w+)=(.*)$", re.MULTILINE)
 # Arm's largest GPUs are sold as Immortalis, and some drivers give a code name, as in Mali-LODX.

@@ -7,10 +7,10 @@ import hashlib
 import shlex
 from dataclasses import dataclass, replace
 
-from farm.core.device import Backend, Device
 from farm.core.errors import FailedStep, FarmError, Unreachable
-from farm.core.locks import MACHINE_LOCK
-from farm.core.platform import Facts
+from farm.core.lab.device import Backend, Device
+from farm.core.lab.platform import Facts
+from farm.core.system.locks import MACHINE_LOCK
 from farm.devices import cpu, files, gpu, snapshot, telemetry
 from farm.devices.console import Console, ScriptFailed
 from farm.devices.shell import ANSWER_SECONDS, quote_path

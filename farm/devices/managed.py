@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from farm.core.bundle import Bundle
-from farm.core.channel import Delivery
-from farm.core.device import Device, Ssh
 from farm.core.errors import InputError, Unreachable
-from farm.core.platform import Facts
-from farm.core.telemetry import Telemetry
+from farm.core.lab.channel import Delivery
+from farm.core.lab.device import Device, Ssh
+from farm.core.lab.platform import Facts
+from farm.core.lab.telemetry import Telemetry
+from farm.core.runs.bundle import Bundle
 from farm.devices import files, snapshot, telemetry
 from farm.devices.agent import Agent
 from farm.devices.console import Console, ScriptFailed

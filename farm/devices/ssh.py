@@ -24,8 +24,8 @@ with warnings.catch_warnings():
     import asyncssh
     from asyncssh.config import SSHClientConfig
 
-from farm.core.device import Ssh
 from farm.core.errors import Unreachable
+from farm.core.lab.device import Ssh
 from farm.devices.host_keys import HostKey, UntrustedHost, read_known_hosts
 from farm.devices.shell import Pipes
 

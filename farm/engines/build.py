@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from farm import registry
 from farm.compiler.frontend import evaluation
-from farm.core.artifact import Artifact, BuildRequest
 from farm.core.errors import BuildFailed, InputError, Unsupported
-from farm.core.workload import Library, PythonKernel, Workload
+from farm.core.runs.artifact import Artifact, BuildRequest
+from farm.core.runs.workload import Library, PythonKernel, Workload
 from farm.engines import cache
 from farm.engines.runtimes import Engine
 from farm.workloads import snapshots

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from farm.core.artifact import Artifact, BuildRequest
 from farm.core.errors import FarmError
-from farm.core.socket_calls import Caller
+from farm.core.runs.artifact import Artifact, BuildRequest
+from farm.core.system.socket_calls import Caller
 from farm.engines.fork_server import CompilerLost, ForkServer
 from farm.engines.work import Work, building, importing
 

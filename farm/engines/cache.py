@@ -16,12 +16,12 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from farm.compiler import records
-from farm.core import folders, locks
-from farm.core.artifact import Artifact, BuildRequest, Reuse
-from farm.core.bundle import file_sha256
 from farm.core.errors import BuildFailed
-from farm.core.eviction import evict
-from farm.core.workload import Workload
+from farm.core.runs.artifact import Artifact, BuildRequest, Reuse
+from farm.core.runs.bundle import file_sha256
+from farm.core.runs.workload import Workload
+from farm.core.system import folders, locks
+from farm.core.system.eviction import evict
 from farm.engines import versions
 from farm.workloads import identity
 

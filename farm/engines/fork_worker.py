@@ -23,12 +23,12 @@ import traceback
 from multiprocessing.connection import Connection
 from typing import IO, Any, NoReturn
 
-from farm.core.channel import WAIT_SECONDS
 from farm.core.errors import BuildFailed, FarmError
-from farm.core.locks import compiling
+from farm.core.lab.channel import WAIT_SECONDS
+from farm.core.system.locks import compiling
 from farm.engines import versions
 from farm.engines.work import Work
-from farm.results import logs
+from farm.results.storage import logs
 
 _PR_SET_PDEATHSIG = 1
 _TAIL_BYTES = 600

@@ -17,14 +17,14 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from farm.core import folders, locks
-from farm.core.artifact import EXPECTED, Artifact, Kernel
-from farm.core.bundle import file_sha256, is_whole, store_copy
-from farm.core.drafts import write_whole
 from farm.core.errors import FarmError, Unsupported
-from farm.core.job import Job, Plan
-from farm.core.platform import Facts, Platform
-from farm.core.workload import Snapshot
+from farm.core.lab.platform import Facts, Platform
+from farm.core.runs.artifact import EXPECTED, Artifact, Kernel
+from farm.core.runs.bundle import file_sha256, is_whole, store_copy
+from farm.core.runs.job import Job, Plan
+from farm.core.runs.workload import Snapshot
+from farm.core.system import folders, locks
+from farm.core.system.drafts import write_whole
 
 FORMAT = 1
 LIMIT_VARIABLE = "FARM_KEPT_LIMIT_GB"

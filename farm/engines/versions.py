@@ -12,11 +12,11 @@ from importlib import metadata, util
 from pathlib import Path
 
 from farm import registry
-from farm.core import folders
-from farm.core.bundle import file_sha256
-from farm.core.drafts import write_whole
 from farm.core.errors import BuildFailed
-from farm.core.model_file import formats
+from farm.core.runs.bundle import file_sha256
+from farm.core.runs.model_file import formats
+from farm.core.system import folders
+from farm.core.system.drafts import write_whole
 from farm.toolchain.wheels import package_folder
 
 PACKAGE = Path(__file__).parent.parent

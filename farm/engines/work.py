@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from farm.core.artifact import Artifact, BuildRequest, Explanation
-from farm.core.asker import Asker
-from farm.core.device import Target
-from farm.core.platform import Platform
-from farm.core.workload import Snapshot, UserFunction, Workload
+from farm.core.lab.device import Target
+from farm.core.lab.platform import Platform
+from farm.core.runs.artifact import Artifact, BuildRequest, Explanation
+from farm.core.runs.workload import Snapshot, UserFunction, Workload
+from farm.core.system.asker import Asker
 from farm.workloads.surroundings import Surroundings
 
 CHECK_SECONDS = 120.0

@@ -14,11 +14,11 @@ from pathlib import Path
 import jinja2
 import numpy as np
 
-from farm.core.artifact import TENSOR_INDEX, Artifact
-from farm.core.bundle import file_sha256
-from farm.core.device import Backend
 from farm.core.errors import FarmError
-from farm.core.platform import Platform
+from farm.core.lab.device import Backend
+from farm.core.lab.platform import Platform
+from farm.core.runs.artifact import TENSOR_INDEX, Artifact
+from farm.core.runs.bundle import file_sha256
 from farm.exporting.trials import Trial
 from farm.measure.accuracy import Array
 from farm.measure.verify import small_scale

@@ -9,9 +9,9 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from farm.core import locks
-from farm.core.bundle import file_sha256
 from farm.core.errors import InputError
+from farm.core.runs.bundle import file_sha256
+from farm.core.system import locks
 
 SUMS = "SHA256SUMS"
 _DRAFT_PREFIX = ".draft-"

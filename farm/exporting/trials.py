@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from farm.core.artifact import Artifact, Reference
 from farm.core.errors import Unsupported
+from farm.core.runs.artifact import Artifact, Reference
 from farm.measure.verify import saved_arrays
 from farm.workloads import tensors
 from farm.workloads.tensors import Array

@@ -7,10 +7,10 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from farm.core.bundle import Bundle
-from farm.core.channel import Delivery, Ending, Endpoint
-from farm.core.claim import Claim
 from farm.core.errors import WorkerLost
+from farm.core.lab.channel import Delivery, Ending, Endpoint
+from farm.core.lab.claim import Claim
+from farm.core.runs.bundle import Bundle
 from farm.devices.telemetry import too_hot
 from farm.hosting.device_group import DeviceGroup
 from farm.hosting.lease import Lease

@@ -9,10 +9,10 @@ import functools
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 
-from farm.core.claim import Claim
-from farm.core.device import Device
 from farm.core.errors import Unreachable, WorkerLost
-from farm.core.network import dialable
+from farm.core.lab.claim import Claim
+from farm.core.lab.device import Device
+from farm.core.system.network import dialable
 from farm.devices.health import Policy
 from farm.hosting.lease import Lease
 from farm.hosting.monitor import Monitor

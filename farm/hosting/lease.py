@@ -7,8 +7,8 @@ import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from farm.core.channel import Channel, Delivery, Ending, Endpoint
 from farm.core.errors import JobError, Unreachable
+from farm.core.lab.channel import Channel, Delivery, Ending, Endpoint
 from farm.leasing.gateway import Client
 
 CONNECT_SECONDS = 4.0

@@ -9,12 +9,12 @@ import secrets
 import time
 from collections.abc import Callable
 
-from farm.core.channel import Ending, Endpoint
-from farm.core.device import Device, RpcServer, TrackerKey
 from farm.core.errors import FarmError, InputError, Unreachable
-from farm.core.platform import Facts
-from farm.core.status import DeviceState, DeviceStatus
-from farm.core.telemetry import Telemetry
+from farm.core.lab.channel import Ending, Endpoint
+from farm.core.lab.device import Device, RpcServer, TrackerKey
+from farm.core.lab.platform import Facts
+from farm.core.lab.status import DeviceState, DeviceStatus
+from farm.core.lab.telemetry import Telemetry
 from farm.devices.health import Health, Policy, power_cycle
 from farm.devices.install import file_name
 from farm.devices.managed import ManagedDevice

@@ -13,16 +13,16 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from farm.core import folders
-from farm.core.channel import WAIT_SECONDS
 from farm.core.errors import FarmError
-from farm.core.job import Plan, Progress
-from farm.core.result import Result, Run, RunState
+from farm.core.lab.channel import WAIT_SECONDS
+from farm.core.runs.job import Plan, Progress
+from farm.core.runs.result import Result, Run, RunState
+from farm.core.system import folders
 from farm.jobs import control_files
 from farm.jobs.baselines import enforce_kept_limit
 from farm.jobs.execution import Execution
 from farm.jobs.workers import Workers
-from farm.results.store import Store, StoreBusy
+from farm.results.storage.store import Store, StoreBusy
 
 TICK_SECONDS = 0.25
 BUSY_SECONDS = 2.0

@@ -6,13 +6,13 @@ import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from farm.core.artifact import BuildRequest
-from farm.core.device import Device
 from farm.core.errors import FarmError, FarmStopped, Unreachable, WrongResult
-from farm.core.job import RunOptions
-from farm.core.telemetry import Telemetry
-from farm.core.variant import Variant
-from farm.core.workload import Matmul, Workload
+from farm.core.lab.device import Device
+from farm.core.lab.telemetry import Telemetry
+from farm.core.runs.artifact import BuildRequest
+from farm.core.runs.job import RunOptions
+from farm.core.runs.variant import Variant
+from farm.core.runs.workload import Matmul, Workload
 from farm.jobs import control_files
 from farm.jobs.session import DeviceSession
 from farm.jobs.workers import Workers

@@ -8,9 +8,9 @@ import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from farm.core import folders, locks
-from farm.core.drafts import write_whole
 from farm.core.errors import FarmError, InputError
+from farm.core.system import folders, locks
+from farm.core.system.drafts import write_whole
 
 CANCEL_SECONDS = 30.0
 

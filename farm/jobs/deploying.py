@@ -8,19 +8,19 @@ import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from farm.core import folders
-from farm.core.artifact import Artifact, BuildRequest, Reuse
-from farm.core.device import Backend, Device
 from farm.core.errors import Unsupported
-from farm.core.job import Job, Plan
-from farm.core.platform import Facts
-from farm.core.workload import Schedule
+from farm.core.lab.device import Backend, Device
+from farm.core.lab.platform import Facts
+from farm.core.runs.artifact import Artifact, BuildRequest, Reuse
+from farm.core.runs.job import Job, Plan
+from farm.core.runs.workload import Schedule
+from farm.core.system import folders
 from farm.engines import kept
 from farm.jobs.job_state import JobState
 from farm.jobs.session import Deployment, DeviceSession
 from farm.jobs.workers import Workers
 from farm.registry import Engine
-from farm.results import logs
+from farm.results.storage import logs
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from farm.core.errors import FarmError, FarmStopped, InputError, JobError, Status
-from farm.core.job import Job, Plan
-from farm.core.result import Result, Stopped
+from farm.core.runs.job import Job, Plan
+from farm.core.runs.result import Result, Stopped
 from farm.engines.kept import Provenance
 from farm.jobs.deploying import Deployer
 from farm.jobs.first_wrong_node import explained
@@ -17,8 +17,7 @@ from farm.jobs.job_state import JobState
 from farm.jobs.rotation import rotate
 from farm.jobs.session import DeviceSession
 from farm.jobs.workers import Workers
-from farm.results import leaving
-from farm.results.stopping import pair_leaving
+from farm.results.analysis.stopping import leaving, pair_leaving
 
 GROUP_SIZE = 8
 """Jobs interleaved at once. More would hold results back for long, and crowd the device's cache."""

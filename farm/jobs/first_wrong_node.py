@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from farm.core.artifact import BuildRequest, Reuse
 from farm.core.errors import JobError, WrongResult
-from farm.core.workload import Compute, Network, is_in_onnx
+from farm.core.runs.artifact import BuildRequest, Reuse
+from farm.core.runs.workload import Compute, Network, is_in_onnx
 from farm.jobs.session import DeviceSession
 from farm.measure.tasks import TimingTask
 from farm.registry import Engine

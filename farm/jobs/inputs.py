@@ -6,15 +6,15 @@ import asyncio
 from collections.abc import Awaitable, Collection, Iterable, Sequence
 from dataclasses import replace
 
-from farm.core import folders
-from farm.core.device import Device
 from farm.core.errors import InputError, JobError, Status
-from farm.core.job import Job, Plan, RunOptions
-from farm.core.workload import Snapshot, Suite, Workload
+from farm.core.lab.device import Device
+from farm.core.runs.job import Job, Plan, RunOptions
+from farm.core.runs.workload import Snapshot, Suite, Workload
+from farm.core.system import folders
 from farm.engines.work import checking, evaluating
 from farm.jobs.waiting import Wait
 from farm.jobs.workers import Workers
-from farm.results import logs
+from farm.results.storage import logs
 from farm.workloads import snapshots
 from farm.workloads.precision import holding_out
 

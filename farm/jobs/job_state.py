@@ -5,13 +5,13 @@ from __future__ import annotations
 import time
 from dataclasses import dataclass, field, replace
 
-from farm.core.artifact import Artifact
-from farm.core.device import Backend, Device
 from farm.core.errors import Status
-from farm.core.job import Job, RunOptions
-from farm.core.platform import Facts
-from farm.core.result import Process, Result, Stopped
-from farm.core.workload import ScenarioSettings
+from farm.core.lab.device import Backend, Device
+from farm.core.lab.platform import Facts
+from farm.core.runs.artifact import Artifact
+from farm.core.runs.job import Job, RunOptions
+from farm.core.runs.result import Process, Result, Stopped
+from farm.core.runs.workload import ScenarioSettings
 from farm.engines.kept import Provenance
 from farm.jobs.rotation import Side
 from farm.jobs.session import Deployment
@@ -19,7 +19,7 @@ from farm.jobs.workers import LeaseOutcome
 from farm.measure.scenarios import chosen
 from farm.measure.tasks import TimingTask
 from farm.registry import Engine
-from farm.results import timing_warnings
+from farm.results.analysis.disturbances import timing_warnings
 
 MAX_RETAKES = 3
 """A device that is always throttled must still give a result, with its warning."""

@@ -8,21 +8,21 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from farm.core import folders
-from farm.core.artifact import BuildRequest
-from farm.core.device import Device
 from farm.core.errors import JobError
-from farm.core.job import RunOptions
-from farm.core.platform import Facts
-from farm.core.variant import Variant
-from farm.core.workload import Compute, Schedule, Suite, Workload
+from farm.core.lab.device import Device
+from farm.core.lab.platform import Facts
+from farm.core.runs.artifact import BuildRequest
+from farm.core.runs.job import RunOptions
+from farm.core.runs.variant import Variant
+from farm.core.runs.workload import Compute, Schedule, Suite, Workload
+from farm.core.system import folders
 from farm.jobs.rotation import Side, rotate
 from farm.jobs.session import DeviceSession
 from farm.jobs.workers import Workers
 from farm.measure.tasks import KernelTime, ProfilingTask
 from farm.results import Store
-from farm.results.disturbances import noise_warning
-from farm.results.profiles import StoredProfile, profile_key
+from farm.results.analysis.disturbances import noise_warning
+from farm.results.storage.profiles import StoredProfile, profile_key
 
 PROCESSES = 3
 """Processes differ more than the rounds within one."""

@@ -6,8 +6,8 @@ import itertools
 from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass, field, replace
 
-from farm.core.claim import Turn
 from farm.core.errors import JobError
+from farm.core.lab.claim import Turn
 from farm.jobs.session import Deployment, DeviceSession
 from farm.jobs.workers import LeaseOutcome
 from farm.measure.tasks import Task, TimingTask

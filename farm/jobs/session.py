@@ -13,12 +13,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self, TypeVar
 
-from farm.core.artifact import Artifact, BuildRequest, Reuse
-from farm.core.claim import ALONE, Claim, Turn
-from farm.core.device import Backend, Device
 from farm.core.errors import BuildFailed, JobError, OutOfMemory, Unreachable, Unsupported
-from farm.core.job import RunOptions
-from farm.core.platform import Facts
+from farm.core.lab.claim import ALONE, Claim, Turn
+from farm.core.lab.device import Backend, Device
+from farm.core.lab.platform import Facts
+from farm.core.runs.artifact import Artifact, BuildRequest, Reuse
+from farm.core.runs.job import RunOptions
 from farm.jobs.waiting import Wait
 from farm.jobs.workers import LeaseOutcome, Workers
 from farm.measure.tasks import Task

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from farm.core.errors import Unreachable
-from farm.core.job import RunOptions
+from farm.core.runs.job import RunOptions
 
 ASK_SECONDS = 1.0
 

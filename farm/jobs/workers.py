@@ -6,10 +6,10 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
-from farm.core.artifact import Artifact, BuildRequest
-from farm.core.claim import Claim
-from farm.core.device import Device
-from farm.core.platform import Facts
+from farm.core.lab.claim import Claim
+from farm.core.lab.device import Device
+from farm.core.lab.platform import Facts
+from farm.core.runs.artifact import Artifact, BuildRequest
 from farm.engines.work import Work
 from farm.measure.tasks import Measured, Task
 

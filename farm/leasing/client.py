@@ -7,7 +7,7 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from farm.core.channel import WAIT_SECONDS
+from farm.core.lab.channel import WAIT_SECONDS
 from farm.leasing import wire
 from farm.leasing.queue import Grant
 from farm.leasing.wire import Code, ProtocolError

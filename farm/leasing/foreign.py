@@ -8,10 +8,10 @@ import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from farm.core.bundle import Bundle
-from farm.core.channel import Ending
-from farm.core.device import RpcServer, TrackerKey
 from farm.core.errors import Unreachable
+from farm.core.lab.channel import Ending
+from farm.core.lab.device import RpcServer, TrackerKey
+from farm.core.runs.bundle import Bundle
 from farm.leasing import client, rpc, wire
 from farm.leasing.gateway import CHUNK_BYTES
 from farm.leasing.queue import Grant

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from farm.core.channel import LEASE_SECONDS, Channel, Ending
+from farm.core.lab.channel import LEASE_SECONDS, Channel, Ending
 from farm.leasing import rpc, wire
 
 CHUNK_BYTES = 256 * 1024

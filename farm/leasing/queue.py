@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from farm.core.status import WAIT_BUCKETS, WaitingRequest
+from farm.core.lab.status import WAIT_BUCKETS, WaitingRequest
 
 
 @dataclass(frozen=True)

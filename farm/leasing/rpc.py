@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import struct
 
-from farm.core.channel import Channel
+from farm.core.lab.channel import Channel
 from farm.leasing.wire import INT32, ProtocolError, acknowledge
 
 MAGIC = 0xFF271

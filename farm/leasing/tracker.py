@@ -17,8 +17,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from farm.core.channel import WAIT_SECONDS
 from farm.core.errors import suggestion
+from farm.core.lab.channel import WAIT_SECONDS
 from farm.leasing import accounts, wire
 from farm.leasing.queue import Grant, LeaseQueue, Offer, Request
 from farm.leasing.wire import Code, ProtocolError

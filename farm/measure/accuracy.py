@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from farm.core.artifact import Reference
 from farm.core.errors import WrongResult
-from farm.core.result import Accuracy
+from farm.core.runs.artifact import Reference
+from farm.core.runs.result import Accuracy
 
 Array = NDArray[Any]
 

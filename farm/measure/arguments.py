@@ -10,7 +10,7 @@ import numpy as np
 import tvm
 
 from farm.core.errors import WrongResult
-from farm.core.workload import Tensor
+from farm.core.runs.workload import Tensor
 from farm.measure.session import Session
 
 MARGIN_BYTES = 4096

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from farm.core.result import Process
+from farm.core.runs.result import Process
 from farm.measure.session import Session
 
 

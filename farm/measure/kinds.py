@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from tvm.runtime.vm import VirtualMachine
 
-from farm.core.device import Backend
 from farm.core.errors import Unsupported
+from farm.core.lab.device import Backend
 from farm.measure.loaded import Loaded
 from farm.measure.session import Call, Session
 

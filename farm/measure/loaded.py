@@ -12,7 +12,7 @@ from typing import Any
 import tvm
 
 from farm.core.errors import WrongResult
-from farm.core.result import Process
+from farm.core.runs.result import Process
 from farm.measure.accuracy import Array
 from farm.measure.arguments import Arguments
 from farm.measure.footprint import FootprintMeter

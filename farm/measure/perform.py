@@ -8,8 +8,8 @@ from dataclasses import replace
 
 from tvm import rpc
 
-from farm.core.artifact import Artifact
 from farm.core.errors import Unsupported, WrongResult
+from farm.core.runs.artifact import Artifact
 from farm.measure import scenarios
 from farm.measure.kinds import load
 from farm.measure.profile import profile

@@ -10,7 +10,7 @@ import math
 import statistics
 from collections import defaultdict
 
-from farm.core.artifact import KERNELS, Kernel
+from farm.core.runs.artifact import KERNELS, Kernel
 from farm.measure import repeats
 from farm.measure.kinds import Function, VmModel
 from farm.measure.loaded import Loaded

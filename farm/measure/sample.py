@@ -9,8 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from farm.core.result import Process
-from farm.core.telemetry import Telemetry, energy_between
+from farm.core.lab.telemetry import Telemetry, energy_between
+from farm.core.runs.result import Process
 from farm.measure.tasks import Measured, TimingTask
 
 if TYPE_CHECKING:

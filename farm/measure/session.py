@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import tvm
 from tvm.rpc.base import RPC_SESS_MASK
 
-from farm.core.artifact import TENSOR_INDEX, Artifact
-from farm.core.bundle import file_sha256
-from farm.core.device import Backend
 from farm.core.errors import ArtifactLost
+from farm.core.lab.device import Backend
+from farm.core.runs.artifact import TENSOR_INDEX, Artifact
+from farm.core.runs.bundle import file_sha256
 from farm.measure.tasks import Place
 
 BEFORE_SAMPLE = "farm.before_sample"

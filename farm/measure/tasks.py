@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from farm.core.artifact import LIBRARY, Kernel
-from farm.core.device import Backend
-from farm.core.result import Accuracy, Process
-from farm.core.workload import ScenarioSettings
+from farm.core.lab.device import Backend
+from farm.core.runs.artifact import LIBRARY, Kernel
+from farm.core.runs.result import Accuracy, Process
+from farm.core.runs.workload import ScenarioSettings
 
 
 @dataclass(frozen=True)

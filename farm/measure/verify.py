@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from farm.core.artifact import EXPECTED, Artifact, Reference
-from farm.core.deviations import deviations, title
 from farm.core.errors import WrongResult
-from farm.core.parsing import despite_other_threads
+from farm.core.runs.artifact import EXPECTED, Artifact, Reference
+from farm.core.runs.deviations import deviations, title
+from farm.core.system.parsing import despite_other_threads
 from farm.measure.accuracy import Array, cosine
 
 _FEWEST_FOR_SCALE = 8

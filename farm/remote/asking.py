@@ -15,9 +15,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from farm.core.asker import Profile, fingerprint
 from farm.core.errors import FarmError, InputError
-from farm.core.placing import Placer
+from farm.core.system.asker import Profile, fingerprint
+from farm.core.system.placing import Placer
 from farm.exporting import destination
 from farm.remote import lending
 from farm.remote.frames import VERSION, Entry, Link

@@ -8,11 +8,11 @@ import stat
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from farm.core.asker import Depth
-from farm.core.bundle import file_sha256
 from farm.core.errors import InputError
-from farm.core.model_file import formats
-from farm.core.placing import FOREIGN_LINK_TIME
+from farm.core.runs.bundle import file_sha256
+from farm.core.runs.model_file import formats
+from farm.core.system.asker import Depth
+from farm.core.system.placing import FOREIGN_LINK_TIME
 from farm.remote.frames import Entry
 from farm.workloads import identity
 

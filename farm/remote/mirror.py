@@ -14,10 +14,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from farm.core import folders
-from farm.core.asker import Asker
-from farm.core.bundle import is_whole, store_copy
 from farm.core.errors import FarmError
+from farm.core.runs.bundle import is_whole, store_copy
+from farm.core.system import folders
+from farm.core.system.asker import Asker
 from farm.remote.frames import Entry, Frame, Link
 
 

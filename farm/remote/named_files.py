@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from farm.core.placing import landing_name, wants_folder
+from farm.core.system.placing import landing_name, wants_folder
 
 _OUTPUT_OPTIONS = ("-o", "--output", "--capture")
 CONTROLLERS_OPTIONS = ("-i", "--inventory", "--identity-file", "--known-hosts")

@@ -22,9 +22,9 @@ from pathlib import Path
 from typing import Any
 
 from farm.api.discovery import find_served
-from farm.core import folders, locks
-from farm.core.asker import VARIABLE, Asker
 from farm.core.errors import FarmError
+from farm.core.system import folders, locks
+from farm.core.system.asker import VARIABLE, Asker
 from farm.remote.frames import ANNOUNCEMENT, GREETING, OTHER_VERSION, VERSION, Frame, Link
 from farm.remote.mirror import Mirror
 from farm.remote.named_files import CONTROLLERS_OPTIONS

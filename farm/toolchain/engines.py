@@ -7,9 +7,9 @@ import threading
 from collections import defaultdict
 from pathlib import Path
 
-from farm.core.artifact import LIBRARY
-from farm.core.bundle import Bundle, Wheel
 from farm.core.errors import BuildFailed, FarmError
+from farm.core.runs.artifact import LIBRARY
+from farm.core.runs.bundle import Bundle, Wheel
 from farm.toolchain import plugins, runtime, wheels, zig
 
 SOURCES = zig.NATIVE / "engines"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from farm.core.device import Backend
+from farm.core.lab.device import Backend
 from farm.toolchain import wheels, zig
 
 PLUGIN = "libfarm_gpu.so"

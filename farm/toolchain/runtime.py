@@ -8,8 +8,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-from farm.core.bundle import Bundle
-from farm.core.device import Backend
+from farm.core.lab.device import Backend
+from farm.core.runs.bundle import Bundle
 from farm.toolchain import plugins, wheels, zig
 
 AGENT = "farm-agent"

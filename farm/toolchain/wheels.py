@@ -13,9 +13,9 @@ from collections.abc import Sequence
 from importlib import util
 from pathlib import Path
 
-from farm.core import folders
-from farm.core.bundle import Wheel, file_sha256
 from farm.core.errors import BuildFailed, FarmError, Unsupported
+from farm.core.runs.bundle import Wheel, file_sha256
+from farm.core.system import folders
 
 DOWNLOAD_LIMIT_SECONDS = 900
 

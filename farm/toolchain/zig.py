@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 
-from farm.core import folders
 from farm.core.errors import BuildFailed, Unsupported
+from farm.core.system import folders
 from farm.toolchain.wheels import package_folder
 
 NATIVE = Path(__file__).parent / "native"

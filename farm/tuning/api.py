@@ -16,7 +16,7 @@ from farm.api.arguments import Names, Workloads, load_suite
 from farm.api.fleet import Fleet
 from farm.compiler import records
 from farm.core.errors import FarmError, InputError, JobError
-from farm.core.job import RunOptions
+from farm.core.runs.job import RunOptions
 from farm.jobs.session import DeviceSession, user_name
 from farm.tuning.outcome import Tuning, TuningFailed, TuningInterrupted, TuningProgress
 from farm.tuning.pool import Pool

@@ -8,13 +8,13 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import replace
 
-from farm.core.artifact import LIBRARY
 from farm.core.errors import Unreachable
+from farm.core.runs.artifact import LIBRARY
 from farm.jobs.rotation import Side, rotate
 from farm.jobs.session import Deployment, DeviceSession
 from farm.measure.sample import batches
 from farm.measure.tasks import TimingTask
-from farm.results import ratios
+from farm.results.analysis import ratios
 from farm.tuning.outcome import RecordComparison
 from farm.tuning.pool import Pool
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from tvm.s_tir import meta_schedule as ms
 
-from farm.core import locks
 from farm.core.errors import FarmError
-from farm.core.stages import sentence
+from farm.core.runs.stages import sentence
+from farm.core.system import locks
 
 
 @contextlib.contextmanager

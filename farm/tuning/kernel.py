@@ -17,10 +17,10 @@ from tvm.s_tir import meta_schedule as ms
 
 from farm.compiler import records
 from farm.compiler.records import Choice
-from farm.core.artifact import LIBRARY, Artifact
 from farm.core.errors import JobError, Status, Unreachable
-from farm.core.locks import compiling
-from farm.core.stages import sentence
+from farm.core.runs.artifact import LIBRARY, Artifact
+from farm.core.runs.stages import sentence
+from farm.core.system.locks import compiling
 from farm.jobs.session import Deployment
 from farm.measure.tasks import TimingTask
 from farm.tuning import confirm, trials, worker

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from farm.core.device import Backend
+from farm.core.lab.device import Backend
 from farm.measure.sample import MAX_CALLS_PER_SAMPLE
 
 SAMPLE_SECONDS = 1e-3

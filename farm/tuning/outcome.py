@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from farm.core.device import Target
 from farm.core.errors import FarmError
+from farm.core.lab.device import Target
 
 
 @dataclass(frozen=True)

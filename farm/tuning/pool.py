@@ -9,9 +9,9 @@ from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import CancelledError, Future
 from typing import Any, TypeVar
 
-from farm.core.artifact import Artifact
 from farm.core.errors import FarmError, Unreachable
-from farm.core.loop import Loop
+from farm.core.runs.artifact import Artifact
+from farm.core.system.loop import Loop
 from farm.engines.work import work
 from farm.jobs.session import DeviceSession
 from farm.jobs.workers import LeaseOutcome, Workers

@@ -13,8 +13,8 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from farm.core.artifact import BuildRequest
 from farm.core.errors import BuildFailed
+from farm.core.runs.artifact import BuildRequest
 from farm.jobs.rotation import Side, rotate
 from farm.jobs.session import DeviceSession
 from farm.measure.tasks import KernelTime, ProfilingTask

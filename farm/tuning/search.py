@@ -18,8 +18,8 @@ from tvm.s_tir.meta_schedule.logging import get_logging_func
 from tvm.s_tir.meta_schedule.tune_context import _normalize_mod
 
 from farm.compiler.gpu import limits
-from farm.core.device import Backend
-from farm.core.platform import Facts
+from farm.core.lab.device import Backend
+from farm.core.lab.platform import Facts
 
 FAILED_SECONDS = 1e10
 """MetaSchedule's own mark for a trial that failed."""

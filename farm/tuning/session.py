@@ -17,13 +17,13 @@ from tvm.s_tir import meta_schedule as ms
 
 from farm.compiler import records
 from farm.compiler.records import Choices
-from farm.core import folders
-from farm.core.artifact import BuildRequest
-from farm.core.device import Backend
 from farm.core.errors import FarmError, JobError, Status, Unreachable
-from farm.core.model_file import ModelFile
-from farm.core.variant import Variant
-from farm.core.workload import Network, Schedule, Workload
+from farm.core.lab.device import Backend
+from farm.core.runs.artifact import BuildRequest
+from farm.core.runs.model_file import ModelFile
+from farm.core.runs.variant import Variant
+from farm.core.runs.workload import Network, Schedule, Workload
+from farm.core.system import folders
 from farm.jobs.session import Deployment
 from farm.measure.tasks import TimingTask
 from farm.tuning import confirm, database, rule_options, search, worker

@@ -12,9 +12,9 @@ from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from farm.core.artifact import EXPECTED, LIBRARY, Artifact
-from farm.core.bundle import Bundle
 from farm.core.errors import JobError, TimedOut
+from farm.core.runs.artifact import EXPECTED, LIBRARY, Artifact
+from farm.core.runs.bundle import Bundle
 from farm.measure.tasks import TimingTask
 from farm.tuning import worker
 from farm.tuning.limits import Pace

@@ -16,12 +16,12 @@ from farm.compiler import codegen, inspection, pipeline, records, scheduling, ta
 from farm.compiler.cpu import schedule as cpu
 from farm.compiler.frontend import unscheduled
 from farm.compiler.program import MAIN, Program
-from farm.core.artifact import LIBRARY, Artifact, BuildRequest
 from farm.core.errors import Unsupported
-from farm.core.platform import Platform
-from farm.core.stages import Stages
-from farm.core.variant import Variant
-from farm.core.workload import Workload
+from farm.core.lab.platform import Platform
+from farm.core.runs.artifact import LIBRARY, Artifact, BuildRequest
+from farm.core.runs.stages import Stages
+from farm.core.runs.variant import Variant
+from farm.core.runs.workload import Workload
 from farm.tuning.kernel_source import KernelSource
 from farm.workloads import case_files, tensors
 from farm.workloads.case import Case

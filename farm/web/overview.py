@@ -5,10 +5,10 @@ from __future__ import annotations
 import time
 from dataclasses import dataclass
 
-from farm import results
 from farm.core.errors import FarmError
-from farm.core.status import DeviceStatus, FarmStatus
+from farm.core.lab.status import DeviceStatus, FarmStatus
 from farm.results import Store
+from farm.results.report.page import templates
 
 STALE_SECONDS = 30
 _RECENT_RUNS = 12
@@ -30,7 +30,7 @@ def overview(status: FarmStatus) -> str:
     except FarmError as error:
         runs, store_error = [], str(error)
     stale = 0 < status.taken_at < time.time() - STALE_SECONDS
-    template = results.templates("farm.web").get_template("overview.html")
+    template = templates("farm.web").get_template("overview.html")
     return template.render(status=status, stale=stale, runs=runs, store_error=store_error, heat=_heat)
 
 

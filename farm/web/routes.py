@@ -10,12 +10,14 @@ from typing import TypeVar
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from farm import results
+from farm.core import wording
 from farm.core.errors import FarmError, InputError
-from farm.core.network import host_name, is_loopback
-from farm.core.status import FarmStatus
+from farm.core.lab.status import FarmStatus
+from farm.core.system.network import host_name, is_loopback
 from farm.results import Store
-from farm.results.json_forms import json_text
+from farm.results.report.json_forms import json_text, run_json, status_json
+from farm.results.report.metrics import metrics_text
+from farm.results.report.page import html_report, templates
 from farm.web.overview import STALE_SECONDS, overview
 
 Answer = TypeVar("Answer")
@@ -66,7 +68,7 @@ async def _guarded(request: web.Request, handler: Handler) -> web.StreamResponse
         response = await handler(request)
     except FarmError as error:
         code = 404 if isinstance(error, InputError) else 500
-        response = web.Response(status=code, text=results.wording.printable(str(error)) + "\n")
+        response = web.Response(status=code, text=wording.printable(str(error)) + "\n")
     response.headers.update(_HEADERS)
     return response
 
@@ -76,12 +78,12 @@ async def _overview(request: web.Request) -> web.Response:
 
 
 async def _script(_request: web.Request) -> web.Response:
-    script = results.templates("farm.web").get_template("refresh.js").render()
+    script = templates("farm.web").get_template("refresh.js").render()
     return web.Response(text=script, content_type="text/javascript")
 
 
 async def _metrics(request: web.Request) -> web.Response:
-    body = await _from_store(lambda store: results.metrics_text(store, _status(request)))
+    body = await _from_store(lambda store: metrics_text(store, _status(request)))
     return web.Response(body=body, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
 
 
@@ -95,12 +97,12 @@ async def _health(request: web.Request) -> web.Response:
 
 
 async def _devices(request: web.Request) -> web.Response:
-    return web.json_response(results.status_json(_status(request)), dumps=json_text)
+    return web.json_response(status_json(_status(request)), dumps=json_text)
 
 
 async def _run(request: web.Request) -> web.Response:
     async with request.app[_REPORTING]:
-        document = await _from_store(lambda store: results.run_json(store.run(request.match_info["run"])))
+        document = await _from_store(lambda store: run_json(store.run(request.match_info["run"])))
     return web.json_response(document, dumps=json_text)
 
 
@@ -108,7 +110,7 @@ async def _report(request: web.Request) -> web.Response:
     # One at a time, so that a crawler cannot take every thread and leave a scrape waiting.
     async with request.app[_REPORTING]:
         page = await _from_store(
-            lambda store: results.html_report(store, store.run(request.match_info["run"]), home="../")
+            lambda store: html_report(store, store.run(request.match_info["run"]), home="../")
         )
     return web.Response(text=page, content_type="text/html")
 

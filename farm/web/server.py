@@ -11,9 +11,9 @@ from contextlib import ExitStack, closing, contextmanager
 from aiohttp import web
 
 from farm.core.errors import InputError
-from farm.core.loop import Loop
-from farm.core.network import host_name, is_loopback
-from farm.core.status import FarmStatus
+from farm.core.lab.status import FarmStatus
+from farm.core.system.loop import Loop
+from farm.core.system.network import host_name, is_loopback
 from farm.web.routes import application
 
 _SHUTDOWN_SECONDS = 1.0

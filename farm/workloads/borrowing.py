@@ -16,8 +16,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator, MutableMap
 from pathlib import Path
 from typing import Any, NoReturn
 
-from farm.core.asker import Asker, Depth, Profile
 from farm.core.errors import BuildFailed, FarmError
+from farm.core.system.asker import Asker, Depth, Profile
 from farm.workloads import system_calls
 from farm.workloads.system_calls import Use
 

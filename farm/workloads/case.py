@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from farm.core.artifact import Reference
 from farm.core.errors import BuildFailed
-from farm.core.workload import Tensor
+from farm.core.runs.artifact import Reference
+from farm.core.runs.workload import Tensor
 from farm.workloads import tensors
 from farm.workloads.tensors import Array
 

@@ -1,4 +1,4 @@
-"""Writes a case into an artifact's folder, which `farm.core.artifact` describes."""
+"""Writes a case into an artifact's folder, which `farm.core.runs.artifact` describes."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from farm.core.artifact import EXPECTED, TENSOR_INDEX
-from farm.core.bundle import Bundle
+from farm.core.runs.artifact import EXPECTED, TENSOR_INDEX
+from farm.core.runs.bundle import Bundle
 from farm.workloads.case import Case
 from farm.workloads.tensors import Array
 

@@ -6,8 +6,17 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from farm.core.errors import InputError, suggestion
-from farm.core.model_file import ModelFile
-from farm.core.workload import Conv2d, Definition, Library, Matmul, Network, PythonKernel, Tensor, Workload
+from farm.core.runs.model_file import ModelFile
+from farm.core.runs.workload import (
+    Conv2d,
+    Definition,
+    Library,
+    Matmul,
+    Network,
+    PythonKernel,
+    Tensor,
+    Workload,
+)
 from farm.workloads import library, networks, onnx_inputs, operators, tensors, user_code
 from farm.workloads.precision import samples
 

@@ -11,11 +11,11 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from farm.core.bundle import file_sha256
 from farm.core.errors import InputError
-from farm.core.model_file import ModelFile
-from farm.core.parsing import despite_other_threads
-from farm.core.workload import Definition, UserFunction, Workload
+from farm.core.runs.bundle import file_sha256
+from farm.core.runs.model_file import ModelFile
+from farm.core.runs.workload import Definition, UserFunction, Workload
+from farm.core.system.parsing import despite_other_threads
 
 
 def digest(workload: Workload, copies: Mapping[str, str] | None = None) -> str:

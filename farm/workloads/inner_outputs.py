@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import onnx
 
-from farm.core.artifact import Reference
+from farm.core.runs.artifact import Reference
 from farm.workloads import onnx_runtime, tensors, tolerance
 from farm.workloads.case import Case
 from farm.workloads.precision import noise

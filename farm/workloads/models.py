@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
-from farm.core.artifact import LayerLoss
-from farm.core.model_file import ModelFile
-from farm.core.stages import Stages
-from farm.core.workload import Compute, Network, Workload
+from farm.core.runs.artifact import LayerLoss
+from farm.core.runs.model_file import ModelFile
+from farm.core.runs.stages import Stages
+from farm.core.runs.workload import Compute, Network, Workload
 from farm.workloads import networks, onnx_inputs, references, snapshots, stand_ins
 from farm.workloads.case import Case
 from farm.workloads.precision import cases, holding_out, losses, samples

@@ -13,7 +13,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from farm.core.errors import InputError, suggestion
-from farm.core.workload import Network, Tensor
+from farm.core.runs.workload import Network, Tensor
 from farm.workloads.tensors import Array, random_array, require_memory
 
 DTYPES = ("float32", "float16")

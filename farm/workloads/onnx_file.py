@@ -10,7 +10,7 @@ import onnx
 from onnx import external_data_helper, version_converter
 
 from farm.core.errors import InputError
-from farm.core.workload import EXPORT_KERAS, EXPORT_TORCH, Tensor
+from farm.core.runs.workload import EXPORT_KERAS, EXPORT_TORCH, Tensor
 from farm.workloads.tensors import require_memory
 
 # TVM's importer and onnxruntime both have gaps below this opset.

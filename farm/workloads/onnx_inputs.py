@@ -11,8 +11,8 @@ import numpy as np
 import onnx
 
 from farm.core.errors import InputError, suggestion
-from farm.core.model_file import ModelFile
-from farm.core.workload import Tensor
+from farm.core.runs.model_file import ModelFile
+from farm.core.runs.workload import Tensor
 from farm.workloads import tensors
 from farm.workloads.tensors import Array
 

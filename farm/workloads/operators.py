@@ -7,7 +7,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from farm.core.errors import InputError, suggestion
-from farm.core.workload import Conv2d, Matmul, Tensor
+from farm.core.runs.workload import Conv2d, Matmul, Tensor
 from farm.workloads.tensors import Array
 
 DTYPES = ("float32", "float16", "float64")

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import onnx
 
-from farm.core.artifact import ONLY_ALIKE
 from farm.core.errors import BuildFailed
-from farm.core.workload import Tensor
+from farm.core.runs.artifact import ONLY_ALIKE
+from farm.core.runs.workload import Tensor
 from farm.workloads import isolation, onnx_file, stand_ins
 from farm.workloads.case import Case
 from farm.workloads.formats import untranslated

@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from farm.core.artifact import Reference
 from farm.core.errors import BuildFailed
-from farm.core.model_file import ONNX, ModelFile
-from farm.core.stages import Stages
-from farm.core.workload import Conv2d, Matmul, Network, Tensor, UserFunction
+from farm.core.runs.artifact import Reference
+from farm.core.runs.model_file import ONNX, ModelFile
+from farm.core.runs.stages import Stages
+from farm.core.runs.workload import Conv2d, Matmul, Network, Tensor, UserFunction
 from farm.workloads import networks, onnx_file, onnx_inputs, onnx_runtime, operators, tensors, tolerance
 from farm.workloads.case import Case
 from farm.workloads.tensors import Array

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from farm.core import folders
-from farm.core.bundle import is_whole, store_copy
 from farm.core.errors import BuildFailed, FarmError, JobError
-from farm.core.model_file import ModelFile
-from farm.core.workload import Snapshot, Workload
+from farm.core.runs.bundle import is_whole, store_copy
+from farm.core.runs.model_file import ModelFile
+from farm.core.runs.workload import Snapshot, Workload
+from farm.core.system import folders
 from farm.workloads import identity
 
 

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import onnx
 
-from farm.core.artifact import StandIn
 from farm.core.errors import BuildFailed
-from farm.core.workload import Compute
+from farm.core.runs.artifact import StandIn
+from farm.core.runs.workload import Compute
 from farm.workloads import isolation, onnx_inputs, onnx_runtime, references, tensors
 from farm.workloads.case import Case
 from farm.workloads.formats import untranslated

@@ -10,7 +10,7 @@ import psutil
 from numpy.typing import NDArray
 
 from farm.core.errors import OutOfMemory
-from farm.core.workload import Tensor
+from farm.core.runs.workload import Tensor
 
 Array = NDArray[Any]
 

@@ -17,8 +17,8 @@ from typing import Any
 import numpy as np
 
 from farm.core.errors import BuildFailed, InputError, suggestion
-from farm.core.stages import sentence
-from farm.core.workload import UserFunction
+from farm.core.runs.stages import sentence
+from farm.core.runs.workload import UserFunction
 from farm.workloads.tensors import Array
 
 

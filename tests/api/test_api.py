@@ -1,11 +1,13 @@
 """The Python API takes what the command line does, and refuses the rest by name."""
 
+import re
 import subprocess
+from pathlib import Path
 
 import pytest
 
 import farm
-from farm.core.loop import Loop
+from farm.core.system.loop import Loop
 from farm.workloads.surroundings import current_commit
 from tests.support.lab import write
 
@@ -71,3 +73,8 @@ def test_the_commit_is_the_working_folders(tmp_path, monkeypatch):
     assert current_commit() == git("rev-parse", "HEAD")
     (tmp_path / "tracked").write_text("22")
     assert current_commit() == git("rev-parse", "HEAD") + "-dirty"
+
+
+def test_the_manual_lists_every_public_name():
+    words = set(re.findall(r"\w+", (Path(__file__).parents[2] / "docs/python.md").read_text()))
+    assert {*farm.__all__, *farm.config.__all__, *farm.results.__all__} - words == set()

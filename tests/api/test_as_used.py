@@ -5,8 +5,8 @@ import os
 import pytest
 
 import farm
-from farm.core.job import RunOptions, Sampling
-from farm.results import as_used
+from farm.core.runs.job import RunOptions, Sampling
+from farm.results.analysis import as_used
 from tests.support.lab import QUICK, SMALL_MATMUL, kernel, kernel_library, write
 
 MIB = 1 << 20

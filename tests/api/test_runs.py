@@ -9,13 +9,13 @@ from pathlib import Path
 import pytest
 
 import farm
-from farm.core.artifact import Artifact, BuildRequest
-from farm.core.bundle import Bundle
 from farm.core.errors import OutOfMemory
-from farm.core.job import Sampling
-from farm.core.platform import Facts, Platform
-from farm.core.result import Stopped
-from farm.core.variant import Variant
+from farm.core.lab.platform import Facts, Platform
+from farm.core.runs.artifact import Artifact, BuildRequest
+from farm.core.runs.bundle import Bundle
+from farm.core.runs.job import Sampling
+from farm.core.runs.result import Stopped
+from farm.core.runs.variant import Variant
 from farm.engines import cache
 from farm.jobs.session import refuse_oversized
 from tests.support import lab

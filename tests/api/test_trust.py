@@ -10,9 +10,9 @@ import onnx.parser
 import pytest
 
 import farm
-from farm.core import folders
-from farm.core.artifact import EXPECTED, LIBRARY
-from farm.core.bundle import file_sha256
+from farm.core.runs.artifact import EXPECTED, LIBRARY
+from farm.core.runs.bundle import file_sha256
+from farm.core.system import folders
 from farm.engines import cache
 from tests.support.lab import QUICK, kernel, write
 

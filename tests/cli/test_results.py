@@ -12,9 +12,10 @@ from typer.testing import CliRunner
 
 from farm.cli import results as commands
 from farm.cli.tables import print_table
+from farm.core import wording
 from farm.core.errors import FarmError, InputError, Status
-from farm.core.result import RunState
-from farm.results import Store, wording
+from farm.core.runs.result import RunState
+from farm.results import Store
 from tests.results import made
 
 app = typer.Typer()

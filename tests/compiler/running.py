@@ -5,9 +5,9 @@ import tvm
 from tvm import relax
 
 from farm.compiler.targets import resolve
-from farm.core.artifact import LIBRARY, TENSOR_INDEX, BuildRequest
-from farm.core.variant import Variant
-from farm.core.workload import Compute, Schedule, Workload
+from farm.core.runs.artifact import LIBRARY, TENSOR_INDEX, BuildRequest
+from farm.core.runs.variant import Variant
+from farm.core.runs.workload import Compute, Schedule, Workload
 from farm.engines.build import build
 from farm.measure.verify import saved_arrays, verify
 

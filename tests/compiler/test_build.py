@@ -6,9 +6,9 @@ import tvm
 from farm.compiler.explain import explain
 from farm.compiler.pipeline import fused_kernels
 from farm.compiler.targets import resolve
-from farm.core.artifact import EXPECTED, LIBRARY
 from farm.core.errors import OutOfMemory, Unsupported
-from farm.core.workload import Conv2d, Matmul, PythonKernel, Tensor, UserFunction
+from farm.core.runs.artifact import EXPECTED, LIBRARY
+from farm.core.runs.workload import Conv2d, Matmul, PythonKernel, Tensor, UserFunction
 from farm.engines.build import build
 from farm.workloads import library, tensors
 from tests.compiler.running import request

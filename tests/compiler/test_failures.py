@@ -12,7 +12,7 @@ from farm.compiler.gpu import product
 from farm.compiler.gpu import schedule as gpu
 from farm.compiler.targets import resolve
 from farm.core.errors import BuildFailed
-from farm.core.workload import Schedule
+from farm.core.runs.workload import Schedule
 from farm.engines.build import build
 from tests.compiler import onnx_models
 from tests.compiler.running import request, verified

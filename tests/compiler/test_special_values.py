@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from farm import OnnxModel
-from farm.core.artifact import BuildRequest
-from farm.core.device import Backend
-from farm.core.variant import Variant
-from farm.core.workload import Workload
+from farm.core.lab.device import Backend
+from farm.core.runs.artifact import BuildRequest
+from farm.core.runs.variant import Variant
+from farm.core.runs.workload import Workload
 from farm.engines.build import build
 from tests.compiler import onnx_models, special_cases
 from tests.compiler.gpu import platforms

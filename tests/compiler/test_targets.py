@@ -4,9 +4,9 @@ import platform
 import pytest
 
 from farm.compiler.targets import resolve
-from farm.core.device import Backend
 from farm.core.errors import InputError
-from farm.core.platform import Gpu, Platform
+from farm.core.lab.device import Backend
+from farm.core.lab.platform import Gpu, Platform
 
 PI = {"kind": "llvm", "mtriple": "aarch64-linux-gnu", "mcpu": "cortex-a72", "mattr": ["-aes"], "num-cores": 4}
 BOARD = Platform(PI, "aarch64")

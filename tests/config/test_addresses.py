@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from farm.config.addresses import parse_ssh
-from farm.core.device import Ssh
+from farm.core.lab.device import Ssh
 
 
 @pytest.mark.parametrize(

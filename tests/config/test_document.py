@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from farm.config import limits, load_inventory
 from farm.config.device_model import DeviceModel
 from farm.config.inventory import parse_inventory
-from farm.core.device import Backend, Device, Ssh
 from farm.core.errors import InputError
+from farm.core.lab.device import Backend, Device, Ssh
 
 CLEAN = """\
 devices:

@@ -6,7 +6,7 @@ import pytest
 
 from farm.config import load_inventory
 from farm.config.editing import append_device
-from farm.core.device import Device, Ssh
+from farm.core.lab.device import Device, Ssh
 
 ENTRY = {"ssh": "me@new"}
 NEW = Device("new", Ssh("new", user="me"))

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from farm.config import load_inventory
-from farm.core.device import Backend, Device, Inventory, Local, RpcServer, Ssh, TrackerKey
+from farm.core.lab.device import Backend, Device, Inventory, Local, RpcServer, Ssh, TrackerKey
 
 
 @pytest.fixture

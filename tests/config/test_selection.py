@@ -1,7 +1,7 @@
 import pytest
 
 from farm.config import select
-from farm.core.device import Backend, Device, Inventory
+from farm.core.lab.device import Backend, Device, Inventory
 
 LAB = Inventory(
     (

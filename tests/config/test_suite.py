@@ -9,7 +9,16 @@ from hypothesis import strategies as st
 from farm import OnnxModel
 from farm.config import load_inventory, load_workloads
 from farm.core.errors import InputError
-from farm.core.workload import Conv2d, Library, Matmul, Network, PythonKernel, Schedule, Tensor, UserFunction
+from farm.core.runs.workload import (
+    Conv2d,
+    Library,
+    Matmul,
+    Network,
+    PythonKernel,
+    Schedule,
+    Tensor,
+    UserFunction,
+)
 
 
 def definitions(*arguments):

@@ -2,8 +2,8 @@ import os
 
 import pytest
 
-from farm.core import folders
 from farm.core.errors import InputError
+from farm.core.system import folders
 
 each_folder = pytest.mark.parametrize(
     ("variable", "folder"), [("FARM_HOME", folders.home), ("FARM_CACHE", folders.cache)]

@@ -2,7 +2,7 @@ import contextlib
 
 import pytest
 
-from farm.core import locks
+from farm.core.system import locks
 
 
 def test_whoever_waited_for_a_lock_that_went_with_its_file_excludes_a_newcomer(tmp_path):

@@ -2,7 +2,7 @@ import asyncio
 import contextlib
 import logging
 
-from farm.core.loop import Loop
+from farm.core.system.loop import Loop
 
 
 def test_an_error_that_nobody_waits_for_is_logged(caplog, monkeypatch):

@@ -5,10 +5,10 @@ import threading
 
 import pytest
 
-from farm.core import socket_calls
 from farm.core.errors import FarmError, FarmStopped, Unreachable
-from farm.core.loop import Loop
-from farm.core.socket_calls import Caller, answer_calls
+from farm.core.system import socket_calls
+from farm.core.system.loop import Loop
+from farm.core.system.socket_calls import Caller, answer_calls
 from tests.support import lab
 
 

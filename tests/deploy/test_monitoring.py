@@ -7,7 +7,8 @@ import pytest
 import yaml
 
 from farm.core.errors import Status
-from farm.results import Store, metrics_text
+from farm.results import Store
+from farm.results.report.metrics import metrics_text
 from farm.web.server import serve_http
 from tests.results import made
 from tests.support.programs import need

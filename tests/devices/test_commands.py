@@ -1,6 +1,6 @@
 import asyncio
 
-from farm.core.device import Device
+from farm.core.lab.device import Device
 from farm.devices import commands
 from farm.devices.local import LocalTransport
 

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from farm.core.device import Device
 from farm.core.errors import FarmError
+from farm.core.lab.device import Device
 from farm.devices import copying
 from farm.devices.local import LocalTransport
 from farm.devices.ssh import SshTransport
@@ -106,7 +106,7 @@ def test_a_kill_leaves_the_earlier_file_and_no_draft(tmp_path):
     (here := tmp_path / "here").mkdir()
     (here / "a").write_text("earlier")
     program = (
-        "import pathlib, sys; from farm.core.placing import Placer; "
+        "import pathlib, sys; from farm.core.system.placing import Placer; "
         "Placer(pathlib.Path(sys.argv[1]), 'a').file('.', 0o644, sys.stdin.buffer)"
     )
     with subprocess.Popen([sys.executable, "-c", program, here], stdin=subprocess.PIPE) as process:

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from farm.core.bundle import Bundle
 from farm.core.errors import ArtifactLost, Unreachable
+from farm.core.runs.bundle import Bundle
 from farm.devices import files
 from farm.devices.console import Console
 from farm.devices.local import LocalTransport

@@ -8,9 +8,9 @@ from dataclasses import replace
 
 import pytest
 
-from farm.core.bundle import Bundle
-from farm.core.device import Device
 from farm.core.errors import Unreachable
+from farm.core.lab.device import Device
+from farm.core.runs.bundle import Bundle
 from farm.devices import install
 from farm.devices.console import Console
 from farm.devices.managed import open_transport

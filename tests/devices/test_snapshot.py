@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from farm.core.device import Device
 from farm.core.errors import InputError
+from farm.core.lab.device import Device
 from farm.devices import cpu, snapshot, telemetry
 from tests.support.programs import need
 

@@ -7,8 +7,8 @@ from dataclasses import replace
 import pytest
 
 import farm
-from farm.core.device import Device, Ssh
 from farm.core.errors import Unreachable
+from farm.core.lab.device import Device, Ssh
 from farm.devices.console import Console
 from farm.devices.ssh import SshTransport
 from tests.support.bench import Bench

@@ -14,7 +14,7 @@ FORMAT = """
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from farm.core.model_file import ModelFile, Reading, Shapes
+from farm.core.runs.model_file import ModelFile, Reading, Shapes
 
 
 @dataclass(frozen=True)
@@ -34,9 +34,9 @@ class OnnxText(ModelFile):
 USE_FORMAT = """
 import sys
 import farm
-from farm.core.job import Job, Plan
-from farm.core.variant import Variant
-from farm.results.documents import decode, encode
+from farm.core.runs.job import Job, Plan
+from farm.core.runs.variant import Variant
+from farm.results.storage.documents import decode, encode
 
 bare, keyed = farm.load_workloads(["m.onnxtxt", "suite.yaml"]).workloads
 assert bare.definition.file == keyed.definition.file and keyed.definition.shapes == {"n": 3}
@@ -45,7 +45,7 @@ assert decode(Plan, encode(plan)) == plan
 assert not {"numpy", "onnx", "tvm"} & set(sys.modules)
 
 import numpy as np
-from farm.core.stages import Stages
+from farm.core.runs.stages import Stages
 from farm.workloads import check, models
 
 check.check_workload(keyed)

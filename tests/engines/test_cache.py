@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import pytest
 
-from farm.core.artifact import LIBRARY, Artifact, BuildRequest, Kernel, Reference
-from farm.core.bundle import Bundle
 from farm.core.errors import BuildFailed, InputError
-from farm.core.platform import Platform
-from farm.core.variant import Variant
-from farm.core.workload import Matmul, Schedule, Tensor, Workload
+from farm.core.lab.platform import Platform
+from farm.core.runs.artifact import LIBRARY, Artifact, BuildRequest, Kernel, Reference
+from farm.core.runs.bundle import Bundle
+from farm.core.runs.variant import Variant
+from farm.core.runs.workload import Matmul, Schedule, Tensor, Workload
 from farm.engines import cache, versions
 
 SIZE = 100_000

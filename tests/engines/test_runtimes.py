@@ -11,8 +11,8 @@ import pytest
 
 import farm
 from farm import registry
-from farm.core.job import Sampling
-from farm.core.measurements import footprint
+from farm.core.runs.job import Sampling
+from farm.core.runs.measurements import footprint
 from farm.toolchain import wheels
 from tests.compiler import onnx_models
 from tests.support import lab, tflite_models

@@ -27,7 +27,7 @@ def imported():
 def test_every_source_that_a_build_imports_is_hashed(imported):
     files = {Path(util.find_spec(name).origin) for name in imported if name.startswith("farm.")}
     hashed = {file for pattern in versions.COMPILER_SOURCES for file in versions.PACKAGE.glob(pattern)}
-    assert versions.PACKAGE / "core/deviations.py" in files
+    assert versions.PACKAGE / "core/runs/deviations.py" in files
     assert files - hashed == set()
 
 
@@ -40,7 +40,7 @@ def test_every_package_that_a_build_imports_is_versioned(imported):
 
 @pytest.mark.parametrize(
     ("file", "counts"),
-    [("core/deviations.py", True), ("toolchain/native/engines/entry.c", True), ("cli/main.py", False)],
+    [("core/runs/deviations.py", True), ("toolchain/native/engines/entry.c", True), ("cli/main.py", False)],
 )
 def test_an_edit_renames_the_build_only_if_it_can_change_an_artifact(tmp_path, monkeypatch, file, counts):
     copy = shutil.copytree(versions.PACKAGE, tmp_path / "farm", ignore=shutil.ignore_patterns("*.pyc"))

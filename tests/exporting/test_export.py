@@ -9,7 +9,7 @@ import pytest
 
 import farm
 from benchmarks.hardware_check import pack
-from farm.core.workload import Matmul, Workload
+from farm.core.runs.workload import Matmul, Workload
 from tests.gpu import drivers, kernels
 from tests.gpu.sessions import ARCH, from_python, need_pocl
 from tests.support import lab

@@ -6,9 +6,9 @@ import platform
 import numpy as np
 import pytest
 
-from farm.core.artifact import Reference
-from farm.core.deviations import deviations
 from farm.core.errors import WrongResult
+from farm.core.runs.artifact import Reference
+from farm.core.runs.deviations import deviations
 from farm.exporting.contents import SOURCES, expectation
 from farm.measure.verify import verify
 from farm.toolchain import plugins, zig

@@ -7,7 +7,7 @@ import pytest
 
 import farm
 from farm import OnnxModel, TfliteModel
-from farm.core.workload import Cosine, Network, Workload
+from farm.core.runs.workload import Cosine, Network, Workload
 from tests.compiler import onnx_models
 from tests.support import tflite_models
 

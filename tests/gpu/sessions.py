@@ -15,10 +15,10 @@ from tvm import relax, rpc
 
 from farm.compiler.gpu.export import export_library
 from farm.compiler.targets import resolve
-from farm.core.artifact import LIBRARY, TENSOR_INDEX, BuildRequest
-from farm.core.device import Backend
-from farm.core.variant import Variant
-from farm.core.workload import PythonKernel, Schedule, UserFunction, Workload
+from farm.core.lab.device import Backend
+from farm.core.runs.artifact import LIBRARY, TENSOR_INDEX, BuildRequest
+from farm.core.runs.variant import Variant
+from farm.core.runs.workload import PythonKernel, Schedule, UserFunction, Workload
 from farm.engines.build import build
 from farm.measure.verify import saved_arrays, verify
 from farm.toolchain import plugins, wheels

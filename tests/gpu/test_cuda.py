@@ -9,7 +9,7 @@ import textwrap
 import numpy as np
 import pytest
 
-from farm.core.device import Backend
+from farm.core.lab.device import Backend
 from farm.toolchain import plugins, wheels
 from tests.gpu import kernels, modules
 from tests.gpu.sessions import ARCH, built, exported, from_python, session

@@ -5,9 +5,9 @@ import re
 import pytest
 import tvm
 
-from farm.core.device import Backend, Device, RpcServer
 from farm.core.errors import Unreachable
-from farm.core.platform import Gpu, Platform
+from farm.core.lab.device import Backend, Device, RpcServer
+from farm.core.lab.platform import Gpu, Platform
 from farm.devices.gpu import device_index, environment, gpu_platform
 from tests.gpu.sessions import describe, need_pocl
 

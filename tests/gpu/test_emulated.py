@@ -6,11 +6,11 @@ import re
 import pytest
 
 from farm.compiler.gpu import cubin
-from farm.core.artifact import BuildRequest
-from farm.core.device import Backend
 from farm.core.errors import WrongResult
-from farm.core.variant import Variant
-from farm.core.workload import Conv2d, Matmul, Network, Workload
+from farm.core.lab.device import Backend
+from farm.core.runs.artifact import BuildRequest
+from farm.core.runs.variant import Variant
+from farm.core.runs.workload import Conv2d, Matmul, Network, Workload
 from farm.engines.build import build
 from tests.compiler.gpu import platforms
 from tests.gpu import drivers, kernels

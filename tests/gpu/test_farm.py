@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tvm
 
-from farm.core.device import Backend
+from farm.core.lab.device import Backend
 from farm.toolchain import plugins, wheels
 from tests.compiler.cpu import patterns
 from tests.gpu import drivers, kernels

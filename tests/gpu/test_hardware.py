@@ -7,7 +7,7 @@ import pytest
 import tvm
 
 import farm
-from farm.core.device import Backend
+from farm.core.lab.device import Backend
 from farm.devices.gpu import device_index
 from tests.gpu import kernels
 from tests.support.lab import QUICK, write

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from farm.core.device import Backend
+from farm.core.lab.device import Backend
 from farm.toolchain import plugins, wheels
 from tests.gpu import drivers
 from tests.support.programs import need

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import tvm
 
-from farm.core.device import Backend, Device
-from farm.core.platform import Platform
+from farm.core.lab.device import Backend, Device
+from farm.core.lab.platform import Platform
 from farm.devices.gpu import gpu_platform
 from tests.gpu import kernels, modules
 from tests.gpu.sessions import describe, exported, need_pocl, pocl_session, session

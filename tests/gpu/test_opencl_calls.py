@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from farm.core.device import Backend
+from farm.core.lab.device import Backend
 from tests.gpu import kernels, modules
 from tests.gpu.sessions import exported, session
 

@@ -4,10 +4,10 @@ import time
 
 import pytest
 
-from farm.core.artifact import Artifact
-from farm.core.bundle import Bundle
-from farm.core.claim import Claim, Turn
-from farm.core.device import Device
+from farm.core.lab.claim import Claim, Turn
+from farm.core.lab.device import Device
+from farm.core.runs.artifact import Artifact
+from farm.core.runs.bundle import Bundle
 from farm.hosting.claims import Claims
 from farm.leasing.queue import Grant
 from tests.support.bench import Bench, begin_session, connect, is_waiting

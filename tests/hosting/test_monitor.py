@@ -9,9 +9,9 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from farm.core.device import Device, RpcServer
 from farm.core.errors import Unreachable
-from farm.core.locks import compiling
+from farm.core.lab.device import Device, RpcServer
+from farm.core.system.locks import compiling
 from farm.devices.health import Health, Policy
 from farm.leasing import client, foreign, rpc
 from farm.leasing.queue import Grant

@@ -5,16 +5,16 @@ import contextlib
 from collections import Counter
 from pathlib import Path
 
-from farm.core.artifact import Artifact, Kernel, Reference
-from farm.core.bundle import Bundle, BundleFile
-from farm.core.device import Device
 from farm.core.errors import ArtifactLost
-from farm.core.job import Job, Plan, RunOptions, Sampling
-from farm.core.platform import Facts, Platform
-from farm.core.result import Process
-from farm.core.telemetry import Telemetry
-from farm.core.variant import Variant
-from farm.core.workload import Matmul, Schedule, Workload
+from farm.core.lab.device import Device
+from farm.core.lab.platform import Facts, Platform
+from farm.core.lab.telemetry import Telemetry
+from farm.core.runs.artifact import Artifact, Kernel, Reference
+from farm.core.runs.bundle import Bundle, BundleFile
+from farm.core.runs.job import Job, Plan, RunOptions, Sampling
+from farm.core.runs.result import Process
+from farm.core.runs.variant import Variant
+from farm.core.runs.workload import Matmul, Schedule, Workload
 from farm.jobs.execution import Execution
 from farm.jobs.workers import LeaseOutcome
 from farm.measure.tasks import KernelTime, Measured

@@ -11,20 +11,23 @@ from xml.etree import ElementTree
 import pytest
 
 from farm.api import planning, upkeep
-from farm.core import folders
-from farm.core.artifact import EXPECTED
-from farm.core.bundle import Bundle
-from farm.core.device import Device
 from farm.core.errors import BuildFailed, InputError
-from farm.core.job import Plan, RunOptions
-from farm.core.platform import Platform
-from farm.core.result import RunState
-from farm.core.workload import Matmul, Suite, Workload
+from farm.core.lab.device import Device
+from farm.core.lab.platform import Platform
+from farm.core.runs.artifact import EXPECTED
+from farm.core.runs.bundle import Bundle
+from farm.core.runs.job import Plan, RunOptions
+from farm.core.runs.result import RunState
+from farm.core.runs.workload import Matmul, Suite, Workload
+from farm.core.system import folders
 from farm.engines import kept
 from farm.jobs import control_files
 from farm.jobs.baselines import enforce_kept_limit
 from farm.measure import scenarios
-from farm.results import Store, compare, layout, metrics_text, new_run_id, run_json, write_report
+from farm.results import Store, compare, layout, write_report
+from farm.results.report.json_forms import run_json
+from farm.results.report.metrics import metrics_text
+from farm.results.storage.store import new_run_id
 from tests.jobs.fake import FACTS, MM, FakeWorkers, exactly, execute, jobs
 
 WEIGHTS = bytes(100_000)

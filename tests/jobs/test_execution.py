@@ -5,12 +5,13 @@ from dataclasses import replace
 
 import pytest
 
-from farm.core import folders
 from farm.core.errors import Unreachable
-from farm.core.job import Plan
+from farm.core.runs.job import Plan
+from farm.core.system import folders
 from farm.jobs import active_run
 from farm.jobs.active_run import ActiveRun
-from farm.results import Store, run_json
+from farm.results import Store
+from farm.results.report.json_forms import run_json
 from tests.jobs.fake import FakeWorkers, exactly, execute, jobs, raising
 
 PAIR = Plan(jobs("naive", "default"), exactly(4))

@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import pytest
 
-from farm.core.artifact import BuildRequest
-from farm.core.device import Device
 from farm.core.errors import Crashed, FarmStopped, Unreachable
-from farm.core.job import Plan, RunOptions
-from farm.core.loop import Loop
-from farm.core.variant import Variant
-from farm.core.workload import Schedule, Suite
+from farm.core.lab.device import Device
+from farm.core.runs.artifact import BuildRequest
+from farm.core.runs.job import Plan, RunOptions
+from farm.core.runs.variant import Variant
+from farm.core.runs.workload import Schedule, Suite
+from farm.core.system.loop import Loop
 from farm.jobs import checkup, profiling, session
 from farm.jobs.session import DeviceSession
 from farm.tuning import confirm

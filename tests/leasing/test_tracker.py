@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from farm.core.device import Device
+from farm.core.lab.device import Device
 from farm.leasing import client, tracker, wire
 from farm.leasing.queue import Grant
 from tests.support.bench import Bench, connect, packet, receive

@@ -5,9 +5,9 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from farm.core.artifact import Reference
 from farm.core.errors import WrongResult
-from farm.core.result import Accuracy
+from farm.core.runs.artifact import Reference
+from farm.core.runs.result import Accuracy
 from farm.measure.accuracy import WORST_DB, accuracy, judged, over_samples, require
 from farm.measure.scenarios import over_data
 

@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 
-from farm.core.telemetry import Telemetry
+from farm.core.lab.telemetry import Telemetry
 from farm.measure.loaded import Loaded
 from farm.measure.sample import Timing
 from farm.measure.scenarios import BackToBack, Paced, Sustained, chosen, over_data

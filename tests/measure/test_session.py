@@ -8,9 +8,9 @@ from unittest import mock
 
 import pytest
 
-from farm.core.artifact import Artifact
-from farm.core.bundle import Bundle
-from farm.core.device import Backend
+from farm.core.lab.device import Backend
+from farm.core.runs.artifact import Artifact
+from farm.core.runs.bundle import Bundle
 from farm.measure import kinds, perform
 from farm.measure.session import Session
 from farm.measure.tasks import Place, TimingTask

@@ -3,8 +3,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from farm.core.artifact import Reference
 from farm.core.errors import WrongResult
+from farm.core.runs.artifact import Reference
 from farm.measure.verify import verify
 
 REFERENCE = Reference("numpy", 1e-3)

@@ -14,10 +14,10 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import farm
 from farm.cli.main import app
-from farm.core.device import Backend
-from farm.core.status import DeviceState, DeviceStatus, FarmStatus
-from farm.core.telemetry import Telemetry
-from farm.results.metrics import metrics_text
+from farm.core.lab.device import Backend
+from farm.core.lab.status import DeviceState, DeviceStatus, FarmStatus
+from farm.core.lab.telemetry import Telemetry
+from farm.results.report.metrics import metrics_text
 from farm.web.routes import application
 from tests.support.lab import cli, cli_json
 

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from farm.core.errors import InputError
-from farm.core.placing import Placer
+from farm.core.system.placing import Placer
 from farm.remote.lending import Lender
 
 

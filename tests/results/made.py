@@ -3,16 +3,16 @@
 import time
 from dataclasses import replace
 
-from farm.core.device import Backend
 from farm.core.errors import Status
-from farm.core.job import Job, Plan
-from farm.core.platform import Facts, Platform
-from farm.core.result import Process, Result, Run, RunState, Stopped
-from farm.core.status import DeviceState, DeviceStatus, FarmStatus
-from farm.core.telemetry import Telemetry
-from farm.core.variant import Variant
-from farm.core.workload import Matmul, Workload
-from farm.results import new_run_id
+from farm.core.lab.device import Backend
+from farm.core.lab.platform import Facts, Platform
+from farm.core.lab.status import DeviceState, DeviceStatus, FarmStatus
+from farm.core.lab.telemetry import Telemetry
+from farm.core.runs.job import Job, Plan
+from farm.core.runs.result import Process, Result, Run, RunState, Stopped
+from farm.core.runs.variant import Variant
+from farm.core.runs.workload import Matmul, Workload
+from farm.results.storage.store import new_run_id
 
 STEADY = (1.0, 1.002, 0.998, 1.004, 0.996, 1.001, 0.999)
 FOOTPRINT = {

@@ -6,9 +6,11 @@ import pytest
 from scipy import stats
 
 from farm.core.errors import InputError, Status
-from farm.core.job import Sampling
-from farm.core.telemetry import Telemetry
-from farm.results import Store, compare, compare_variants, ratios, should_stop
+from farm.core.lab.telemetry import Telemetry
+from farm.core.runs.job import Sampling
+from farm.results import Store, compare, compare_variants
+from farm.results.analysis import ratios
+from farm.results.analysis.stopping import should_stop
 from tests.results import made
 
 

@@ -3,9 +3,9 @@ import random
 import pytest
 
 from farm.core.errors import Status
-from farm.core.result import Process
-from farm.core.telemetry import Telemetry
-from farm.results import timing_warnings
+from farm.core.lab.telemetry import Telemetry
+from farm.core.runs.result import Process
+from farm.results.analysis.disturbances import timing_warnings
 from tests.results import made
 
 HOT = Telemetry({"soc": 86.2}, throttled=True, throttle_reasons=("thermal",))

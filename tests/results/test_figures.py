@@ -4,11 +4,12 @@ import pytest
 from scipy import stats
 
 from farm.core.errors import Status
-from farm.core.job import Sampling
-from farm.core.measurements.intervals import median_interval
-from farm.core.result import Process, Stopped
-from farm.results import leaving, should_stop, timing
-from farm.results.figures import percentiles
+from farm.core.runs.job import Sampling
+from farm.core.runs.measurements.intervals import median_interval
+from farm.core.runs.result import Process, Stopped
+from farm.results import timing
+from farm.results.analysis.figures import percentiles
+from farm.results.analysis.stopping import leaving, should_stop
 from tests.results import made
 
 NOISY = (1.0, 1.3, 0.8, 1.2, 0.9) * 8

@@ -3,11 +3,11 @@ import math
 
 import pytest
 
-from farm.core.device import Backend
 from farm.core.errors import Status
-from farm.core.status import DeviceStatus, WaitingRequest
-from farm.core.telemetry import Telemetry
-from farm.results import run_json, status_json
+from farm.core.lab.device import Backend
+from farm.core.lab.status import DeviceStatus, WaitingRequest
+from farm.core.lab.telemetry import Telemetry
+from farm.results.report.json_forms import run_json, status_json
 from tests.results import made
 
 

@@ -5,9 +5,10 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from farm.core.errors import Status
-from farm.core.result import Accuracy
-from farm.core.status import DeviceState, WaitingRequest
-from farm.results import Store, metrics_text
+from farm.core.lab.status import DeviceState, WaitingRequest
+from farm.core.runs.result import Accuracy
+from farm.results import Store
+from farm.results.report.metrics import metrics_text
 from tests.results import made
 from tests.support.prometheus import check_metrics
 

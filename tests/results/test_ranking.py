@@ -4,9 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from farm.core.result import Accuracy, Process, Window
-from farm.results import Store, as_used, compare_kept, compare_variants, judge
-from farm.results.ranking import rankings
+from farm.core.runs.result import Accuracy, Process, Window
+from farm.results import Store, compare_kept, compare_variants, judge
+from farm.results.analysis import as_used
+from farm.results.analysis.ranking import rankings
 from tests.results import made
 
 MIB = 1 << 20

@@ -4,8 +4,9 @@ import re
 import pytest
 from markdown_it import MarkdownIt
 
+from farm.core import wording
 from farm.core.errors import InputError, Status
-from farm.results import Store, compare, compare_variants, wording, write_report
+from farm.results import Store, compare, compare_variants, write_report
 from tests.results import made
 
 

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from farm.results import Store, layout
-from farm.results.steps import find_steps
+from farm.results.analysis.steps import find_steps
 from tests.results import made
 
 

@@ -14,16 +14,17 @@ import pytest
 
 import farm
 from farm import OnnxModel
-from farm.core import folders
-from farm.core import workload as kinds
-from farm.core.drafts import write_whole
 from farm.core.errors import FarmError, InputError, Status
-from farm.core.job import Job, Plan, RunOptions, Sampling
-from farm.core.result import RunState, Stopped
-from farm.core.telemetry import Telemetry
-from farm.core.variant import Variant
-from farm.results import Store, schema
-from farm.results.documents import encode
+from farm.core.lab.telemetry import Telemetry
+from farm.core.runs import workload as kinds
+from farm.core.runs.job import Job, Plan, RunOptions, Sampling
+from farm.core.runs.result import RunState, Stopped
+from farm.core.runs.variant import Variant
+from farm.core.system import folders
+from farm.core.system.drafts import write_whole
+from farm.results import Store
+from farm.results.storage import schema
+from farm.results.storage.documents import encode
 from tests.results import made
 from tests.support.programs import lacking
 

@@ -5,7 +5,7 @@ import contextlib
 import socket
 import struct
 
-from farm.core.loop import Loop
+from farm.core.system.loop import Loop
 from farm.devices.health import Policy
 from farm.hosting.device_group import DeviceGroup
 from farm.leasing import client, rpc

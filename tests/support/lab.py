@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 import yaml
 
-from farm.core.job import RunOptions, Sampling
+from farm.core.runs.job import RunOptions, Sampling
 from farm.toolchain import zig
 from tests.support.programs import need
 

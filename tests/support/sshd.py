@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from farm.core.device import Ssh
+from farm.core.lab.device import Ssh
 from tests.support.programs import need
 
 

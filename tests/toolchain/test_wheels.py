@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from farm.core.bundle import file_sha256
 from farm.core.errors import FarmError, Unsupported
+from farm.core.runs.bundle import file_sha256
 from farm.toolchain import wheels
 
 FOREIGN = "aarch64" if platform.machine() == "x86_64" else "x86_64"

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from farm.core.device import Backend
+from farm.core.lab.device import Backend
 from farm.tuning import confirm
 from farm.tuning.limits import Pace
 

@@ -10,8 +10,8 @@ from tvm.s_tir import meta_schedule as ms
 from farm.compiler import records
 from farm.compiler.records import Choice
 from farm.core.errors import BuildFailed, FarmError, Unsupported
-from farm.core.platform import Facts, Gpu
-from farm.core.workload import Matmul
+from farm.core.lab.platform import Facts, Gpu
+from farm.core.runs.workload import Matmul
 from farm.engines import cache
 from farm.engines.build import build
 from farm.tuning import database, search, worker

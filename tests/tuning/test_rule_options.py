@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from farm import OnnxModel
-from farm.core.artifact import Kernel
+from farm.core.runs.artifact import Kernel
 from farm.engines.build import build
 from farm.measure.tasks import KernelTime
 from farm.measure.verify import verify

@@ -11,8 +11,8 @@ import tvm
 from tvm.s_tir import meta_schedule as ms
 
 import farm
-from farm.core.job import RunOptions
-from farm.core.workload import Schedule
+from farm.core.runs.job import RunOptions
+from farm.core.runs.workload import Schedule
 from farm.jobs.session import DeviceSession
 from farm.tuning import api, confirm, trials, worker
 from farm.tuning.limits import Pace

@@ -6,11 +6,12 @@ import os
 import re
 import subprocess
 
+from farm.core import wording
 from farm.core.errors import FarmError, Status
-from farm.core.result import Process, Window
-from farm.core.status import DeviceState, WaitingRequest
-from farm.core.telemetry import Telemetry
-from farm.results import Store, wording, write_report
+from farm.core.lab.status import DeviceState, WaitingRequest
+from farm.core.lab.telemetry import Telemetry
+from farm.core.runs.result import Process, Window
+from farm.results import Store, write_report
 from farm.web.server import serve_http
 from tests.results import made
 from tests.support.programs import need

@@ -8,9 +8,9 @@ import urllib.request
 import pytest
 
 import farm
-from farm.core import folders
-from farm.core.device import THIS_MACHINE
 from farm.core.errors import InputError
+from farm.core.lab.device import THIS_MACHINE
+from farm.core.system import folders
 from farm.results import Store
 from farm.web.server import serve_http
 from tests.results import made

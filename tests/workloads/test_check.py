@@ -4,7 +4,7 @@ import pytest
 
 from farm import OnnxModel
 from farm.core.errors import InputError
-from farm.core.workload import Conv2d, Library, Matmul, Network, PythonKernel, UserFunction, Workload
+from farm.core.runs.workload import Conv2d, Library, Matmul, Network, PythonKernel, UserFunction, Workload
 from farm.workloads import user_code
 from farm.workloads.check import check_workload
 from tests.compiler import onnx_models

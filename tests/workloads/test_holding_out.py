@@ -5,8 +5,8 @@ import pytest
 
 from farm import OnnxModel
 from farm.core.errors import InputError
-from farm.core.stages import Stages
-from farm.core.workload import Compute, Cosine, Workload
+from farm.core.runs.stages import Stages
+from farm.core.runs.workload import Compute, Cosine, Workload
 from farm.measure.accuracy import over_samples
 from farm.workloads import models
 from farm.workloads.precision import holding_out, quantizing

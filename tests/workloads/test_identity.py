@@ -8,7 +8,7 @@ import pytest
 
 from farm import OnnxModel
 from farm.core.errors import InputError
-from farm.core.workload import PythonKernel, UserFunction, Workload
+from farm.core.runs.workload import PythonKernel, UserFunction, Workload
 from farm.workloads.identity import digest
 from tests.compiler import onnx_models
 

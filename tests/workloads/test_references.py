@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from onnx import numpy_helper
 
-from farm.core.workload import Conv2d, Matmul, Network
+from farm.core.runs.workload import Conv2d, Matmul, Network
 from farm.workloads import networks, onnx_runtime, operators, tensors, tolerance
 from tests.compiler import onnx_models
 from tests.compiler.running import error

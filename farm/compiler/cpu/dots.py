@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from farm.core.workload import Compute
+from farm.core.runs.workload import Compute
 
 BFLOAT16 = "uint16"
 """bfloat16 is held as its bits."""

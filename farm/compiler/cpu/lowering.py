@@ -13,8 +13,8 @@ from farm.compiler.cpu.machine import machine_of
 from farm.compiler.cpu.options import Options
 from farm.compiler.cpu.written import attention, channels_first, recurrent
 from farm.compiler.program import Algorithm
-from farm.core.platform import Platform
-from farm.core.workload import Compute
+from farm.core.lab.platform import Platform
+from farm.core.runs.workload import Compute
 
 
 def lower(

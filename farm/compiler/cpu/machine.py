@@ -12,8 +12,8 @@ from tvm.target import codegen
 
 from farm.compiler.cpu import dots
 from farm.compiler.cpu.dots import Dot
-from farm.core.platform import Platform
-from farm.core.workload import Compute
+from farm.core.lab.platform import Platform
+from farm.core.runs.workload import Compute
 
 CACHE_BYTES = 512 << 10
 """How much a core is assumed to keep in its own second-level cache."""

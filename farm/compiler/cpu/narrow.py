@@ -13,7 +13,7 @@ from farm.compiler.cpu.dots import BFLOAT16, Dot
 from farm.compiler.cpu.machine import Machine
 from farm.compiler.cpu.options import Options
 from farm.compiler.inspection import operator_name
-from farm.core.workload import Compute
+from farm.core.runs.workload import Compute
 from farm.workloads.tensors import Array
 
 _DROPPED_BITS = 16

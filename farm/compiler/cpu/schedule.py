@@ -23,8 +23,8 @@ from farm.compiler.cpu.blocks import Block
 from farm.compiler.cpu.machine import Machine, machine_of
 from farm.compiler.inspection import find, operator_name
 from farm.compiler.winograd import STAGE
-from farm.core.artifact import Concern
-from farm.core.platform import Platform
+from farm.core.lab.platform import Platform
+from farm.core.runs.artifact import Concern
 
 Rule = Callable[[s_tir.Schedule, Block, Machine], str | None]
 

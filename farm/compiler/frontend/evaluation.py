@@ -12,10 +12,10 @@ import tvm_ffi
 
 from farm.compiler.frontend import python
 from farm.compiler.program import Program
-from farm.core.bundle import is_whole, store_copy
 from farm.core.errors import BuildFailed
-from farm.core.stages import Stages
-from farm.core.workload import Library, PythonKernel, Snapshot, Workload
+from farm.core.runs.bundle import is_whole, store_copy
+from farm.core.runs.stages import Stages
+from farm.core.runs.workload import Library, PythonKernel, Snapshot, Workload
 from farm.workloads import references
 from farm.workloads.user_code import UserCode
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from farm.compiler.frontend import evaluation, onnx_model, operator, tflite_model, unscheduled
 from farm.compiler.program import Program
-from farm.core.artifact import SAME_NUMBERS
-from farm.core.stages import Stages
-from farm.core.workload import Compute, Conv2d, Library, Matmul, Network, PythonKernel, Workload
+from farm.core.runs.artifact import SAME_NUMBERS
+from farm.core.runs.stages import Stages
+from farm.core.runs.workload import Compute, Conv2d, Library, Matmul, Network, PythonKernel, Workload
 from farm.workloads import inner_outputs, models, output_sizes, references, snapshots, tensors
 from farm.workloads.case import Case
 from farm.workloads.formats import Untranslated, untranslated

@@ -8,7 +8,7 @@ import onnx
 
 from farm.compiler.frontend.onnx_graph import importer
 from farm.compiler.program import Program
-from farm.core.stages import Stages
+from farm.core.runs.stages import Stages
 from farm.workloads import networks, onnx_file, onnx_runtime
 from farm.workloads.case import Case
 

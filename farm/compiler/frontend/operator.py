@@ -7,8 +7,8 @@ from dataclasses import replace
 from tvm import IRModule, relax
 
 from farm.compiler.program import MAIN, Program
-from farm.core.stages import Stages
-from farm.core.workload import Conv2d, Matmul, Tensor
+from farm.core.runs.stages import Stages
+from farm.core.runs.workload import Conv2d, Matmul, Tensor
 from farm.workloads.case import Case
 
 

@@ -10,7 +10,7 @@ from tvm import IRModule, relax, tirx
 from farm.compiler import inspection
 from farm.compiler.program import MAIN, Program
 from farm.core.errors import BuildFailed
-from farm.core.workload import PythonKernel, Tensor, UserFunction
+from farm.core.runs.workload import PythonKernel, Tensor, UserFunction
 from farm.workloads import references, tensors
 from farm.workloads.case import Case
 from farm.workloads.check import check_in_place

@@ -8,7 +8,7 @@ from farm.compiler import rewrite
 from farm.compiler.inspection import operator_name
 from farm.compiler.program import MAIN, Program
 from farm.core.errors import Unsupported
-from farm.core.stages import Stages, sentence
+from farm.core.runs.stages import Stages, sentence
 from farm.workloads.case import Case
 
 

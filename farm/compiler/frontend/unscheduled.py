@@ -16,8 +16,8 @@ from tvm import IRModule, relax, tirx
 from farm.compiler import inspection, rewrite, special_values
 from farm.compiler.cpu import passes
 from farm.compiler.program import Program
-from farm.core.artifact import Reference
 from farm.core.errors import Unsupported
+from farm.core.runs.artifact import Reference
 from farm.workloads import tensors, tolerance
 from farm.workloads.tensors import Array
 

@@ -6,9 +6,9 @@ from tvm import IRModule, ir, tirx
 
 from farm.compiler import inspection
 from farm.compiler.gpu import limits
-from farm.core.device import Backend
 from farm.core.errors import Unsupported
-from farm.core.platform import Gpu, Platform
+from farm.core.lab.device import Backend
+from farm.core.lab.platform import Gpu, Platform
 
 _OPENCL_EXTENSIONS = {"float16": "cl_khr_fp16", "float64": "cl_khr_fp64"}
 

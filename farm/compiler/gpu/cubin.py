@@ -14,7 +14,7 @@ from pathlib import Path
 
 from farm.compiler.gpu import nvrtc
 from farm.core.errors import BuildFailed, Unsupported
-from farm.core.platform import Gpu, Platform
+from farm.core.lab.platform import Gpu, Platform
 
 NVCC_VARIABLE = "FARM_NVCC"
 

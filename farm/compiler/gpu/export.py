@@ -9,9 +9,9 @@ from pathlib import Path
 import tvm
 
 from farm.compiler.gpu import blob, cubin
-from farm.core.device import Backend
 from farm.core.errors import BuildFailed
-from farm.core.platform import Platform
+from farm.core.lab.device import Backend
+from farm.core.lab.platform import Platform
 from farm.toolchain import zig
 
 _ASSEMBLY = """\

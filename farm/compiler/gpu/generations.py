@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from farm.core.device import Backend
-from farm.core.platform import Platform
+from farm.core.lab.device import Backend
+from farm.core.lab.platform import Platform
 
 _FIRST_WITH_TENSOR_CORES = 70
 _OTHER_MULTIPROCESSORS = 16

@@ -15,9 +15,9 @@ from tvm import IRModule, ir, tirx
 from farm.compiler import inspection
 from farm.compiler.gpu import cubin, generations, limits, threads
 from farm.compiler.gpu.tiles import MULTIPLY_ADDS_PER_LOAD, WARP
-from farm.core.artifact import Kernel, Launch
-from farm.core.device import Backend
-from farm.core.platform import Platform
+from farm.core.lab.device import Backend
+from farm.core.lab.platform import Platform
+from farm.core.runs.artifact import Kernel, Launch
 
 NOTABLE_SHARE = 0.01
 """Of a workload's arithmetic. A smaller kernel cannot be expected to fill a GPU."""

@@ -10,8 +10,8 @@ from tvm import IRModule, ir, s_tir, tirx
 
 from farm.compiler import inspection
 from farm.compiler.gpu import generations, threads
-from farm.core.device import Backend
-from farm.core.platform import Platform
+from farm.core.lab.device import Backend
+from farm.core.lab.platform import Platform
 
 # TVM's `cuda` target leaves both limits open; every CUDA GPU has these.
 _CUDA_THREADS = 1024

@@ -13,10 +13,10 @@ from tvm.s_tir import dlight
 from farm.compiler import failures, inspection
 from farm.compiler.gpu import generations, limits, mali, product, sums, threads, window
 from farm.compiler.gpu.check import check_limits
-from farm.core.artifact import Concern
-from farm.core.device import Backend
-from farm.core.platform import Platform
-from farm.core.workload import Schedule
+from farm.core.lab.device import Backend
+from farm.core.lab.platform import Platform
+from farm.core.runs.artifact import Concern
+from farm.core.runs.workload import Schedule
 
 Scheduled = tuple[tirx.PrimFunc, str, Concern]
 Rule = Callable[[tirx.PrimFunc], Scheduled | None]

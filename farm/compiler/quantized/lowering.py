@@ -10,8 +10,8 @@ from farm.compiler import inspection, rewrite
 from farm.compiler.quantized import conversions, products
 from farm.compiler.quantized.operands import BYTES
 from farm.compiler.quantized.placement import Placement
-from farm.core.device import Backend
-from farm.core.platform import Platform
+from farm.core.lab.device import Backend
+from farm.core.lab.platform import Platform
 
 
 def lower(mod: IRModule, platform: Platform) -> IRModule:

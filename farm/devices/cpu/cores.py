@@ -6,7 +6,7 @@ import itertools
 import re
 from collections.abc import Iterable, Mapping
 
-from farm.core.device import Device
+from farm.core.lab.device import Device
 from farm.devices.cpu import arm
 from farm.devices.cpu.cpuinfo import Core
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from farm.core.device import Device
 from farm.core.errors import InputError, Unsupported
-from farm.core.platform import Facts, Platform
+from farm.core.lab.device import Device
+from farm.core.lab.platform import Facts, Platform
 from farm.devices.cpu import arm, cores, riscv, x86
 from farm.devices.cpu.cpuinfo import Core, CpuModel, parse_cpuinfo
 

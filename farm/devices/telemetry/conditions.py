@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from farm.core.telemetry import Telemetry
+from farm.core.lab.telemetry import Telemetry
 
 HEAT = "thermal"
 """Starts every reason for throttling that waiting can cure."""

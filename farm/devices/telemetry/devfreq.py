@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 
-from farm.core.device import Backend, Device
-from farm.core.telemetry import Telemetry
+from farm.core.lab.device import Backend, Device
+from farm.core.lab.telemetry import Telemetry
 from farm.devices.telemetry.files import Files, number, positive, present, ratio, unique
 
 # Its neighbours are memory controllers and NPUs. Jetsons name the GPU after its chip.

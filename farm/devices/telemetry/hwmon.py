@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from farm.core.device import Device
-from farm.core.telemetry import Telemetry
+from farm.core.lab.device import Device
+from farm.core.lab.telemetry import Telemetry
 from farm.devices.telemetry.files import Files, celsius, present, unique
 
 # Left alone: chips that wake a disk or wait on firmware when read, and copies of thermal zones.

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 
-from farm.core.device import Device
-from farm.core.telemetry import Telemetry
+from farm.core.lab.device import Device
+from farm.core.lab.telemetry import Telemetry
 from farm.devices.telemetry.files import Files, present, ratio, unique
 
 SCRIPT = """

@@ -6,8 +6,8 @@ import csv
 import re
 from collections.abc import Mapping
 
-from farm.core.device import Backend, Device
-from farm.core.telemetry import Telemetry
+from farm.core.lab.device import Backend, Device
+from farm.core.lab.telemetry import Telemetry
 from farm.devices.telemetry.conditions import HEAT
 from farm.devices.telemetry.files import Files, celsius, number, positive, present, ratio
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from farm.core.device import Backend, Device
-from farm.core.telemetry import Telemetry
+from farm.core.lab.device import Backend, Device
+from farm.core.lab.telemetry import Telemetry
 from farm.devices.telemetry.files import Files, positive, unique
 
 SCRIPT = """

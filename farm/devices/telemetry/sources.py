@@ -7,8 +7,8 @@ import logging
 from collections.abc import Mapping
 from typing import Any, Protocol
 
-from farm.core.device import Device
-from farm.core.telemetry import Telemetry
+from farm.core.lab.device import Device
+from farm.core.lab.telemetry import Telemetry
 from farm.devices.telemetry import (
     cpufreq,
     devfreq,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Protocol
 
-from farm.core.artifact import Artifact, BuildRequest, EngineRuntime
+from farm.core.runs.artifact import Artifact, BuildRequest, EngineRuntime
 
 
 class Engine(Protocol):

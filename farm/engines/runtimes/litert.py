@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from farm.core.bundle import Wheel
+from farm.core.runs.bundle import Wheel
 from farm.engines.runtimes.shimmed import Shimmed
 
 VERSION = "2.4.1"

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from farm.core.bundle import Wheel
-from farm.core.device import Backend
-from farm.core.workload import Compute
+from farm.core.lab.device import Backend
+from farm.core.runs.bundle import Wheel
+from farm.core.runs.workload import Compute
 from farm.engines.runtimes.shimmed import Settings, Shimmed
 
 VERSION = "1.32.0"

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from farm.core.bundle import Wheel
-from farm.core.workload import Compute
+from farm.core.runs.bundle import Wheel
+from farm.core.runs.workload import Compute
 from farm.engines.runtimes.shimmed import Shimmed
 
 VERSION = "2026.5.1"

@@ -12,13 +12,13 @@ import onnx
 
 from farm.compiler import precision
 from farm.compiler.cpu.machine import machine_of
-from farm.core.artifact import LIBRARY, Artifact, BuildRequest, EngineRuntime
-from farm.core.bundle import Wheel
-from farm.core.device import Backend
 from farm.core.errors import Unsupported
-from farm.core.model_file import ONNX, ModelFile
-from farm.core.stages import Stages
-from farm.core.workload import Compute, Conv2d, Library, Matmul, Network, PythonKernel, Tensor
+from farm.core.lab.device import Backend
+from farm.core.runs.artifact import LIBRARY, Artifact, BuildRequest, EngineRuntime
+from farm.core.runs.bundle import Wheel
+from farm.core.runs.model_file import ONNX, ModelFile
+from farm.core.runs.stages import Stages
+from farm.core.runs.workload import Compute, Conv2d, Library, Matmul, Network, PythonKernel, Tensor
 from farm.engines.runtimes import Engine
 from farm.toolchain import engines
 from farm.workloads import (

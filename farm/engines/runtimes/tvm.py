@@ -11,9 +11,9 @@ from farm.compiler import codegen, inspection, scheduling
 from farm.compiler.frontend.load import load
 from farm.compiler.pipeline import compile_program, refuse_impossible
 from farm.compiler.program import Program
-from farm.core.artifact import KERNELS, LIBRARY, Artifact, BuildRequest, Kernel
-from farm.core.stages import Stages
-from farm.core.workload import Library
+from farm.core.runs.artifact import KERNELS, LIBRARY, Artifact, BuildRequest, Kernel
+from farm.core.runs.stages import Stages
+from farm.core.runs.workload import Library
 from farm.engines import versions
 from farm.engines.runtimes import Engine
 from farm.workloads import case_files, snapshots

@@ -1,6 +1,6 @@
 """The ways in which a loaded model is called and timed. Importing them does not import TVM."""
 
-from farm.core.workload import ScenarioSettings
+from farm.core.runs.workload import ScenarioSettings
 from farm.measure.scenarios.back_to_back import BackToBack
 from farm.measure.scenarios.paced import Paced
 from farm.measure.scenarios.scenario import Scenario

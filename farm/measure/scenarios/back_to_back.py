@@ -3,7 +3,7 @@
 A job's first process checks more than the others, but only after its samples, so that all are timed alike.
 """
 
-from farm.core.result import Process
+from farm.core.runs.result import Process
 from farm.measure.sample import SAMPLING_SECONDS, SLOW_SECONDS, Timing, batches
 from farm.measure.scenarios import over_data
 from farm.measure.scenarios.scenario import Scenario

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from farm.core.result import Accuracy
+from farm.core.runs.result import Accuracy
 from farm.measure.accuracy import Array, accuracy, judged
 from farm.measure.sample import Timing
 from farm.measure.verify import saved_arrays

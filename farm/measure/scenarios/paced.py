@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from farm.core.result import Process
+from farm.core.runs.result import Process
 from farm.measure.sample import Timing
 from farm.measure.scenarios.scenario import Scenario
 

@@ -6,8 +6,8 @@ from abc import abstractmethod
 from dataclasses import dataclass, replace
 
 from farm.core.errors import InputError
-from farm.core.job import RunOptions
-from farm.core.result import Process, Stopped
+from farm.core.runs.job import RunOptions
+from farm.core.runs.result import Process, Stopped
 from farm.measure import repeats
 from farm.measure.sample import Timing
 from farm.measure.scenarios import over_data

@@ -6,9 +6,9 @@ import sys
 import time
 from dataclasses import dataclass, replace
 
-from farm.core.job import RunOptions, Sampling
-from farm.core.result import Process, Stopped, Window
-from farm.core.telemetry import Telemetry
+from farm.core.lab.telemetry import Telemetry
+from farm.core.runs.job import RunOptions, Sampling
+from farm.core.runs.result import Process, Stopped, Window
 from farm.measure.sample import MAX_SAMPLES, Timing, batches
 from farm.measure.scenarios.scenario import Scenario
 

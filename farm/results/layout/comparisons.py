@@ -5,9 +5,17 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 
-from farm.core.measurements.intervals import Interval
-from farm.results.comparison import Comparison, Pair, Skipped
-from farm.results.conditions import marks
+from farm.core.runs.measurements.intervals import Interval
+from farm.core.wording import (
+    ABSENT,
+    counted,
+    duration,
+    marked,
+    number,
+    percent,
+)
+from farm.results.analysis.comparison import Comparison, Pair, Skipped
+from farm.results.analysis.conditions import marks
 from farm.results.layout.runs import (
     Table,
     gathered,
@@ -15,14 +23,6 @@ from farm.results.layout.runs import (
     run_name,
     with_columns,
     work,
-)
-from farm.results.wording import (
-    ABSENT,
-    counted,
-    duration,
-    marked,
-    number,
-    percent,
 )
 
 _DRIFT_SOURCES = {"given": "as given", "history": "measured from earlier runs", "assumed": "assumed"}

@@ -6,13 +6,13 @@ import math
 import statistics
 from collections.abc import Callable, Sequence
 
-from farm.core.result import Result, Run
-from farm.results import as_used
+from farm.core.runs.result import Result, Run
+from farm.core.wording import (
+    duration,
+)
+from farm.results.analysis import as_used
 from farm.results.layout.runs import (
     job_name,
-)
-from farm.results.wording import (
-    duration,
 )
 
 _BARS, _MOST_BARS = "▁▂▃▄▅▆▇█", 60

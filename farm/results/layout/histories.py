@@ -4,14 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from farm.core.measurements import footprint
-from farm.results.figures import reach
-from farm.results.layout.runs import (
-    Table,
-)
-from farm.results.series import Series
-from farm.results.store import RunSummary
-from farm.results.wording import (
+from farm.core.runs.measurements import footprint
+from farm.core.wording import (
     ABSENT,
     duration,
     marked,
@@ -19,6 +13,12 @@ from farm.results.wording import (
     short_commit,
     size,
 )
+from farm.results.analysis.figures import reach
+from farm.results.analysis.series import Series
+from farm.results.layout.runs import (
+    Table,
+)
+from farm.results.storage.store import RunSummary
 
 
 def runs_table(runs: Sequence[RunSummary], gates: Mapping[str, str] | None = None) -> Table:

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from farm.core.result import Result
-from farm.core.workload import Compute
+from farm.core.runs.result import Result
+from farm.core.runs.workload import Compute
+from farm.core.wording import (
+    ABSENT,
+    duration,
+    with_parameters,
+)
+from farm.results.analysis.ranking import COSINE_DIGITS, Choice, Ranking
 from farm.results.layout.runs import (
     Table,
     median_time,
     memory,
-)
-from farm.results.ranking import COSINE_DIGITS, Choice, Ranking
-from farm.results.wording import (
-    ABSENT,
-    duration,
-    with_parameters,
 )
 
 

@@ -7,16 +7,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from farm.core.errors import Status
-from farm.core.measurements import QUANTITIES, speed
-from farm.core.result import Result, Run, Stopped
-from farm.results import as_used
-from farm.results.comparison import Skipped
-from farm.results.conditions import MARKS, marks
-from farm.results.figures import percentiles, reach, timing
-from farm.results.ranking import rankings
-from farm.results.series import Series
-from farm.results.store import RunSummary
-from farm.results.wording import (
+from farm.core.runs.measurements import QUANTITIES, speed
+from farm.core.runs.result import Result, Run, Stopped
+from farm.core.wording import (
     ABSENT,
     amount,
     counted,
@@ -28,6 +21,13 @@ from farm.results.wording import (
     size,
     with_parameters,
 )
+from farm.results.analysis import as_used
+from farm.results.analysis.comparison import Skipped
+from farm.results.analysis.conditions import MARKS, marks
+from farm.results.analysis.figures import percentiles, reach, timing
+from farm.results.analysis.ranking import rankings
+from farm.results.analysis.series import Series
+from farm.results.storage.store import RunSummary
 
 _STOPPED = {
     Stopped.PRECISE: "the interval was tight",

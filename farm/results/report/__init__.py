@@ -5,13 +5,13 @@ from __future__ import annotations
 from pathlib import Path
 
 from farm.core.errors import InputError
-from farm.core.result import Run
-from farm.results.comparison import Comparison, compare_kept
+from farm.core.runs.result import Run
+from farm.results.analysis.comparison import Comparison, compare_kept
 from farm.results.report.junit import junit_report
 from farm.results.report.markdown import markdown_report
 from farm.results.report.page import html_report
 from farm.results.report.spreadsheet import csv_report
-from farm.results.store import Store
+from farm.results.storage.store import Store
 
 _FORMATS = {
     ".html": html_report,

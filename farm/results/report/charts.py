@@ -7,13 +7,13 @@ import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from farm.core.result import Result
-from farm.results.as_used import windows
-from farm.results.comparison import Comparison
+from farm.core.runs.result import Result
+from farm.core.wording import duration, marked, moment
+from farm.results.analysis.as_used import windows
+from farm.results.analysis.comparison import Comparison
+from farm.results.analysis.ranking import Ranking, memory_bytes
+from farm.results.analysis.series import Series
 from farm.results.layout import TRACES
-from farm.results.ranking import Ranking, memory_bytes
-from farm.results.series import Series
-from farm.results.wording import duration, marked, moment
 
 LEFT, RIGHT, TOP, BOTTOM = 62, 392, 10, 104
 SCATTER_RIGHT, SCATTER_BOTTOM = 700, 190

@@ -6,13 +6,13 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
-from farm.core.result import Result, Run
-from farm.results.comparison import Comparison, compare, compare_kept, compare_variants
-from farm.results.conditions import conditions
+from farm.core.runs.result import Result, Run
+from farm.core.wording import ABSENT, duration, moment, percent, with_parameters
+from farm.results.analysis.comparison import Comparison, compare, compare_kept, compare_variants
+from farm.results.analysis.conditions import conditions
+from farm.results.analysis.series import Series
 from farm.results.layout import Table, job_title
-from farm.results.series import Series
-from farm.results.store import Store
-from farm.results.wording import ABSENT, duration, moment, percent, with_parameters
+from farm.results.storage.store import Store
 
 HISTORY_POINTS = 30
 PROFILE_ROWS = 15

@@ -6,12 +6,12 @@ from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
 from farm.core.errors import Status
-from farm.core.result import Result, Run
+from farm.core.runs.result import Result, Run
+from farm.core.wording import counted, duration, printable, with_parameters
 from farm.results import layout
-from farm.results.comparison import Comparison, Pair, Skipped
-from farm.results.gate import GateOutcome, judge_pair
-from farm.results.store import Store
-from farm.results.wording import counted, duration, printable, with_parameters
+from farm.results.analysis.comparison import Comparison, Pair, Skipped
+from farm.results.analysis.gate import GateOutcome, judge_pair
+from farm.results.storage.store import Store
 
 _TAGS = {GateOutcome.FAILED: "failure", GateOutcome.UNDECIDED: "skipped"}
 _COUNTS = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}

@@ -8,16 +8,16 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from farm.core.errors import Status
-from farm.core.result import Result, Run
+from farm.core.runs.result import Result, Run
+from farm.core.wording import ABSENT, duration, marked, moment, printable, short_commit
 from farm.results import layout
-from farm.results.comparison import Comparison, Verdict
-from farm.results.conditions import marks
-from farm.results.gate import gate_of
+from farm.results.analysis.comparison import Comparison, Verdict
+from farm.results.analysis.conditions import marks
+from farm.results.analysis.gate import gate_of
+from farm.results.analysis.ranking import rankings
 from farm.results.layout import Table
-from farm.results.ranking import rankings
 from farm.results.report import contents
-from farm.results.store import Store
-from farm.results.wording import ABSENT, duration, marked, moment, printable, short_commit
+from farm.results.storage.store import Store
 
 COMMENT_CHARACTERS = 65_000
 """GitHub refuses a comment of more than 65,536, and a workflow may add a line of its own."""

@@ -5,15 +5,16 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING
 
-from farm.core.result import Run
-from farm.results import layout, wording
-from farm.results.comparison import Comparison
-from farm.results.conditions import marks
-from farm.results.figures import percentiles, timing
-from farm.results.gate import gate_of
-from farm.results.ranking import rankings
+from farm.core import wording
+from farm.core.runs.result import Run
+from farm.results import layout
+from farm.results.analysis.comparison import Comparison
+from farm.results.analysis.conditions import marks
+from farm.results.analysis.figures import percentiles, timing
+from farm.results.analysis.gate import gate_of
+from farm.results.analysis.ranking import rankings
 from farm.results.report import charts, contents
-from farm.results.store import Store
+from farm.results.storage.store import Store
 
 if TYPE_CHECKING:
     from jinja2 import Environment

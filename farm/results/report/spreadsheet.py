@@ -6,15 +6,15 @@ import csv
 import io
 from datetime import UTC, datetime
 
-from farm.core.measurements import QUANTITIES, speed
-from farm.core.result import Run
-from farm.results.comparison import Comparison
-from farm.results.documents import mapping
-from farm.results.json_forms import result_json
+from farm.core.runs.measurements import QUANTITIES, speed
+from farm.core.runs.result import Run
+from farm.core.wording import printable
+from farm.results.analysis.comparison import Comparison
 from farm.results.layout import work
-from farm.results.selection import RunFilter
-from farm.results.store import TIME_COLUMNS, Store
-from farm.results.wording import printable
+from farm.results.report.json_forms import result_json
+from farm.results.storage.documents import mapping
+from farm.results.storage.selection import RunFilter
+from farm.results.storage.store import TIME_COLUMNS, Store
 
 _COLUMNS = (
     *("run", "label", "commit", "device", "workload", "parameters", "variant", "engine", "compute", "status"),

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from farm.core.model_file import ONNX, Reading, formats
-from farm.core.stages import Stages
+from farm.core.runs.model_file import ONNX, Reading, formats
+from farm.core.runs.stages import Stages
 
 
 @dataclass(frozen=True, kw_only=True)

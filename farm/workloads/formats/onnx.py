@@ -7,8 +7,8 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from farm.core.model_file import ModelFile, Reading, Shapes
-from farm.core.stages import Stages
+from farm.core.runs.model_file import ModelFile, Reading, Shapes
+from farm.core.runs.stages import Stages
 
 # How protobuf encodes an ONNX tensor's {key: "location", value: NAME}, up to NAME's length. Searching
 # for it spares importing onnx and parsing the weights.

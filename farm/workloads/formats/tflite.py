@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from farm.core.errors import BuildFailed, InputError, Unsupported
-from farm.core.model_file import ModelFile, Shapes
-from farm.core.stages import Stages
+from farm.core.runs.model_file import ModelFile, Shapes
+from farm.core.runs.stages import Stages
 from farm.workloads.formats import Untranslated
 
 

@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from farm.core.errors import BuildFailed, InputError, Unsupported
-from farm.core.model_file import ModelFile, Reading, Shapes
-from farm.core.stages import Stages, sentence
-from farm.core.workload import EXPORT_TORCH
+from farm.core.runs.model_file import ModelFile, Reading, Shapes
+from farm.core.runs.stages import Stages, sentence
+from farm.core.runs.workload import EXPORT_TORCH
 
 _CONTAINER = re.compile(rb'type\\*": \\*"([\w.]+)\.\w+\\*"')
 """A class that holds the inputs or outputs, in the JSON inside the program's JSON."""

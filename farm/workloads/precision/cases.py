@@ -8,10 +8,10 @@ from pathlib import Path
 
 import onnx
 
-from farm.core.artifact import Reference
 from farm.core.errors import BuildFailed, Unsupported
-from farm.core.stages import Stages
-from farm.core.workload import Compute
+from farm.core.runs.artifact import Reference
+from farm.core.runs.stages import Stages
+from farm.core.runs.workload import Compute
 from farm.workloads import onnx_file, tensors, tolerance
 from farm.workloads.case import Case
 from farm.workloads.formats import untranslated

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from farm.core.artifact import unmeasurable
 from farm.core.errors import InputError
-from farm.core.model_file import ModelFile
-from farm.core.workload import Compute, Cosine, Workload, is_in_onnx
+from farm.core.runs.artifact import unmeasurable
+from farm.core.runs.model_file import ModelFile
+from farm.core.runs.workload import Compute, Cosine, Workload, is_in_onnx
 from farm.workloads.tensors import Array
 
 _GIVE = "give `samples`, an .npz file of real inputs"

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from farm.core.artifact import LayerLoss
-from farm.core.workload import Compute
+from farm.core.runs.artifact import LayerLoss
+from farm.core.runs.workload import Compute
 from farm.workloads.precision import noise, quantizing
 from farm.workloads.precision.editing import PRODUCTS, Editor
 from farm.workloads.tensors import Array

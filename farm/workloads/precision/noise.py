@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from farm.core.deviations import deviations
-from farm.core.workload import Compute
+from farm.core.runs.deviations import deviations
+from farm.core.runs.workload import Compute
 from farm.workloads import onnx_runtime
 from farm.workloads.precision.editing import PRODUCTS, Editor
 from farm.workloads.tensors import Array

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from farm import OnnxModel
-from farm.core.workload import NETWORKS, Network
+from farm.core.runs.workload import NETWORKS, Network
 from tests.compiler import onnx_models
 from tests.compiler.running import verified
 

@@ -9,7 +9,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from farm.compiler.explain import explain
-from farm.core.workload import Conv2d, Matmul
+from farm.core.runs.workload import Conv2d, Matmul
 from farm.engines.build import build
 from farm.workloads import operators
 from tests.compiler.running import request, verified

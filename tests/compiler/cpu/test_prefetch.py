@@ -11,8 +11,8 @@ from farm import OnnxModel
 from farm.compiler import fusion, scheduling
 from farm.compiler.frontend.load import load
 from farm.compiler.inspection import find, operator_name
-from farm.core.stages import Stages
-from farm.core.workload import Conv2d, Matmul
+from farm.core.runs.stages import Stages
+from farm.core.runs.workload import Conv2d, Matmul
 from tests.compiler import onnx_models
 from tests.compiler.running import request
 

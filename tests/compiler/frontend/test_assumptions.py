@@ -6,8 +6,8 @@ import pytest
 
 from farm import OnnxModel
 from farm.compiler.frontend.load import load
-from farm.core.stages import Stages
-from farm.core.workload import Workload
+from farm.core.runs.stages import Stages
+from farm.core.runs.workload import Workload
 from tests.compiler import onnx_models
 
 BRANCHES = """<then_branch = t () => (float[4] a) { a = Relu(x) },

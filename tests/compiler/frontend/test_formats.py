@@ -7,7 +7,7 @@ from pydantic import TypeAdapter
 import farm
 from farm import TfliteModel, TorchProgram
 from farm.core.errors import InputError
-from farm.core.workload import Definition
+from farm.core.runs.workload import Definition
 from farm.engines.build import build
 from tests.compiler.running import expected, request, verified
 from tests.support import tflite_models

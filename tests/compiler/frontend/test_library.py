@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from farm.core.artifact import EXPECTED, LIBRARY
 from farm.core.errors import Unsupported
-from farm.core.workload import Library, PythonKernel, Tensor, UserFunction
+from farm.core.runs.artifact import EXPECTED, LIBRARY
+from farm.core.runs.workload import Library, PythonKernel, Tensor, UserFunction
 from farm.engines.build import build
 from tests.compiler.running import request, verified
 

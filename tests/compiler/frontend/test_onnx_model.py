@@ -4,7 +4,7 @@ import pytest
 
 from farm import OnnxModel
 from farm.core.errors import BuildFailed, Unsupported
-from farm.core.workload import Tensor
+from farm.core.runs.workload import Tensor
 from farm.engines.build import build
 from tests.compiler import onnx_models
 from tests.compiler.running import expected, request, verified

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from farm.compiler.frontend import unscheduled
-from farm.core.artifact import Reuse
 from farm.core.errors import BuildFailed
-from farm.core.workload import PythonKernel, UserFunction
+from farm.core.runs.artifact import Reuse
+from farm.core.runs.workload import PythonKernel, UserFunction
 from farm.engines.build import build
 from tests.compiler.running import request, run, verified
 

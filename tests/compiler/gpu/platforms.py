@@ -3,7 +3,7 @@
 import dataclasses
 
 from farm.compiler.targets import resolve
-from farm.core.platform import Gpu
+from farm.core.lab.platform import Gpu
 
 GIB = 2**30
 MALI_G52 = Gpu("Mali-G52 r1p0", 4 * GIB, GIB, 384, 32768, float16=True, float64=False)

@@ -11,10 +11,10 @@ from farm.compiler.explain import explain
 from farm.compiler.gpu import blob, cubin, nvrtc
 from farm.compiler.gpu.export import export_library
 from farm.compiler.targets import resolve
-from farm.core.artifact import LIBRARY, BuildRequest
 from farm.core.errors import BuildFailed, Unsupported
-from farm.core.variant import Variant
-from farm.core.workload import Matmul, Network, Schedule, Workload
+from farm.core.runs.artifact import LIBRARY, BuildRequest
+from farm.core.runs.variant import Variant
+from farm.core.runs.workload import Matmul, Network, Schedule, Workload
 from farm.engines.build import build
 from farm.workloads.library import architecture
 from tests.compiler.gpu.platforms import cuda

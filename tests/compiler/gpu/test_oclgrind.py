@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from farm.core.device import Backend
-from farm.core.workload import Conv2d, Matmul
+from farm.core.lab.device import Backend
+from farm.core.runs.workload import Conv2d, Matmul
 from tests.gpu import modules
 from tests.gpu.sessions import MALI, built, from_python, session
 from tests.support.programs import need

@@ -11,7 +11,7 @@ from farm.compiler.gpu import limits
 from farm.compiler.gpu.schedule import schedule_kernel
 from farm.compiler.pipeline import fused_kernels
 from farm.compiler.targets import resolve
-from farm.core.workload import Conv2d, Matmul, Network, Schedule, Workload
+from farm.core.runs.workload import Conv2d, Matmul, Network, Schedule, Workload
 from tests.compiler.gpu import platforms
 from tests.gpu import kernels
 from tests.gpu.sessions import MALI, built, compiled, from_python, pocl_session

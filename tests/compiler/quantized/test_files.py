@@ -6,7 +6,7 @@ import pytest
 
 from farm import OnnxModel, TfliteModel
 from farm.core.errors import WrongResult
-from farm.core.stages import Stages
+from farm.core.runs.stages import Stages
 from farm.engines.build import build
 from farm.measure.verify import verify
 from farm.workloads import models as cases

@@ -9,9 +9,9 @@ import pytest
 
 from farm import OnnxModel
 from farm.compiler.explain import explain
-from farm.core.device import Backend
 from farm.core.errors import Unsupported
-from farm.core.workload import Matmul
+from farm.core.lab.device import Backend
+from farm.core.runs.workload import Matmul
 from farm.engines.build import build
 from farm.measure.verify import verify
 from tests.compiler.gpu import platforms

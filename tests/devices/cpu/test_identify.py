@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from farm.core.device import Device
 from farm.core.errors import InputError, Unsupported
+from farm.core.lab.device import Device
 from farm.devices.cpu import identify
 from tests.devices.cpu.boards import AVX2, AVX512, SSE, V7, V8, V82, arm, board, x86
 

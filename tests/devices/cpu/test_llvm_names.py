@@ -4,7 +4,7 @@ import pytest
 import tvm
 from tvm.target import codegen
 
-from farm.core.device import Device
+from farm.core.lab.device import Device
 from farm.devices.cpu import arm, identify, riscv, x86
 from tests.devices.cpu import boards
 

@@ -1,6 +1,6 @@
 import pytest
 
-from farm.core.telemetry import Telemetry, energy_between
+from farm.core.lab.telemetry import Telemetry, energy_between
 from farm.devices.telemetry import too_hot
 
 

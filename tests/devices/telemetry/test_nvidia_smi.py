@@ -1,7 +1,7 @@
 import pytest
 
-from farm.core.device import Backend, Device
-from farm.core.telemetry import Telemetry
+from farm.core.lab.device import Backend, Device
+from farm.core.lab.telemetry import Telemetry
 from farm.devices.telemetry import read, warnings
 
 HEADER = (

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from farm.core.device import Backend, Device
-from farm.core.telemetry import Telemetry
+from farm.core.lab.device import Backend, Device
+from farm.core.lab.telemetry import Telemetry
 from farm.devices import snapshot
 from farm.devices.telemetry import read, sources, thermal, too_hot
 from tests.support.programs import need

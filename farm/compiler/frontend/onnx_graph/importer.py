@@ -23,9 +23,9 @@ from farm.compiler.frontend.onnx_graph import definitions, operators, samples, t
 from farm.compiler.frontend.onnx_graph.values import Node, Refused, Value, constant
 from farm.compiler.inspection import tensor_of
 from farm.compiler.program import MAIN
-from farm.core.artifact import ONLY_ALIKE, SAME_NUMBERS
 from farm.core.errors import FarmError, Unsupported
-from farm.core.stages import sentence
+from farm.core.runs.artifact import ONLY_ALIKE, SAME_NUMBERS
+from farm.core.runs.stages import sentence
 from farm.workloads import onnx_file
 from farm.workloads.tensors import DTYPES, Array
 

@@ -1,5 +1,5 @@
 /* One flock per machine. A waiter first takes a second lock, the gate, so that a stream of
- * compilers (which share the lock) or one busy farm cannot starve it. farm/core/locks.py is the
+ * compilers (which share the lock) or one busy farm cannot starve it. farm/core/system/locks.py is the
  * compilers' side. */
 #include <errno.h>
 #include <fcntl.h>

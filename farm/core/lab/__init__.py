@@ -1,0 +1,1 @@
+"""The values that describe devices and their leases."""

@@ -1,0 +1,1 @@
+"""The values that describe what a run does, and what it finds."""

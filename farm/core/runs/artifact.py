@@ -1,0 +1,285 @@
+"""A compiled workload with all that is needed to verify and time it, without the compiler.
+
+Its folder holds:
+
+- LIBRARY, linked for the device;
+- KERNELS, for a model built `per_kernel`: its kernels without the VM, which hides them from TVM's timer;
+- TENSOR_INDEX and the shards that it names, in TVM's tensor-cache format, raw-encoded. `in_N` is
+  argument N (those in `outputs` are left out) and `p_N` is a model's weight N. Absent with no tensors;
+- for another engine than TVM, its model and `engine.txt`. LIBRARY is then the shim that runs them;
+- EXPECTED, where there is a reference: `out_0`, `out_1`… in the order of the outputs. Where accuracy is
+  measured on samples, `sample_in_N` and `sample_out_N` hold them and the float model's outputs, stacked,
+  and `rounded_N` what a lower precision gave for them on the controller. With a `StandIn`, `seeded_in_N` and
+  `seeded_out_N` are its inputs and outputs.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+from pathlib import Path
+from typing import Literal
+
+from farm.core.errors import BuildFailed
+from farm.core.lab.platform import Platform
+from farm.core.runs.bundle import Bundle, Wheel
+from farm.core.runs.variant import Variant
+from farm.core.runs.workload import Cosine, Tensor, Workload, shapes_text
+
+LIBRARY = "library.so"
+TENSOR_INDEX = "tensor-cache.json"
+KERNELS = "kernels.so"
+EXPECTED = "expected.npz"
+
+Concern = Literal["unscheduled", "fallback"] | None
+"""Why a kernel may be slow, if there is a reason."""
+
+# A warning with one of these says that the build took something for granted. Kept artifacts hold them too,
+# so they cannot be reworded.
+ONLY_ALIKE = "the code is right only for inputs that decide it alike"
+SAME_NUMBERS = "gives the same numbers on every call"
+
+
+class Reuse(Enum):
+    """When an artifact in the cache is taken instead of a new build."""
+
+    UNTOUCHED = auto()
+    """Its files have their sizes and times."""
+    HASHED = auto()
+    """Its files have their content, which takes longer to find out."""
+    NEVER = auto()
+
+
+@dataclass(frozen=True)
+class BuildRequest:
+    workload: Workload
+    variant: Variant
+    platform: Platform
+    per_kernel: bool = False
+    """Also link KERNELS, so that each of `Artifact.kernels` can be timed alone."""
+    records: Path | None = None
+    """The folder of tuning records for all targets, which the `tuned` schedule reads."""
+    reuse: Reuse = Reuse.UNTOUCHED
+    inner_from: int | None = None
+    """Build a model that returns its inner tensors instead of its outputs, leaving out this many."""
+    ranks: Mapping[str, int] = field(default_factory=dict)
+    """Which options the CPU rules take instead of their first: see `farm.compiler.cpu.options`."""
+    log: Path | None = None
+    """Where what the build prints is kept."""
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One distinct compiled function of a workload."""
+
+    name: str
+    rule: str
+    """The schedule rule that it got."""
+    concern: Concern = None
+    calls: int = 1
+    flops: int = 0
+    """Of one call."""
+    args: tuple[Tensor, ...] = ()
+
+
+@dataclass(frozen=True)
+class StandIn:
+    """Seeded inputs that an export ships in place of the user's own. The fields are as in `Reference`."""
+
+    source: str = ""
+    noise: tuple[tuple[float, ...], ...] = ()
+    failure: str = ""
+    """Why the model has no reference on them."""
+
+
+@dataclass(frozen=True)
+class Reference:
+    """Where the expected outputs come from, and how near they must be. `farm.measure.verify` has the rule."""
+
+    source: str
+    tolerance: float
+    least_cosine: float | None = None
+    """In place of `tolerance`."""
+    is_network: bool = False
+    """Whether an output of two dimensions can be taken for the scores of classes."""
+    labels: tuple[str, ...] = ()
+    """What to call each output, where they are a model's inner tensors."""
+    more: bool = False
+    """Whether further inner tensors follow these."""
+    noise: tuple[tuple[float, ...], ...] = ()
+    """For a model that rounds coarsely: for each output, the most that each of its `deviations` may be."""
+    samples: int = 0
+    """How many EXPECTED holds."""
+    from_float: bool = False
+    """Whether the farm lowered the precision of a float model, which accuracy is then measured against."""
+    least_accuracy: float | None = None
+    """The cosine to that model that is required."""
+    # A Python workload is identified by its case's repr, which these would change for nothing.
+    held_out: tuple[int, ...] = field(default=(), repr=False)
+    """Which of a lower precision's samples did not calibrate it."""
+    lacking: str = field(default="", repr=False)
+    """What a lower precision must be given before its accuracy can be measured."""
+    stand_in: StandIn | None = field(default=None, repr=False)
+    is_operator: bool = field(default=False, repr=False)
+    """Whether the workload is a built-in operator."""
+
+
+@dataclass(frozen=True)
+class EngineRuntime:
+    """The libraries that another engine's artifact runs on. A kept artifact keeps their version."""
+
+    engine: str
+    arch: str
+    wheel: Wheel | None
+    pins_threads: bool = False
+    """Whether it places its own threads, which the farm then leaves alone."""
+    files: tuple[str, ...] = ()
+    """Without a wheel, these are its libraries, which lie in the artifact."""
+
+
+@dataclass(frozen=True)
+class Artifact:
+    key: str
+    """Names it in the cache: a hash of all that it was built from."""
+    folder: Path
+    bundle: Bundle
+    """The files that the device needs: all but EXPECTED."""
+    kind: Literal["function", "model"]
+    """A function writes into its `outputs` arguments. A model is a Relax VM executable whose entry
+    takes `args`, then one tuple of its weights if it has any, and returns a tensor or a tuple."""
+    entry: str
+    args: tuple[Tensor, ...]
+    outputs: tuple[int, ...] = ()
+    """Which of a function's arguments it only writes."""
+    updated: tuple[int, ...] = ()
+    """Which it reads and writes. A function's expected values cover these and `outputs`, in order."""
+    weights: int = 0
+    reference: Reference | None = None
+    flops: int | None = None
+    memory_bytes: int = 0
+    """The least that the device must hold at once."""
+    largest_tensor_bytes: int = 0
+    kernels: tuple[Kernel, ...] = ()
+    build_seconds: Mapping[str, float] = field(default_factory=dict)
+    """By stage."""
+    tvm_build: str = ""
+    """TVM's version and a hash of its libraries."""
+    cached: bool = False
+    """Whether this build was found in the cache."""
+    warnings: tuple[str, ...] = ()
+    reference_failure: str = ""
+    """Why it has no reference, where another attempt might give one. It is then neither timed nor reused."""
+    compiler_build: str = ""
+    """A hash of the source that compiled it."""
+    engine_version: str = ""
+    build_id: str = ""
+    """New with each build, also of the same files."""
+    runtime: EngineRuntime | None = None
+    settings: Mapping[str, str] = field(default_factory=dict)
+    """Those of the variant that it was built for."""
+
+    @property
+    def digest(self) -> str:
+        """Names what is timed: the files, and how they are called."""
+        called = [self.bundle.digest, self.kind, self.entry, [[arg.shape, arg.dtype] for arg in self.args]]
+        called += [self.runtime.wheel.requirement] if self.runtime and self.runtime.wheel else []
+        return hashlib.sha256(json.dumps(called).encode()).hexdigest()[:32]
+
+    @property
+    def run_digest(self) -> str:
+        """The `digest` that it has without KERNELS, as in a run."""
+        files = tuple(file for file in self.bundle.files if file.name != KERNELS)
+        return replace(self, bundle=Bundle(files)).digest
+
+    @property
+    def input_shapes(self) -> str:
+        return shapes_text(arg for index, arg in enumerate(self.args) if index not in self.outputs)
+
+    @property
+    def size_bytes(self) -> int:
+        """Of its code and weights, without the inputs that it is timed on."""
+        index = sum(file.size for file in self.bundle.files if file.name == TENSOR_INDEX and not self.weights)
+        inputs = (arg for number, arg in enumerate(self.args) if number not in self.outputs)
+        return self.bundle.size - index - sum(arg.size_bytes for arg in inputs)
+
+    @property
+    def assumptions(self) -> tuple[str, ...]:
+        """The warnings that say why it is not right for every input of its shapes."""
+        return tuple(each for each in self.warnings if ONLY_ALIKE in each or SAME_NUMBERS in each)
+
+    def within(self, tolerance: float | Cosine | None) -> Artifact:
+        """Return it with a workload's own tolerance, or raise if nothing could show that it meets that."""
+        if isinstance(tolerance, Cosine) and not self.reference_failure:
+            if self.reference is None:
+                raise BuildFailed(f"it has no reference, so it cannot meet a cosine of {tolerance.cosine:g}")
+            if self.reference.lacking:
+                raise BuildFailed(unmeasurable(tolerance, self.reference.lacking))
+        if self.reference is None or tolerance is None:
+            return self
+        if isinstance(tolerance, Cosine) and self.reference.from_float:
+            return replace(self, reference=replace(self.reference, least_accuracy=tolerance.cosine))
+        if isinstance(tolerance, Cosine):
+            return replace(self, reference=replace(self.reference, least_cosine=tolerance.cosine))
+        return replace(self, reference=replace(self.reference, tolerance=tolerance, least_cosine=None))
+
+
+def unmeasurable(tolerance: Cosine, lacking: str) -> str:
+    """Return the refusal of a lower precision whose required accuracy cannot be measured."""
+    return (
+        f"its tolerance is a cosine of {tolerance.cosine:g}, but its accuracy cannot be measured: {lacking}"
+    )
+
+
+@dataclass(frozen=True)
+class PassTime:
+    name: str
+    calls: int
+    seconds: float
+    """Without the passes nested in it."""
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One of the GPU kernels that an operator consists of."""
+
+    name: str
+    operator: str
+    grid: tuple[int, ...]
+    block: tuple[int, ...]
+    """Sizes that are known only at run time count as 1."""
+    shared_bytes: int
+    global_loads: int
+    """How many values it loads from the GPU's memory, at most."""
+    registers: int | None = None
+    spill_bytes: int | None = None
+    occupancy: float | None = None
+    """The share of a multiprocessor's threads that it can keep resident. These three are CUDA's."""
+    concerns: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class LayerLoss:
+    """What a layer loses when it alone computes in the lower precision."""
+
+    node: str
+    operator: str
+    sqnr_db: float
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """How a workload is compiled for a platform."""
+
+    platform: Platform
+    kernels: tuple[Kernel, ...]
+    passes: tuple[PassTime, ...]
+    build_seconds: Mapping[str, float]
+    source: str | None = None
+    launches: tuple[Launch, ...] = ()
+    multiprocessors: int | None = None
+    warnings: tuple[str, ...] = ()
+    losses: tuple[LayerLoss, ...] = ()
+    """The worst first."""

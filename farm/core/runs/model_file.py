@@ -1,0 +1,91 @@
+"""What the farm asks of a model's format."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import pkgutil
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib import util
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from farm import registry
+from farm.core.errors import InputError
+from farm.core.runs.stages import Stages
+
+ONNX = "ONNX"
+Shapes = Mapping[str, int | tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What a format finds in a file."""
+
+    model: Any
+    """The `onnx.ModelProto`."""
+    source: str = ""
+    outputs: Callable[[Sequence[Any]], list[Any]] | None = None
+    """Computes the reference with `source`. Without it, onnxruntime computes that from `model`."""
+    shapes: Shapes = field(default_factory=dict)
+    """The shapes to use in place of the workload's."""
+
+
+class ModelFile:
+    """A format is a frozen dataclass of three fields: the file, under the suite's `key`, and the two below.
+
+    Every command imports the formats, so they import NumPy and all else that is slow only when they read.
+    """
+
+    key: ClassVar[str]
+    suffix: ClassVar[str]
+    needs: ClassVar[tuple[str, ...]] = ()
+    """The optional packages that reading it takes."""
+    language: ClassVar[str] = ONNX
+    """What an engine must read to run it."""
+
+    shapes: Shapes
+    """Sizes by symbolic dimension, or whole shapes by input."""
+    inputs: Path | None
+    """An .npz file of inputs by name."""
+
+    if TYPE_CHECKING:
+
+        def __init__(self, file: Path = ..., shapes: Shapes = ..., inputs: Path | None = ...) -> None: ...
+
+    @property
+    def file(self) -> Path:
+        return Path(getattr(self, self.key))
+
+    def read(self, stages: Stages) -> Reading:
+        """Return the file's graph and reference, or raise an `InputError` that says what is wrong with it."""
+        raise NotImplementedError
+
+    def check(self) -> Reading | None:
+        """Refuse a bad file before a run starts. A format that is slow to read can check less."""
+        return self.read(Stages())
+
+    @staticmethod
+    def named_files(file: Path) -> tuple[Path, ...] | None:
+        """Return the other files that the file names, or None if the format cannot name any."""
+        return None
+
+    def require_packages(self) -> None:
+        if missing := [name for name in self.needs if util.find_spec(name.replace("-", "_")) is None]:
+            # It names the packages, because the farm's own name on PyPI belongs to somebody else.
+            advice = f"run `pip install {' '.join(self.needs)}`"
+            raise InputError(f"reading {self.file.name} needs {' and '.join(missing)}; {advice}")
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> Any:
+        """A stored model file is decoded as whichever format has its key."""
+        if cls is ModelFile:
+            return handler.generate_schema(functools.reduce(operator.or_, formats().values()))
+        return handler(source)
+
+
+@functools.cache
+def formats() -> dict[str, type[ModelFile]]:
+    """Return the formats by suffix."""
+    return {kind.suffix: kind for kind in map(pkgutil.resolve_name, registry.FORMATS)}

@@ -1,0 +1,1 @@
+"""Files, locks, sockets and threads on this machine."""

@@ -1,0 +1,91 @@
+"""When a job has been timed enough."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Sequence
+
+from farm.core.runs.job import Sampling
+from farm.core.runs.measurements.intervals import FEWEST_FOR_INTERVAL, median_interval, process_medians
+from farm.core.runs.result import Process, Stopped
+from farm.results.analysis import ratios
+from farm.results.analysis.comparison import Verdict, least_regression, miss_among, paired_steps, verdict
+from farm.results.analysis.figures import reach
+
+# A process that takes no longer than this is worth running over budget, to get an interval at all.
+CHEAP_PROCESS_SECONDS = 10.0
+COMPARISON_BUDGETS = 6
+"""A new artifact and its kept one may spend this many budgets between them."""
+FEWEST_PAIRS_TO_PASS = 8
+FEWEST_PAIRS_TO_FAIL = 20
+FEWEST_SLOW_PAIRS = 5
+"""A gate goes on past those budgets, and from then on this many pairs are enough for either verdict."""
+GATE_LIMITS = ((24, 40), (720, FEWEST_SLOW_PAIRS))
+"""A gate gives up once it has spent the budgets, and also timed the pairs, of any one of these."""
+
+
+def should_stop(processes: Sequence[Process], sampling: Sampling) -> Stopped | None:
+    """Why no further process is needed, or None to run another."""
+    if len(processes) >= max(sampling.min_processes, 1) and _precise(processes, sampling.precision):
+        return Stopped.PRECISE
+    return _limit_reached(processes, sampling)
+
+
+def leaving(group: Sequence[Sequence[Process]], sampling: Sampling) -> list[Stopped | None]:
+    """For each of some interleaved jobs, why it leaves the rotation now, or None if it stays.
+
+    One that is precise early stays while the others need more, since a comparison uses only shared turns.
+    """
+    reasons = [should_stop(processes, sampling) for processes in group]
+    return [
+        reason if all(reasons) or _limit_reached(processes, sampling) else None
+        for processes, reason in zip(group, reasons, strict=True)
+    ]
+
+
+def pair_leaving(
+    kept: Sequence[Process], new: Sequence[Process], sampling: Sampling, percent: float | None, count: int
+) -> Stopped | None:
+    """Return why a new artifact and its kept one need no further pair, or None to time another.
+
+    It is one of `count` comparisons, and both jobs have enough processes for their own sakes.
+    """
+    budget = Sampling.budget_seconds if sampling.is_exact else sampling.budget_seconds
+    rounds = len(new)
+    # With room for a slow round.
+    spent = sum(process.device_seconds for process in (*kept, *new)) * (1 + 2 / rounds)
+    overtime = spent >= COMPARISON_BUDGETS * budget
+    if _is_settled(paired_steps(kept, new), percent, count, overtime):
+        return Stopped.DECIDED
+    limits = ((COMPARISON_BUDGETS, 0),) if percent is None else GATE_LIMITS
+    exhausted = any(spent >= budgets * budget and rounds >= pairs for budgets, pairs in limits)
+    return Stopped.BUDGET if exhausted else None
+
+
+def _is_settled(steps: Sequence[float], percent: float | None, count: int, overtime: bool) -> bool:
+    if len(steps) < (FEWEST_SLOW_PAIRS if overtime else FEWEST_PAIRS_TO_PASS):
+        return False
+    if not (interval := ratios.paired(steps, miss_among(count))[1]):
+        return False
+    if interval[0] > least_regression(percent or 0):
+        return overtime or len(steps) >= FEWEST_PAIRS_TO_FAIL
+    if percent is None:
+        return verdict(interval) is not Verdict.INCONCLUSIVE
+    return interval[1] < least_regression(percent)
+
+
+def _limit_reached(processes: Sequence[Process], sampling: Sampling) -> Stopped | None:
+    count = len(processes)
+    if count == 0:
+        return None
+    if count >= sampling.max_processes:
+        return Stopped.PROCESSES
+    spent = sum(process.device_seconds for process in processes)
+    fewest = FEWEST_FOR_INTERVAL if spent / count <= CHEAP_PROCESS_SECONDS else 2
+    return Stopped.BUDGET if spent >= sampling.budget_seconds and count >= fewest else None
+
+
+def _precise(processes: Sequence[Process], precision: float) -> bool:
+    medians = process_medians(processes)
+    interval = median_interval(medians)
+    return interval is not None and reach(statistics.median(medians), interval) <= precision

@@ -1,0 +1,1 @@
+"""The store: its tables, its migrations, and the logs beside it."""
