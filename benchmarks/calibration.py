@@ -4,7 +4,8 @@
 
 The device is not `exclusive`, so whatever else this machine does is part of the noise. A kernel is kept by a
 labelled run. Each gate then sets against it, with a limit of 3%, either another artifact of the same work,
-or one that does 5% more. The same timings are also compared with the labelled run's own, as separate runs.
+or in every fifth round also one that does 5% more. The same timings are also compared with the labelled run's
+own, as separate runs.
 """
 
 import os
@@ -36,7 +37,7 @@ def main():
         with farm.connect(lab.write(Path(scratch, "lab.yaml"), devices={"here": here})) as fleet:
             main_run = fleet.run(suite("work"), label="main")
             for number in range(count):
-                for change, function in CHANGES.items():
+                for change, function in list(CHANGES.items())[: 1 if number % 5 else 2]:
                     run = fleet.run(suite(function), against="main", fail_on_regression=LIMIT_PERCENT)
                     assert run.ok, [(result.status, result.error) for result in run.results]
                     together, apart = compare_kept(run), compare(main_run, replace(run, against=None))

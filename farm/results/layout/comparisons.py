@@ -83,7 +83,11 @@ def comparison_notes(comparison: Comparison) -> list[str]:
 
 
 def skipped_reason(job: Skipped) -> str:
-    return f"{'new: ' * job.new}{'vanished: ' * job.vanished}{job.reason}"
+    if job.new or job.vanished:
+        return (
+            "new: there is no earlier job of its name" if job.new else "vanished: this run does not have it"
+        )
+    return job.reason
 
 
 def _method_notes(pairs: Sequence[Pair]) -> list[str]:
