@@ -93,7 +93,7 @@ def key(request: BuildRequest) -> str:
     parts += [records.fingerprint(request), variant.settings, versions.of_engine(variant.engine)]
     parts += [
         str((request.per_kernel, request.inner_from)),
-        os.environ.get("FARM_NVCC", "") if platform["backend"] == "cuda" else "",
+        versions.of_nvcc() if platform["backend"] == "cuda" else "",
     ]
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=dict).encode()).hexdigest()[:32]
 

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import hashlib
 import os
+import shutil
 from collections.abc import Iterable
 from dataclasses import dataclass
 from importlib import metadata, util
@@ -73,6 +74,13 @@ def software() -> str:
     sources = _hash(_matching(PACKAGE, ["**/*.py", "toolchain/native/**/*.*"]))
     toolset, nvcc = on_disk(), os.environ.get("FARM_NVCC", "")
     return f"farm {sources}, compiler {toolset.compiler_build}, TVM {toolset.tvm_build}, nvcc {nvcc}"
+
+
+def of_nvcc() -> list[object]:
+    """Return what tells apart the nvcc programs that a CUDA build may use, also after an upgrade in place."""
+    named = os.environ.get("FARM_NVCC", "")
+    programs = filter(None, map(shutil.which, (named, "nvcc")))
+    return [named, *((program, Path(program).stat().st_mtime_ns) for program in programs)]
 
 
 def tvm_build() -> str:

@@ -73,6 +73,17 @@ def test_all_that_changes_the_code_changes_the_key(tmp_path):
     assert len({*keys, cache.key(request())}) == 5
 
 
+def test_an_nvcc_that_is_installed_or_upgraded_changes_a_cuda_builds_key(tmp_path, monkeypatch):
+    cuda = replace(request(), platform=Platform({"kind": "cuda"}, "x86_64", "cuda"))
+    monkeypatch.setenv("PATH", str(tmp_path))
+    keys = {cache.key(cuda)}
+    for installed_at in (1, 2):
+        (tmp_path / "nvcc").touch(0o700)
+        os.utime(tmp_path / "nvcc", (installed_at, installed_at))
+        keys.add(cache.key(cuda))
+    assert len(keys) == 3
+
+
 @pytest.mark.parametrize("name", [LIBRARY, cache.MANIFEST])
 @pytest.mark.parametrize("content", [None, b"", b"x" * SIZE], ids=["missing", "empty", "overwritten"])
 def test_a_damaged_entry_is_built_again(name, content):
