@@ -17,7 +17,8 @@ _CHECKS = """
     check_way() (
         way=$1
         while [ "$way" != / ]; do
-            if [ -e "$way" ] || [ -L "$way" ]; then
+            # Starting programs is what takes the time here, and the test for our own folders needs none.
+            if [ -L "$way" ] || { [ -e "$way" ] && [ ! -O "$way" ]; }; then
                 case $(owner "$way") in "$me" | "$system") ;; *) refuse "another account owns $way";; esac
             fi
             if [ -L "$way" ] && [ -e "$way" ]; then
@@ -25,8 +26,8 @@ _CHECKS = """
                 case $to in /*) ;; *) to=$(dirname "$way")/$to;; esac
                 check_way "$(dirname "$to")/$(basename "$to")" || exit
             fi
-            way=$(dirname "$way")
-            [ "$way" != // ] || way=/
+            way=${way%/*}
+            way=${way:-/}
         done
     )
     close() {
@@ -54,7 +55,7 @@ def preparing_script(workdir: str) -> str:
         elif [ ! -k . ] && [ -n "$(find . -prune -perm -002)" ]; then refuse "every account can change it"
         fi
         for folder in {_OWN_FOLDERS}; do
-            check_way "$PWD/$folder" && mkdir -p $folder || exit
+            check_way "$PWD/$folder" && {{ [ -d $folder ] || mkdir -p $folder; }} || exit
             planted=$(find $folder/ ! -user "$me" 2>/dev/null | head -n 1)
             [ -z "$planted" ] || refuse "another account owns $PWD/$planted"
             close "$PWD/$folder"
