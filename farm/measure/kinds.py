@@ -70,14 +70,13 @@ class Function(Loaded):
         return False
 
 
-class Shim(Function):
-    """A shim offers another engine's model as one function."""
+class Shim(Loaded):
+    """A shim offers another engine's model as a function of its inputs. The engine allocates the outputs."""
 
     def _open(self) -> Call:
         assert self.artifact.runtime
         engine, session = self.artifact.runtime.engine, self.session
-        opener, version = session.keep((self.library["open"], self.library["version"]))
-        said = str(opener(session.folder, session.place.runtime_folder or session.folder))
+        said = str(self._function("open")(session.folder, session.place.runtime_folder or session.folder))
         if refusal := " ".join(said.replace(f"{session.folder}/", "").split()):
             too_old = re.search(r"version `(GLIBC\w*_[0-9.]+)' not found", refusal)
             raise Unsupported(
@@ -85,8 +84,17 @@ class Shim(Function):
                 if too_old
                 else f"{engine} cannot load it: {refusal}"
             )
-        self.engine_version = str(version())
-        return super()._open()
+        self.engine_version = str(self._function("version")())
+        return Call(self.library, self.artifact.entry, self.arguments.tensors)
+
+    def outputs(self) -> list[Any]:
+        if self.artifact.kind == "function":  # A kept artifact's shim may take its outputs as arguments.
+            return [self.arguments.tensors[number] for number in self.artifact.outputs]
+        return list(map(self._function("output"), range(self._function("output_count")())))
+
+    def reset_state(self) -> None:
+        if self.artifact.kind == "model":
+            self._function("reset")()
 
     def first_call(self) -> float:
         seconds = self.call()
@@ -97,6 +105,9 @@ class Shim(Function):
     def pin_threads(self, before_any_call: bool = False) -> None:
         if not (self.artifact.runtime and self.artifact.runtime.pins_threads):
             super().pin_threads()  # It has no use for TVM's own threads, so they are not started.
+
+    def _function(self, name: str) -> Any:
+        return self.session.keep(self.library[name])
 
 
 class VmModel(Loaded):

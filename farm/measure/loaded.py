@@ -50,6 +50,9 @@ class Loaded:
     def set_inputs(self) -> None:
         """Have the next call take what `arguments` holds now, if it does not read them in place."""
 
+    def reset_state(self) -> None:
+        """Have the model forget what it keeps from one call to the next."""
+
     def retire_outputs(self) -> None:
         """Keep later calls from finding the last one's answer in outputs that the model allocates."""
 

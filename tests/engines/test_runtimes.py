@@ -7,6 +7,7 @@ import re
 import subprocess
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 import farm
@@ -125,6 +126,18 @@ def test_a_model_that_tvm_cannot_import_runs_on_another_engine(fleet, folder):
     model = onnx_models.write(folder / "inverse.onnx", graph, domains=["com.microsoft"])
     ours, theirs = fleet.run(model, "board", engines=["tvm", "onnxruntime"], options=QUICK).results
     assert (ours.status, theirs.verified) == ("unsupported", True) and "Inverse" in ours.error
+
+
+def test_an_engine_allocates_outputs_whose_size_is_new_at_each_call(fleet, folder):
+    graph = """(float[400] x) => (int64[1, ?] y) { r = RandomUniformLike(x) g = Greater(r, half) y = NonZero(g) }"""
+    drawn = onnx_models.write(folder / "drawn.onnx", graph, half=np.float32(0.5))
+    graph = "(float[4] x) => (int64[1, ?] y) { g = Greater(x, two) y = NonZero(g) }"
+    empty = onnx_models.write(folder / "empty.onnx", graph, two=np.float32(2))
+    results = fleet.run([drawn, empty], "board", engines=OTHERS[:2], options=QUICK).results
+    assert [(r.error, r.verified) for r in results] == [(None, False)] * 2 + [(None, True)] * 2
+    places = tflite_models.places_without(folder / "places.tflite", 0)
+    (result,) = fleet.run(places, "board", engines="litert", options=QUICK).results
+    assert result.verified, result.error
 
 
 def test_a_suite_s_settings_reach_the_engine(fleet, folder, onnx_file):

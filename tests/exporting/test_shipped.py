@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 
 import farm
-from farm import OnnxModel, TfliteModel
+from farm import OnnxModel
 from farm.core.runs.workload import Cosine, Network, Workload
 from tests.compiler import onnx_models
-from tests.support import tflite_models
 
 DENSE = "(float[2, 32] x) => (float[2, 8] y, float[2, 32] same) { y = MatMul(x, w) same = Identity(x) }"
 SAMPLES = np.random.default_rng(7).normal(size=(6, 2, 32)).astype("float32")
@@ -80,22 +79,9 @@ def test_a_bare_target_is_held_to_the_estimate_of_its_accuracy(tmp_path):
     assert "worst of 3 held-out samples, as estimated" in said(out)
 
 
-@pytest.mark.parametrize("engine", ["tvm", "onnxruntime", "openvino"])
-def test_a_size_that_the_values_decide_is_refused_with_its_node(tmp_path, engine):
+def test_a_size_that_the_values_decide_is_refused_with_its_node(tmp_path):
     graph = "(float[6] x) => (float[1, ?] y) { r = Relu(x) [pick] p = NonZero(r) y = Cast <to = 1> (p) }"
     file = onnx_models.write(tmp_path / "m.onnx", graph)
     with pytest.raises(farm.FarmError, match=r'not exported.*node "pick" \(NonZero\)'):
-        farm.export(file, "llvm", tmp_path / "out", engine=engine)
+        farm.export(file, "llvm", tmp_path / "out")
     assert not (tmp_path / "out").exists()
-
-
-def test_a_tflite_size_that_the_values_decide_is_refused(tmp_path):
-    workload = Workload("m", TfliteModel(tflite_models.places_without(tmp_path / "m.tflite", 0)))
-    with pytest.raises(farm.FarmError, match=r"not exported.*size of output 0 at node 2"):
-        farm.export(workload, "llvm", tmp_path / "out", engine="litert")
-
-
-def test_an_engine_that_decides_for_itself_exports_a_model_with_outputs_of_fixed_size(tmp_path):
-    graph = "(float[6] x) => (int64[1, 1] y) { r = Relu(x) p = NonZero(r) y = ReduceSum(p) }"
-    file = onnx_models.write(tmp_path / "m.onnx", graph)
-    assert "verified: yes" in said(farm.export(file, "llvm", tmp_path / "out", engine="onnxruntime").folder)

@@ -149,7 +149,8 @@ class Artifact:
     """The files that the device needs: all but EXPECTED."""
     kind: Literal["function", "model"]
     """A function writes into its `outputs` arguments. A model is a Relax VM executable whose entry
-    takes `args`, then one tuple of its weights if it has any, and returns a tensor or a tuple."""
+    takes `args`, then one tuple of its weights if it has any, and returns a tensor or a tuple. With a
+    `runtime` it is a shim instead, which `toolchain/native/engines/entry.c` describes."""
     entry: str
     args: tuple[Tensor, ...]
     outputs: tuple[int, ...] = ()

@@ -18,19 +18,10 @@ from farm.core.runs.artifact import LIBRARY, Artifact, BuildRequest, EngineRunti
 from farm.core.runs.bundle import Wheel
 from farm.core.runs.model_file import ONNX, ModelFile
 from farm.core.runs.stages import Stages
-from farm.core.runs.workload import Compute, Conv2d, Library, Matmul, Network, PythonKernel, Tensor
+from farm.core.runs.workload import Compute, Conv2d, Library, Matmul, Network, PythonKernel
 from farm.engines.runtimes import Engine
 from farm.toolchain import engines
-from farm.workloads import (
-    case_files,
-    models,
-    networks,
-    onnx_runtime,
-    operators,
-    output_sizes,
-    references,
-    tensors,
-)
+from farm.workloads import case_files, models, networks, onnx_runtime, operators, references
 from farm.workloads.case import Case
 
 Settings = Mapping[str, str]
@@ -85,7 +76,6 @@ class Shimmed(Engine):
         case = _with_model(request, stages, folder)
         case.refuse_nan()
         assert case.model is not None
-        outputs = _outputs(case)
         with stages("link"):
             source = self.shim or engines.SOURCES / f"{self.name}.c"
             shutil.copyfile(engines.shim(source, arch), folder / LIBRARY)
@@ -97,26 +87,21 @@ class Shimmed(Engine):
             (folder / "engine.txt").write_text("".join(f"{line}\n" for line in lines), "utf-8")
             bundle = case_files.write(folder, case)
         warnings = case.warnings
-        if isinstance(definition, ModelFile):
-            with stages("reference"):
-                warnings += output_sizes.warnings(case, outputs, stages.seconds["reference"])
         if case.reference and case.reference.source.lower() == self.name:
             warnings += (
                 f"{self.name} was checked against itself: its reference is the controller's own copy",
             )
-        args = case.args + outputs
         return Artifact(
             key,
             folder,
             bundle,
-            "function",
+            "model",
             "main",
-            args,
-            tuple(range(len(case.args), len(args))),
+            case.args,
             reference=case.reference,
             flops=_flops(definition) if isinstance(definition, Matmul | Conv2d) else None,
-            memory_bytes=bundle.size + sum(output.size_bytes for output in outputs),
-            largest_tensor_bytes=max(arg.size_bytes for arg in args),
+            memory_bytes=bundle.size + sum(output.nbytes for output in case.expected or ()),
+            largest_tensor_bytes=max((arg.size_bytes for arg in case.args), default=0),
             build_seconds=stages.seconds,
             warnings=warnings,
             engine_version=self.version,
@@ -151,24 +136,6 @@ def _with_model(request: BuildRequest, stages: Stages, folder: Path) -> Case:
         for file in case.model.parent.glob(f"{case.model.stem}.*"):
             file.rename(folder / file.name)
         return replace(case, model=folder / case.model.name)
-
-
-def _outputs(case: Case) -> tuple[Tensor, ...]:
-    """Return the outputs' shapes, since the runtime writes into tensors that are made for it."""
-    if case.expected is not None:
-        return tuple(map(tensors.describe, case.expected))
-    assert case.model is not None
-    graph = onnx.load(case.model, load_external_data=False).graph
-    declared = [output.type.tensor_type for output in graph.output]
-    if all(each.HasField("shape") and all(size.dim_value for size in each.shape.dim) for each in declared):
-        dtypes = (onnx.helper.tensor_dtype_to_np_dtype(each.elem_type).name for each in declared)
-        shapes = (tuple(size.dim_value for size in each.shape.dim) for each in declared)
-        return tuple(map(Tensor, shapes, dtypes))
-    inputs = {value.name: array for value, array in zip(graph.input, case.inputs.values(), strict=True)}
-    try:
-        return tuple(map(tensors.describe, onnx_runtime.outputs(case.model, inputs)))
-    except onnx_runtime.CannotLoad as refusal:
-        raise Unsupported(f"the model does not declare its outputs' sizes, and {refusal}") from None
 
 
 def _flops(operator: Matmul | Conv2d) -> int:

@@ -2,7 +2,11 @@
  *
  *   open(folder, libraries)   loads the runtime and the model. Returns why it cannot, or an empty string
  *   version()                 of the runtime that was loaded, or an empty string
- *   main(inputs…, outputs…)   one call. The runtime reads and writes these tensors' own memory
+ *   main(inputs…)             one call, on inputs of any size that the model takes. It reads their own memory
+ *   output_count()
+ *   output(number)            of the last call, in the runtime's memory, which the next call may use again
+ *   reset()                   forgets what the model keeps from one call to the next
+ *   close()                   frees the model
  *
  * The folder's engine.txt has the model's file, the number of its inputs, and then the settings, each a line of
  * KEY=VALUE. The number of threads is in TVM_NUM_THREADS, as for TVM's own code. */
@@ -22,7 +26,7 @@
   __attribute__((visibility("default"))) int __tvm_ffi_##name(void* self, const TVMFFIAny* arguments, \
                                                               int32_t count, TVMFFIAny* result)
 
-enum { ERROR_SIZE = 2048, RAISED = -1 };
+enum { ERROR_SIZE = 2048, RAISED = -1, UNBOUND = -1 };
 
 static char error[ERROR_SIZE];
 static bool lacks_memory;
@@ -30,7 +34,9 @@ static Model model;
 static void* library;
 static DLTensor* bound;
 static int64_t* bound_sizes;
-static int bound_count;
+static int bound_count = UNBOUND;
+static bool is_open, has_outputs;
+static char* description; /* The text of engine.txt, which `model` points into. */
 
 bool fail(const char* format, ...) {
   va_list arguments;
@@ -74,20 +80,21 @@ size_t size_of(const DLTensor* tensor) {
   return size;
 }
 
-bool has_shape(const DLTensor* output, int number, int rank, const int64_t* sizes) {
-  bool same = rank == output->ndim;
-  for (int axis = 0; same && axis < rank; axis++) same = sizes[axis] == output->shape[axis];
-  return same || fail("on these inputs, output %d has another shape than the one that was built", number);
+bool set_rank(DLTensor* output, size_t rank) {
+  if (rank > MOST_AXES) return fail("an output has more than %d axes", MOST_AXES);
+  output->ndim = (int32_t)rank;
+  return true;
 }
 
 static bool read_model(const char* folder) {
-  char path[PATH_MAX], *text = NULL, *file_name;
+  char path[PATH_MAX], *file_name;
   snprintf(path, sizeof path, "%s/engine.txt", folder);
   FILE* file = fopen(path, "re");
   if (file == NULL) return fail("cannot read %s: %s", path, strerror(errno));
   size_t room = 0;
-  ssize_t size = getdelim(&text, &room, '\0', file);
+  ssize_t size = getdelim(&description, &room, '\0', file);
   fclose(file);
+  char* text = description;
   const char *name = size > 0 ? strsep(&text, "\n") : NULL, *inputs = name ? strsep(&text, "\n") : NULL;
   if (inputs == NULL) return fail("%s is cut short", path);
   if (asprintf(&file_name, "%s/%s", folder, name) < 0) return fail_for_memory();
@@ -135,17 +142,25 @@ static const DLTensor* tensor_of(const TVMFFIAny* value) {
   return value->type_index == kTVMFFITensor ? (const DLTensor*)(value->v_obj + 1) : NULL;
 }
 
+static bool is_same(const DLTensor* tensor, const DLTensor* known) {
+  if (tensor == NULL || tensor->data != known->data || tensor->ndim != known->ndim) return false;
+  for (int axis = 0; axis < tensor->ndim; axis++) {
+    if (tensor->shape[axis] != known->shape[axis]) return false;
+  }
+  return true;
+}
+
 static bool is_bound(const TVMFFIAny* arguments, int count) {
   for (int i = 0; i < count && count == bound_count; i++) {
-    if (tensor_of(&arguments[i]) == NULL || tensor_of(&arguments[i])->data != bound[i].data) return false;
+    if (!is_same(tensor_of(&arguments[i]), &bound[i])) return false;
   }
   return count == bound_count;
 }
 
 static bool bind(const TVMFFIAny* arguments, int count) {
-  bound_count = 0;
-  if (count <= model.inputs) return fail("the model takes %d inputs, and then its outputs", model.inputs);
-  if ((bound = realloc(bound, (size_t)count * sizeof *bound)) == NULL) return fail_for_memory();
+  bound_count = UNBOUND;
+  if (count != model.inputs) return fail("the model takes %d inputs, not %d", model.inputs, count);
+  if ((bound = realloc(bound, ((size_t)count + 1) * sizeof *bound)) == NULL) return fail_for_memory();
   size_t axes = 0;
   for (int i = 0; i < count; i++) {
     const DLTensor* tensor = tensor_of(&arguments[i]);
@@ -160,27 +175,75 @@ static bool bind(const TVMFFIAny* arguments, int count) {
     for (int axis = 0; axis < bound[i].ndim; axis++) sizes[axis] = bound[i].shape[axis];
     bound[i].shape = sizes;
   }
-  if (!engine_bind(&model, bound, count)) return false;
+  if (!engine_bind(bound, count)) return false;
   bound_count = count;
   return true;
 }
 
 EXPORTED(open) {
-  if (model.path != NULL) return raise_error("a process can open this model only once");
+  if (model.path != NULL) return raise_error("this copy of the shim has opened its model already");
   char* folder = count == 2 ? copy_text(&arguments[0]) : NULL;
   model.libraries = count == 2 ? copy_text(&arguments[1]) : NULL;
   model.threads = getenv("TVM_NUM_THREADS");
   if (folder == NULL || model.libraries == NULL || model.threads == NULL) {
     return raise_error("open takes two folders, and needs TVM_NUM_THREADS");
   }
-  bool opened = read_model(folder) && engine_open(&model);
+  is_open = read_model(folder) && engine_open(&model);
   free(folder);
-  return give_text(opened ? "" : error, result);
+  return give_text(is_open ? "" : error, result);
 }
 
 EXPORTED(version) { return give_text(engine_version(), result); }
 
 EXPORTED(main) {
-  if (library == NULL) return raise_error("the model is not open");
-  return (is_bound(arguments, count) || bind(arguments, count)) && engine_run() ? 0 : raise_failure();
+  if (!is_open) return raise_error("the model is not open");
+  has_outputs = (is_bound(arguments, count) || bind(arguments, count)) && engine_run();
+  return has_outputs ? 0 : raise_failure();
+}
+
+EXPORTED(output_count) {
+  *result = (TVMFFIAny){.type_index = kTVMFFIInt, .v_int64 = has_outputs ? engine_output_count() : 0};
+  return 0;
+}
+
+static void free_view(DLManagedTensor* view) { free(view); }
+
+EXPORTED(output) {
+  bool is_number = count == 1 && arguments->type_index == kTVMFFIInt && arguments->v_int64 >= 0;
+  if (!has_outputs || !is_number || arguments->v_int64 >= engine_output_count()) {
+    return raise_error("the last call gave no such output");
+  }
+  DLManagedTensor* view = malloc(sizeof *view + MOST_AXES * sizeof(int64_t));
+  if (view == NULL) {
+    fail_for_memory();
+    return raise_failure();
+  }
+  *view = (DLManagedTensor){{.device = {kDLCPU, 0}, .shape = (int64_t*)(view + 1)}, .deleter = free_view};
+  if (!engine_output((int)arguments->v_int64, &view->dl_tensor)) {
+    free(view);
+    return raise_failure();
+  }
+  *result = (TVMFFIAny){.type_index = kTVMFFITensor};
+  return TVMFFITensorFromDLPack(view, false, false, &result->v_ptr);
+}
+
+EXPORTED(reset) {
+  if (!is_open) return raise_error("the model is not open");
+  bound_count = UNBOUND;
+  has_outputs = false;
+  is_open = engine_reset();
+  return is_open ? 0 : raise_failure();
+}
+
+EXPORTED(close) {
+  engine_close();
+  void* const held[] = {description, (char*)model.path, (char*)model.libraries, bound, bound_sizes};
+  for (size_t i = 0; i < sizeof held / sizeof *held; i++) free(held[i]);
+  model = (Model){0};
+  description = NULL;
+  bound = NULL;
+  bound_sizes = NULL;
+  bound_count = UNBOUND;
+  is_open = has_outputs = false;
+  return 0;
 }

@@ -16,17 +16,32 @@ typedef const char* const* Texts;
   X(10, Status, CreateSessionOptions, (void**))                                                    \
   X(23, Status, SetSessionGraphOptimizationLevel, (void*, int))                                    \
   X(24, Status, SetIntraOpNumThreads, (void*, int))                                                \
+  X(31, Status, SessionGetOutputCount, (void*, size_t*))                                           \
   X(36, Status, SessionGetInputName, (void*, size_t, void*, char**))                               \
   X(37, Status, SessionGetOutputName, (void*, size_t, void*, char**))                              \
   X(49, Status, CreateTensorWithData, (void*, void*, size_t, const int64_t*, size_t, int, void**)) \
+  X(51, Status, GetTensorMutableData, (void*, void**))                                             \
+  X(60, Status, GetTensorElementType, (void*, int*))                                               \
+  X(61, Status, GetDimensionsCount, (void*, size_t*))                                              \
+  X(62, Status, GetDimensions, (void*, int64_t*, size_t))                                          \
+  X(65, Status, GetTensorTypeAndShape, (void*, void**))                                            \
   X(68, Status, CreateMemoryInfo, (const char*, int, int, int, void**))                            \
+  X(76, Status, AllocatorFree, (void*, void*))                                                     \
   X(78, Status, GetDefaultAllocator, (void**))                                                     \
+  X(92, void, ReleaseEnv, (void*))                                                                 \
+  X(93, void, ReleaseStatus, (Status))                                                             \
+  X(94, void, ReleaseMemoryInfo, (void*))                                                          \
+  X(95, void, ReleaseSession, (void*))                                                             \
   X(96, void, ReleaseValue, (void*))                                                               \
+  X(99, void, ReleaseTensorTypeAndShapeInfo, (void*))                                              \
+  X(100, void, ReleaseSessionOptions, (void*))                                                     \
   X(130, Status, AddSessionConfigEntry, (void*, const char*, const char*))                         \
   X(133, Status, RunWithBinding, (void*, void*, void*))                                            \
   X(134, Status, CreateIoBinding, (void*, void**))                                                 \
+  X(135, void, ReleaseIoBinding, (void*))                                                          \
   X(136, Status, BindInput, (void*, const char*, void*))                                           \
-  X(137, Status, BindOutput, (void*, const char*, void*))                                          \
+  X(138, Status, BindOutputToDevice, (void*, const char*, void*))                                  \
+  X(140, Status, GetBoundOutputValues, (void*, void*, void***, size_t*))                           \
   X(170, Status, AppendTensorRT, (void*, void*))                                                   \
   X(171, Status, CreateTensorRTOptions, (void**))                                                  \
   X(172, Status, UpdateTensorRTOptions, (void*, Texts, Texts, size_t))                             \
@@ -62,9 +77,20 @@ static struct {
   FUNCTIONS(DECLARE_AT)
 } api;
 static const Base* base;
-static void *session, *binding;
+static void *environment, *options, *session, *binding, *allocator, *memory;
+static DLDevice device = {kDLCPU, 0};
+static struct {
+  char* name;
+  void* value; /* Only an input has one. */
+}* ports;      /* The inputs, and then the outputs. */
+static size_t input_count, port_count;
 
-static bool ok(Status status) { return status == NULL || fail("%s", api.GetErrorMessage(status)); }
+static bool ok(Status status) {
+  if (status == NULL) return true;
+  fail("%s", api.GetErrorMessage(status));
+  api.ReleaseStatus(status);
+  return false;
+}
 
 static bool open_api(const Model* model) {
   /* It uploads telemetry unless this is set before it loads. */
@@ -79,7 +105,7 @@ static bool open_api(const Model* model) {
   return true;
 }
 
-static bool set_level(void* options, const char* name) {
+static bool set_level(const char* name) {
   for (size_t i = 0; i < sizeof kLevels / sizeof *kLevels; i++) {
     if (strcmp(name, kLevels[i].name) == 0) {
       return ok(api.SetSessionGraphOptimizationLevel(options, kLevels[i].number));
@@ -89,7 +115,7 @@ static bool set_level(void* options, const char* name) {
 }
 
 /* CUDA takes the nodes that TensorRT leaves. Keys that start with "provider." are the named one's. */
-static bool add_providers(const Model* model, void* options, const char* provider) {
+static bool add_providers(const Model* model, const char* provider) {
   static const char kPrefix[] = "provider.";
   const char *keys[MOST_SETTINGS], *values[MOST_SETTINGS];
   size_t count = 0;
@@ -98,6 +124,7 @@ static bool add_providers(const Model* model, void* options, const char* provide
     keys[count] = each->key + strlen(kPrefix);
     values[count++] = each->value;
   }
+  device.device_type = kDLCUDA;
   void* own;
   if (strcmp(provider, "tensorrt") == 0) {
     if (!ok(api.CreateTensorRTOptions(&own)) || !ok(api.UpdateTensorRTOptions(own, keys, values, count)) ||
@@ -110,55 +137,120 @@ static bool add_providers(const Model* model, void* options, const char* provide
          ok(api.AppendCuda(options, own));
 }
 
-static bool configure(const Model* model, void* options, const Setting* setting) {
-  if (strcmp(setting->key, "graph_optimization_level") == 0) return set_level(options, setting->value);
-  if (strcmp(setting->key, "provider") == 0) return add_providers(model, options, setting->value);
+static bool configure(const Model* model, const Setting* setting) {
+  if (strcmp(setting->key, "graph_optimization_level") == 0) return set_level(setting->value);
+  if (strcmp(setting->key, "provider") == 0) return add_providers(model, setting->value);
   return ok(api.AddSessionConfigEntry(options, setting->key, setting->value));
 }
 
+static bool name_ports(const Model* model) {
+  size_t output_count;
+  if (!ok(api.SessionGetOutputCount(session, &output_count))) return false;
+  input_count = (size_t)model->inputs;
+  if ((ports = calloc(input_count + output_count, sizeof *ports)) == NULL) return fail_for_memory();
+  for (size_t i = 0; i < input_count + output_count; port_count = ++i) {
+    if (!ok(i < input_count ? api.SessionGetInputName(session, i, allocator, &ports[i].name)
+                            : api.SessionGetOutputName(session, i - input_count, allocator, &ports[i].name))) {
+      return false;
+    }
+  }
+  return true;
+}
+
 bool engine_open(const Model* model) {
-  void *environment, *options;
   if (!open_api(model) || !ok(api.CreateEnv(LOG_ONLY_FATAL, "farm", &environment)) ||
       !ok(api.DisableTelemetryEvents(environment)) || !ok(api.CreateSessionOptions(&options)) ||
       !ok(api.SetIntraOpNumThreads(options, atoi(model->threads)))) {
     return false;
   }
   for (int i = 0; i < model->setting_count; i++) {
-    if (!configure(model, options, &model->settings[i])) return false;
+    if (!configure(model, &model->settings[i])) return false;
   }
+  const char* place = device.device_type == kDLCUDA ? "Cuda" : "Cpu";
   return ok(api.CreateSession(environment, model->path, options, &session)) &&
-         ok(api.CreateIoBinding(session, &binding));
+         ok(api.CreateIoBinding(session, &binding)) && ok(api.GetDefaultAllocator(&allocator)) &&
+         ok(api.CreateMemoryInfo(place, DEVICE_ALLOCATOR, 0, DEFAULT_MEMORY, &memory)) && name_ports(model);
 }
 
 static bool wrap(const DLTensor* tensor, void** value) {
-  const char* place = tensor->device.device_type == kDLCUDA ? "Cuda" : "Cpu";
-  void* memory;
-  if (!ok(api.CreateMemoryInfo(place, DEVICE_ALLOCATOR, 0, DEFAULT_MEMORY, &memory))) return false;
   for (size_t i = 0; i < sizeof kTypes / sizeof *kTypes; i++) {
     if (kTypes[i].code == tensor->dtype.code && kTypes[i].bits == tensor->dtype.bits) {
       return ok(api.CreateTensorWithData(memory, tensor->data, size_of(tensor), tensor->shape,
                                          (size_t)tensor->ndim, kTypes[i].number, value));
     }
   }
-  return fail("it has no type for one of the tensors");
+  return fail("it has no type for one of the inputs");
 }
 
-bool engine_bind(const Model* model, const DLTensor* tensors, int count) {
-  void *allocator, *value = NULL;
-  if (!ok(api.GetDefaultAllocator(&allocator))) return false;
+bool engine_bind(const DLTensor* inputs, int count) {
   for (int i = 0; i < count; i++) {
-    char* name;
-    bool is_input = i < model->inputs;
-    if (!ok(is_input ? api.SessionGetInputName(session, (size_t)i, allocator, &name)
-                     : api.SessionGetOutputName(session, (size_t)(i - model->inputs), allocator, &name)) ||
-        !wrap(&tensors[i], &value) || !ok((is_input ? api.BindInput : api.BindOutput)(binding, name, value))) {
-      return false;
-    }
-    api.ReleaseValue(value);
+    api.ReleaseValue(ports[i].value);
+    ports[i].value = NULL;
+    if (!wrap(&inputs[i], &ports[i].value)) return false;
   }
   return true;
 }
 
-bool engine_run(void) { return ok(api.RunWithBinding(session, NULL, binding)); }
+/* Each call binds anew. An output that stayed bound would have to keep its size, and an input that a GPU's
+ * provider wants on the host is copied only when it is bound. */
+bool engine_run(void) {
+  for (size_t i = 0; i < port_count; i++) {
+    if (!ok(i < input_count ? api.BindInput(binding, ports[i].name, ports[i].value)
+                            : api.BindOutputToDevice(binding, ports[i].name, memory))) {
+      return false;
+    }
+  }
+  return ok(api.RunWithBinding(session, NULL, binding));
+}
+
+int engine_output_count(void) { return (int)(port_count - input_count); }
+
+static bool set_type(DLTensor* output, int number) {
+  for (size_t i = 0; i < sizeof kTypes / sizeof *kTypes; i++) {
+    if (kTypes[i].number != number) continue;
+    output->dtype = (DLDataType){kTypes[i].code, kTypes[i].bits, 1};
+    return true;
+  }
+  return fail("an output has ONNX's type %d, which is no plain number", number);
+}
+
+static bool describe(void* value, DLTensor* output) {
+  void* described;
+  size_t rank;
+  int type;
+  if (!ok(api.GetTensorTypeAndShape(value, &described))) return false;
+  bool found = ok(api.GetDimensionsCount(described, &rank)) && set_rank(output, rank) &&
+               ok(api.GetDimensions(described, output->shape, rank)) &&
+               ok(api.GetTensorElementType(described, &type)) && set_type(output, type);
+  api.ReleaseTensorTypeAndShapeInfo(described);
+  output->device = device;
+  return found && ok(api.GetTensorMutableData(value, &output->data));
+}
+
+bool engine_output(int number, DLTensor* output) {
+  void** values;
+  size_t count;
+  if (!ok(api.GetBoundOutputValues(binding, allocator, &values, &count))) return false;
+  bool found = describe(values[number], output);
+  for (size_t i = 0; i < count; i++) api.ReleaseValue(values[i]); /* The binding keeps their memory. */
+  return ok(api.AllocatorFree(allocator, values)) && found;
+}
+
+/* An ONNX model keeps nothing between calls. */
+bool engine_reset(void) { return true; }
+
+void engine_close(void) {
+  if (environment == NULL) return;
+  api.ReleaseIoBinding(binding);
+  for (size_t i = 0; i < port_count; i++) {
+    api.ReleaseValue(ports[i].value);
+    ok(api.AllocatorFree(allocator, ports[i].name));
+  }
+  free(ports);
+  api.ReleaseMemoryInfo(memory);
+  api.ReleaseSession(session);
+  api.ReleaseSessionOptions(options);
+  api.ReleaseEnv(environment);
+}
 
 const char* engine_version(void) { return base == NULL ? "" : base->version(); }

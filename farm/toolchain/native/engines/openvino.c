@@ -9,20 +9,25 @@ typedef struct {
   int64_t* sizes;
 } Shape;
 
-#define FUNCTIONS(X)                                                                          \
-  X(const char*, ov_get_last_err_msg, (void))                                                 \
-  X(Status, ov_core_create, (void**))                                                         \
-  X(Status, ov_core_compile_model_from_file_props,                                            \
-    (void*, const char*, const char*, size_t, const Setting*, void**))                        \
-  X(Status, ov_compiled_model_create_infer_request, (void*, void**))                          \
-  X(Status, ov_tensor_create_from_host_ptr, (int, Shape, void*, void**))                      \
-  X(void, ov_tensor_free, (void*))                                                            \
-  X(Status, ov_tensor_get_shape, (void*, Shape*))                                             \
-  X(Status, ov_shape_free, (Shape*))                                                          \
-  X(Status, ov_infer_request_get_output_tensor_by_index, (void*, size_t, void**))             \
-  X(Status, ov_infer_request_set_input_tensor_by_index, (void*, size_t, void*))               \
-  X(Status, ov_infer_request_set_output_tensor_by_index, (void*, size_t, void*))              \
-  X(Status, ov_infer_request_infer, (void*))
+#define FUNCTIONS(X)                                                              \
+  X(const char*, ov_get_last_err_msg, (void))                                     \
+  X(Status, ov_core_create, (void**))                                             \
+  X(void, ov_core_free, (void*))                                                  \
+  X(Status, ov_core_compile_model_from_file_props,                                \
+    (void*, const char*, const char*, size_t, const Setting*, void**))            \
+  X(Status, ov_compiled_model_create_infer_request, (void*, void**))              \
+  X(Status, ov_compiled_model_outputs_size, (void*, size_t*))                     \
+  X(void, ov_compiled_model_free, (void*))                                        \
+  X(Status, ov_tensor_create_from_host_ptr, (int, Shape, void*, void**))          \
+  X(void, ov_tensor_free, (void*))                                                \
+  X(Status, ov_tensor_get_shape, (void*, Shape*))                                 \
+  X(Status, ov_tensor_get_element_type, (void*, int*))                            \
+  X(Status, ov_tensor_data, (void*, void**))                                      \
+  X(Status, ov_shape_free, (Shape*))                                              \
+  X(Status, ov_infer_request_get_output_tensor_by_index, (void*, size_t, void**)) \
+  X(Status, ov_infer_request_set_input_tensor_by_index, (void*, size_t, void*))   \
+  X(Status, ov_infer_request_infer, (void*))                                      \
+  X(void, ov_infer_request_free, (void*))
 
 static const struct {
   uint8_t code, bits;
@@ -35,9 +40,8 @@ static const struct {
 static struct {
   FUNCTIONS(DECLARE)
 } api;
-static void* request;
-static const DLTensor* outputs;
-static int output_count;
+static void *core, *compiled, *request;
+static size_t output_count;
 
 static bool ok(Status status) {
   const char* message = status == 0 ? NULL : api.ov_get_last_err_msg();
@@ -49,11 +53,10 @@ bool engine_open(const Model* model) {
   FUNCTIONS(LOOK_UP)
   Setting properties[MOST_SETTINGS + 1] = {{"INFERENCE_NUM_THREADS", model->threads}};
   for (int i = 0; i < model->setting_count; i++) properties[i + 1] = model->settings[i];
-  void *core, *compiled;
   return ok(api.ov_core_create(&core)) &&
          ok(api.ov_core_compile_model_from_file_props(core, model->path, "CPU", (size_t)model->setting_count + 1,
                                                       properties, &compiled)) &&
-         ok(api.ov_compiled_model_create_infer_request(compiled, &request));
+         ok(api.ov_compiled_model_outputs_size(compiled, &output_count)) && engine_reset();
 }
 
 static bool wrap(const DLTensor* tensor, void** value) {
@@ -63,44 +66,63 @@ static bool wrap(const DLTensor* tensor, void** value) {
       return ok(api.ov_tensor_create_from_host_ptr(kTypes[i].number, shape, tensor->data, value));
     }
   }
-  return fail("it has no type for one of the tensors");
+  return fail("it has no type for one of the inputs");
 }
 
-bool engine_bind(const Model* model, const DLTensor* tensors, int count) {
-  outputs = tensors + model->inputs;
-  output_count = count - model->inputs;
+bool engine_bind(const DLTensor* inputs, int count) {
   for (int i = 0; i < count; i++) {
     void* value = NULL;
-    if (!wrap(&tensors[i], &value) ||
-        !ok(i < model->inputs
-                ? api.ov_infer_request_set_input_tensor_by_index(request, (size_t)i, value)
-                : api.ov_infer_request_set_output_tensor_by_index(request, (size_t)(i - model->inputs), value))) {
-      return false;
-    }
+    if (!wrap(&inputs[i], &value)) return false;
+    bool taken = ok(api.ov_infer_request_set_input_tensor_by_index(request, (size_t)i, value));
     api.ov_tensor_free(value);
+    if (!taken) return false;
   }
   return true;
 }
 
-/* It fills the start of a tensor that is too large for an output, without a word. */
-static bool kept_its_shape(int output) {
-  void* value;
+bool engine_run(void) { return ok(api.ov_infer_request_infer(request)); }
+
+int engine_output_count(void) { return (int)output_count; }
+
+static bool set_type(DLTensor* output, int number) {
+  for (size_t i = 0; i < sizeof kTypes / sizeof *kTypes; i++) {
+    if (kTypes[i].number != number) continue;
+    output->dtype = (DLDataType){kTypes[i].code, kTypes[i].bits, 1};
+    return true;
+  }
+  return fail("an output has OpenVINO's type %d, which is no plain number", number);
+}
+
+static bool describe(void* value, DLTensor* output) {
   Shape shape;
-  if (!ok(api.ov_infer_request_get_output_tensor_by_index(request, (size_t)output, &value))) return false;
-  bool found = ok(api.ov_tensor_get_shape(value, &shape));
-  api.ov_tensor_free(value);
-  if (!found) return false;
-  bool same = has_shape(&outputs[output], output, (int)shape.rank, shape.sizes);
+  int type;
+  if (!ok(api.ov_tensor_get_shape(value, &shape))) return false;
+  bool fits = set_rank(output, (size_t)shape.rank);
+  for (int axis = 0; axis < output->ndim; axis++) output->shape[axis] = shape.sizes[axis];
   api.ov_shape_free(&shape);
-  return same;
+  return fits && ok(api.ov_tensor_get_element_type(value, &type)) && set_type(output, type) &&
+         ok(api.ov_tensor_data(value, &output->data));
 }
 
-bool engine_run(void) {
-  if (!ok(api.ov_infer_request_infer(request))) return false;
-  for (int output = 0; output < output_count; output++) {
-    if (!kept_its_shape(output)) return false;
-  }
-  return true;
+bool engine_output(int number, DLTensor* output) {
+  void* value;
+  if (!ok(api.ov_infer_request_get_output_tensor_by_index(request, (size_t)number, &value))) return false;
+  bool found = describe(value, output);
+  api.ov_tensor_free(value); /* The request keeps its memory. */
+  return found;
+}
+
+/* The state belongs to a request, and the C API has no other way to clear it. */
+bool engine_reset(void) {
+  if (request != NULL) api.ov_infer_request_free(request);
+  request = NULL;
+  return ok(api.ov_compiled_model_create_infer_request(compiled, &request));
+}
+
+void engine_close(void) {
+  if (request != NULL) api.ov_infer_request_free(request);
+  if (compiled != NULL) api.ov_compiled_model_free(compiled);
+  if (core != NULL) api.ov_core_free(core);
 }
 
 const char* engine_version(void) { return ""; }

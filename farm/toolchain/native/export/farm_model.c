@@ -32,7 +32,7 @@ struct FarmModel {
   Values owned;   /* Released by farm_close. */
   Values results; /* Released by a network's next call. */
   Values arguments, inputs, outputs;
-  TVMFFIAny entry, sync, replay;
+  TVMFFIAny entry, sync, replay, output, output_count;
 };
 
 #define FFI_FUNCTIONS(X)       \
@@ -223,7 +223,12 @@ static bool find_entry(FarmModel* model) {
       !open_engine(model, module)) {
     return false;
   }
-  if (model->is_network) {
+  if (model->is_network && farm_setting(model, "engine", 0) != NULL) {
+    if (!find_member(model, module, "output", &model->output) ||
+        !find_member(model, module, "output_count", &model->output_count)) {
+      return false;
+    }
+  } else if (model->is_network) {
     /* A VM takes each device that it may use, with an allocator. The last is the host. */
     TVMFFIAny places[] = {INTEGER(model->device.device_type), INTEGER(0), INTEGER(POOLED_ALLOCATOR),
                           INTEGER(kDLCPU),                    INTEGER(0), INTEGER(POOLED_ALLOCATOR)};
@@ -330,13 +335,22 @@ static bool add_outputs(FarmModel* model, TVMFFIAny value) {
   return true;
 }
 
+static bool add_engine_outputs(FarmModel* model) {
+  TVMFFIAny count, output;
+  if (!call(&model->results, &count, model->output_count, NULL, 0)) return false;
+  for (int64_t i = 0; i < count.v_int64; i++) {
+    if (!call(&model->results, &output, model->output, LIST(INTEGER(i))) || !append(&model->outputs, output)) return false;
+  }
+  return true;
+}
+
 bool farm_launch(FarmModel* model) {
   if (model->replays) return call(NULL, NULL, model->replay, NULL, 0);
   release(&model->results);
   if (model->is_network) model->outputs.count = 0;
   TVMFFIAny result;
   return call(&model->results, &result, model->entry, model->arguments.items, model->arguments.count) &&
-         (!model->is_network || add_outputs(model, result));
+         (!model->is_network || (model->output.v_obj ? add_engine_outputs(model) : add_outputs(model, result)));
 }
 
 bool farm_wait(FarmModel* model) {
@@ -349,7 +363,7 @@ bool farm_call(FarmModel* model) { return farm_launch(model) && farm_wait(model)
 bool farm_use_graph(FarmModel* model, bool* is_graph) {
   TVMFFIAny recorded = FALSE;
   model->replays = *is_graph = false;
-  if (model->is_network && model->device.device_type == kDLCUDA &&
+  if (model->is_network && model->output.v_obj == NULL && model->device.device_type == kDLCUDA &&
       find_global("farm.replay.cuda", &model->replay)) {
     if (!call_global(NULL, NULL, "farm.begin_recording.cuda", NULL, 0) || !farm_launch(model) ||
         !call_global(&model->owned, &recorded, "farm.end_recording.cuda", NULL, 0)) {
