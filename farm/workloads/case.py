@@ -38,6 +38,8 @@ class Case:
     """What a lower precision gives for each sample on this machine."""
     stand_in: Case | None = field(default=None, repr=False)
     """The same model on seeded inputs, where `inputs` are the user's own."""
+    ranges: Mapping[str, tuple[int, int]] = field(default_factory=dict, repr=False)
+    """The least and the most of each open dimension. The `model` names them, alone or in arithmetic."""
 
     @classmethod
     def on(cls, inputs: Sequence[Array], model: Path | None = None) -> Case:

@@ -129,7 +129,7 @@ def test_a_model_that_tvm_cannot_import_runs_on_another_engine(fleet, folder):
 
 
 def test_an_engine_allocates_outputs_whose_size_is_new_at_each_call(fleet, folder):
-    graph = """(float[400] x) => (int64[1, ?] y) { r = RandomUniformLike(x) g = Greater(r, half) y = NonZero(g) }"""
+    graph = "(float[99] x) => (int64[1, ?] y) { r = RandomUniformLike(x) g = Less(r, half) y = NonZero(g) }"
     drawn = onnx_models.write(folder / "drawn.onnx", graph, half=np.float32(0.5))
     graph = "(float[4] x) => (int64[1, ?] y) { g = Greater(x, two) y = NonZero(g) }"
     empty = onnx_models.write(folder / "empty.onnx", graph, two=np.float32(2))
