@@ -6,7 +6,7 @@ import shlex
 
 from farm.devices.shell import quote_path
 
-_OWN_FOLDERS = "artifacts engines kernels leases runtimes"
+_OWN_FOLDERS = ("artifacts", "engines", "kernels", "leases", "runtimes")
 
 _CHECKS = """
     me=$(id -u)
@@ -31,8 +31,12 @@ _CHECKS = """
         done
     )
     close() {
-        chmod go-rwx "$1"
-        case $(ls -ldL "$1") in d???--[-S]---*) ;; *) refuse "$1 cannot be closed to other accounts";; esac
+        chmod go-rwx "$@"
+        listed=$(ls -ldL "$@") || exit
+        echo "$listed" | while read -r mode rest; do
+            open=$PWD/${rest##* }
+            case $mode in d???--[-S]---*) ;; *) refuse "${open%/*} cannot be closed to other accounts";; esac
+        done || exit
     }
     # Closing /tmp, /data or a home folder would lock others out of what is not the farm's.
     is_shared() {
@@ -51,15 +55,17 @@ def preparing_script(workdir: str) -> str:
         # Once so that nothing is made through a planted link, and once for what was planted meanwhile.
         check_way "$workdir" && mkdir -p "$workdir" && check_way "$workdir" && cd -P "$workdir" || exit
         [ -O . ] || [ -k . ] || refuse "another account owns it"
-        if ! is_shared; then close "$PWD"
+        if ! is_shared; then close .
         elif [ ! -k . ] && [ -n "$(find . -prune -perm -002)" ]; then refuse "every account can change it"
         fi
-        for folder in {_OWN_FOLDERS}; do
-            check_way "$PWD/$folder" && {{ [ -d $folder ] || mkdir -p $folder; }} || exit
-            planted=$(find $folder/ ! -user "$me" 2>/dev/null | head -n 1)
-            [ -z "$planted" ] || refuse "another account owns $PWD/$planted"
-            close "$PWD/$folder"
+        for folder in {" ".join(_OWN_FOLDERS)}; do
+            [ ! -L $folder ] && [ -O $folder ] && [ -d $folder ] && continue
+            check_way "$PWD/$folder" && mkdir -p $folder || exit
         done
+        set -- {" ".join(f"{folder}/" for folder in _OWN_FOLDERS)}
+        planted=$(find "$@" ! -user "$me" 2>/dev/null | head -n 1)
+        [ -z "$planted" ] || refuse "another account owns $PWD/$planted"
+        close "$@"
         # An agent removes its own uploads, unless the device lost power first.
         find leases -type d -name '[0-9]*-[0-9]*' -prune -mtime +1 -exec rm -rf {{}} +
         pwd -P"""
