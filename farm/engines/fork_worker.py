@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import gc
 import importlib
 import os
 import pickle
@@ -39,6 +40,8 @@ class _HungUp(Exception):
 
 
 def main() -> None:
+    # What is imported here stays, and a fork that searched it for garbage would copy all its pages.
+    gc.disable()
     control = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     versions.loaded()
@@ -50,6 +53,8 @@ def main() -> None:
                 _import_compiler()
             _import_worker(work)
             if os.fork() == 0:
+                gc.freeze()
+                gc.enable()
                 control.close()
                 _watch(client, work)
 
