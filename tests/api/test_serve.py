@@ -93,8 +93,9 @@ def test_a_joined_run_builds_in_its_own_environment_and_is_gated(served, tmp_pat
     run = ("run", write(tmp_path / "suite.yaml", workloads={"sums": {"python": "k.py:build"}}), "-d", "board")
     path = os.pathsep.join(filter(None, [str(tmp_path / "path"), os.environ.get("PYTHONPATH")]))
     env = served.env | {"PYTHONPATH": path}
-    cli(*run, "--label", "main", "--processes", "1", "--commit", "old", env=env | {"TERMS": "2"})
-    done = cli(*run, "--against", "main", "--fail-on-regression", "3", env=env | {"TERMS": "512"}, status=1)
+    cli(*run, "--label", "main", "--processes", "1", "--commit", "old", env=env | {"TERMS": "2"}, fresh=True)
+    gated = (*run, "--against", "main", "--fail-on-regression", "3")
+    done = cli(*gated, env=env | {"TERMS": "512"}, status=1, fresh=True)
     assert "Joined the running farm" in done.stderr and "regression: board / sums / default is" in done.stderr
     new, kept = cli_json("show", env=env)["results"]
     assert (new["verified"], kept["verified"], kept["commit"]) == (True, True, "old")

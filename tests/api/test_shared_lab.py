@@ -85,12 +85,12 @@ def sshd(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def served(sshd, tmp_path_factory):
+def served(sshd, serve_devices, tmp_path_factory):
     folder = tmp_path_factory.mktemp("controller")
     devices = {name: sshd.entry(exclusive=False, workdir=str(folder / name)) for name in ("pi", "rock")}
-    with lab.Serve(lab.write(folder / "lab.yaml", devices=devices)) as standing:
-        standing.wait_for("pi", "idle")
-        yield standing
+    standing = serve_devices(**devices)
+    standing.wait_for("pi", "idle")
+    return standing
 
 
 @pytest.fixture

@@ -17,6 +17,7 @@ import yaml
 
 from farm.core.runs.job import RunOptions, Sampling
 from farm.toolchain import zig
+from tests.support import forked
 from tests.support.programs import need
 
 QUICK = RunOptions(sampling=Sampling(min_processes=1, max_processes=1))
@@ -66,10 +67,13 @@ def command(*arguments):
     return [sys.executable, "-m", "farm", *map(str, arguments)]
 
 
-def cli(*arguments, status=0, **options):
-    done = subprocess.run(
-        command(*arguments), capture_output=True, text=True, timeout=500, stdin=subprocess.DEVNULL, **options
-    )
+def cli(*arguments, status=0, fresh=False, **options):
+    """With `fresh` it runs in a new interpreter, as a test of PYTHONPATH or of imports needs."""
+    if fresh:
+        streams = {"capture_output": True, "text": True, "stdin": subprocess.DEVNULL}
+        done = subprocess.run(command(*arguments), timeout=500, **streams, **options)
+    else:
+        done = forked.run(list(map(str, arguments)), 500, **options)
     assert done.returncode == status, done.stdout + done.stderr
     assert "Traceback" not in done.stderr
     return done
