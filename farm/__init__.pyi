@@ -47,6 +47,7 @@ from .core.runs.job import Sampling as Sampling
 from .core.runs.result import Interrupted as Interrupted
 from .core.runs.result import Result as Result
 from .core.runs.result import Run as Run
+from .core.runs.sizes import SizeRange as SizeRange
 from .core.runs.workload import Compute as Compute
 from .core.runs.workload import Conv2d as Conv2d
 from .core.runs.workload import Cosine as Cosine

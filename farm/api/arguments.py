@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -16,6 +15,7 @@ from farm.api import modules
 from farm.config import limits, run_keys
 from farm.core.errors import InputError
 from farm.core.runs.model_file import ModelFile
+from farm.core.runs.sizes import Size, parse_size
 from farm.core.runs.workload import Suite, Workload, size_text
 from farm.jobs import control_files
 from farm.results import Store
@@ -23,7 +23,7 @@ from farm.results import Store
 Names = str | Sequence[str]
 Workloads = str | Path | Sequence[Any] | Suite | Any
 """`Any` is a `Workload`, or TVM's IRModule or PrimFunc."""
-Size = int | tuple[int, ...]
+SizeOrShape = Size | tuple[Size, ...]
 
 
 def load_suite(
@@ -59,7 +59,7 @@ def load_suite(
         suite = config.load_workloads(listed, _each(schedules), given, _keys(_each(keys)))
     if not shapes:
         return suite
-    sizes: dict[str, dict[Size, None]] = {}
+    sizes: dict[str, dict[SizeOrShape, None]] = {}
     for name, size in map(_shape, _each(shapes)):
         sizes.setdefault(name, {})[size] = None
     if math.prod(map(len, sizes.values())) > limits.WORKLOADS:
@@ -100,7 +100,7 @@ def _each(names: Names) -> Sequence[str]:
     return [names] if isinstance(names, str) else names
 
 
-def _shaped(workload: Workload, sizes: dict[str, dict[Size, None]]) -> list[Workload]:
+def _shaped(workload: Workload, sizes: dict[str, dict[SizeOrShape, None]]) -> list[Workload]:
     """Return the workload at each combination of the sizes, named as a suite's sweep names them."""
     model = workload.definition
     if not isinstance(model, ModelFile) or model.shapes:
@@ -114,9 +114,12 @@ def _shaped(workload: Workload, sizes: dict[str, dict[Size, None]]) -> list[Work
     return found
 
 
-def _shape(text: str) -> tuple[str, Size]:
-    found = re.fullmatch(r"(.+)=([1-9][0-9]{0,9}(?:x[1-9][0-9]{0,9})*)", text.strip())
-    if not found:
-        raise InputError(f'--shape takes NAME=SIZE, as in sequence_length=128 or ids=1x128, not "{text}"')
-    sizes = tuple(map(int, found[2].split("x")))
-    return found[1], sizes[0] if len(sizes) == 1 else sizes
+def _shape(text: str) -> tuple[str, SizeOrShape]:
+    name, _, value = text.strip().rpartition("=")
+    try:
+        parsed = tuple(map(parse_size, value.split("x"))) if name else ()
+    except ValueError as error:
+        raise InputError(f"--shape {text}: {error}") from None
+    if not parsed:
+        raise InputError(f'--shape takes NAME=SIZE, as in n=128, n=8..256 or ids=1x128, not "{text}"')
+    return name, parsed[0] if len(parsed) == 1 else parsed

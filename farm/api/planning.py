@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -69,7 +70,10 @@ def kept_run(against: str | None, fail_on_regression: float | None = None) -> Ru
 
 
 def jobs_of(suite: Suite, devices: Sequence[Device]) -> tuple[Job, ...]:
-    every = [(d.name, w, v) for d in devices for w in suite.workloads for v in _variants(suite, d)]
+    workloads = [each for workload in suite.workloads for each in workload.at_each_point()]
+    for name in (name for name, count in Counter(each.name for each in workloads).items() if count > 1):
+        raise InputError(f'a range makes a second workload named "{name}"; rename the first')
+    every = [(d.name, w, v) for d in devices for w in workloads for v in _variants(suite, d)]
     return tuple(Job(number, *job) for number, job in enumerate(every))
 
 

@@ -55,7 +55,7 @@ Shapes = Annotated[
     typer.Option(
         "--shape",
         metavar="NAME=SIZE",
-        help="A model's dimension, or an input's shape as ids=1x128. Repeat a name to sweep it.",
+        help="A dimension as n=128 or n=8..256, or an input as ids=1x128. Repeat a name to sweep it.",
     ),
 ]
 Keys = Annotated[

@@ -14,6 +14,7 @@ from pydantic import BeforeValidator, Field, PlainValidator, ValidationInfo, cre
 from farm.config.text import missing_file
 from farm.config.validation import Model, describe, one_of, without_nul
 from farm.core.errors import InputError
+from farm.core.runs import sizes
 from farm.core.runs import workload as core
 from farm.core.runs.model_file import ModelFile, formats
 from farm.core.system.asker import users_file
@@ -34,7 +35,6 @@ _DTYPE_ALIASES = {
     "fp64": "float64",
     "double": "float64",
 }
-_MAX_SIZE = 2**31 - 1
 _TIMES = re.compile(r"\s*[x\u00d7,]\s*", re.IGNORECASE)
 
 
@@ -74,12 +74,10 @@ def _pair(value: Any) -> Any:
     return [numbers[0], numbers[-1]]
 
 
-def _size_or_shape(value: Any) -> int | tuple[int, ...]:
+def _size_or_shape(value: Any) -> sizes.Size | tuple[sizes.Size, ...]:
     numbers = _numbers(value)
-    words = [str(number).strip() for number in numbers] if isinstance(numbers, list) else [""]
-    if not all(re.fullmatch("[0-9]{1,10}", word) and 1 <= int(word) <= _MAX_SIZE for word in words):
-        raise ValueError("expected a size of at least 1, or a whole shape such as [1, 3, 224, 224]")
-    return int(words[0]) if isinstance(value, str) and len(words) == 1 else tuple(map(int, words))
+    parsed = [sizes.parse_size(str(number)) for number in (numbers if isinstance(numbers, list) else [""])]
+    return parsed[0] if isinstance(value, str) and len(parsed) == 1 else tuple(parsed)
 
 
 _Scalar = bool | int | float | str
@@ -103,8 +101,8 @@ def _tolerance(value: Any) -> float | core.Cosine:
     raise ValueError("expected a number of 0 or more, as in 1e-2, or a cosine up to 1, as in {cosine: 0.99}")
 
 
-Size = Annotated[int, Field(ge=1, le=_MAX_SIZE)]
-Margin = Annotated[int, Field(ge=0, le=_MAX_SIZE)]
+Size = Annotated[int, Field(ge=1, le=sizes.MAX_SIZE)]
+Margin = Annotated[int, Field(ge=0, le=sizes.MAX_SIZE)]
 _AS_PAIR = BeforeValidator(_pair, json_schema_input_type=int | str | tuple[int, int])
 Dtype = Annotated[
     str, one_of("dtype", _DTYPES, _DTYPE_ALIASES), Field(json_schema_extra={"enum": list(_DTYPES)})
@@ -206,8 +204,12 @@ class NetworkModel(WholeModel):
 
 class FileModel(WholeModel):
     shapes: dict[
-        str, Annotated[Any, PlainValidator(_size_or_shape, json_schema_input_type=int | str | list[int])]
-    ] = Field(default_factory=dict, description="Sizes by symbolic dimension, or whole shapes by input.")
+        str,
+        Annotated[Any, PlainValidator(_size_or_shape, json_schema_input_type=int | str | list[int | str])],
+    ] = Field(
+        default_factory=dict,
+        description="Sizes or ranges, as 8..256, by dimension, or whole shapes by input.",
+    )
     inputs: File | None = Field(None, description="An .npz file of inputs by name.")
 
 

@@ -50,6 +50,10 @@ class WrongResult(JobError):
     status = Status.WRONG_RESULT
 
 
+class WrongElsewhere(WrongResult):
+    """A model went wrong on inputs other than its own."""
+
+
 class Crashed(JobError):
     status = Status.CRASHED
 

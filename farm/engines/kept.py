@@ -98,7 +98,7 @@ def keep(run_id: str, plan: Plan, job: Job, artifact: Artifact, facts: Facts, so
     names = (job.device, job.workload.name, job.variant.name)
     described = replace(artifact, folder=Path(), kernels=rules, build_seconds={}, cached=True)
     try:
-        if artifact.reference:
+        if artifact.reference or artifact.checks:
             files[EXPECTED] = file_sha256(artifact.folder / EXPECTED)
         sizes = {sha256: (artifact.folder / name).stat().st_size for name, sha256 in files.items()}
         folders.kept().mkdir(parents=True, exist_ok=True)

@@ -14,7 +14,7 @@ from farm.registry import Engine
 
 async def explained(session: DeviceSession, request: BuildRequest | None, error: JobError) -> str:
     """The error's text, and what can be added to it."""
-    if request is None or not isinstance(error, WrongResult) or not _has_nodes(request):
+    if request is None or type(error) is not WrongResult or not _has_nodes(request):
         return str(error)
     session.activity = f"looking for the first wrong node of {request.workload.name}"
     try:

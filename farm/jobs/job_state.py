@@ -161,7 +161,7 @@ class JobState:
             loaded = next((outcome.measured.engine_version for outcome in self._outcomes()), None)
             result = replace(
                 result,
-                reference=artifact.reference.source if artifact.reference else None,
+                reference=artifact.reference_source,
                 flops=artifact.flops,
                 rules=tuple(sorted({kernel.rule for kernel in artifact.kernels})),
                 tvm_build=artifact.tvm_build,

@@ -102,7 +102,9 @@ class DeviceSession:
         is_sent = needed and (needed.wheel or needed.files) and self.device.backend is Backend.CPU
         if needed and not is_sent and not self.device.own_runtime(name := needed.engine):
             raise Unsupported(f"the farm has no {name} for this device; name its own in `{name}_dir`")
-        return Deployment(artifact.within(request.workload.tolerance if request else None), request)
+        if request:
+            artifact = replace(artifact.within(request.workload.tolerance), point=request.workload.point)
+        return Deployment(artifact, request)
 
     async def measure(
         self, deployment: Deployment, task: Task, turn: Turn = ALONE, timeout_seconds: float | None = None

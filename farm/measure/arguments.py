@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import zlib
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,9 @@ import tvm
 
 from farm.core.errors import WrongResult
 from farm.core.runs.workload import Tensor
+from farm.measure.accuracy import Array
 from farm.measure.session import Session
+from farm.measure.verify import saved_arrays
 
 MARGIN_BYTES = 4096
 """A whole page, so that a tensor between margins is aligned as it would be without."""
@@ -34,7 +37,12 @@ class Arguments:
         self.written = artifact.outputs + artifact.updated
         # Without a reference, nothing tells which arguments of a prebuilt function are its outputs.
         self.undeclared = artifact.kind == "function" and not self.written
-        self.tensors = [self._made(index, tensor) for index, tensor in enumerate(artifact.args)]
+        if (timed := artifact.timed_check) is None:
+            self.tensors = [self._made(index, tensor) for index, tensor in enumerate(artifact.args)]
+        else:
+            for index in range(len(artifact.args)):
+                self._function("vm.builtin.tensor_cache.remove")(f"in_{index}")
+            self.tensors = list(map(self._sent, saved_arrays(artifact, f"check{timed}_in")))
         inputs = [] if self.undeclared else [n for n in range(len(artifact.args)) if n not in self.written]
         self._checksums = {index: self.checksum(self.tensors[index]) for index in inputs}
         self.read = [index for index in range(len(artifact.args)) if index not in artifact.outputs]
@@ -45,6 +53,18 @@ class Arguments:
         for index in self._artifact.outputs:
             self.scramble(self.tensors[index])
         self.restore()
+
+    def replace(self, arrays: Sequence[Array]) -> bool:
+        """Give a model's inputs these values, and return whether any had to move to take another size."""
+        moved = False
+        for index, array in enumerate(arrays):
+            if tuple(self.tensors[index].shape) == array.shape:
+                self.tensors[index].copyfrom(array)
+            else:
+                self._session.keep(self.tensors[index])  # The model still points to it.
+                self.tensors[index], moved = self._sent(array), True
+            self._checksums[index] = self.checksum(self.tensors[index])
+        return moved
 
     def restore(self) -> None:
         """Give the arguments that are changed in place their values back."""
@@ -161,6 +181,9 @@ class Arguments:
     def _spare(self) -> Any:
         size = min(max(arg.size_bytes for arg in self._artifact.args), _SPARE_BYTES)
         return tvm.runtime.empty((size,), "uint8", self._device)
+
+    def _sent(self, array: Array) -> Any:
+        return tvm.runtime.empty(array.shape, array.dtype.name, self._device).copyfrom(array)
 
     def _made(self, index: int, tensor: Tensor) -> Any:
         if index in self._artifact.outputs:

@@ -11,7 +11,7 @@ from typing import Any
 
 import tvm
 
-from farm.core.errors import WrongResult
+from farm.core.errors import WrongElsewhere, WrongResult
 from farm.core.runs.result import Process
 from farm.measure.accuracy import Array
 from farm.measure.arguments import Arguments
@@ -36,7 +36,7 @@ class Loaded:
             session.load_tensors()
         self.arguments = Arguments(session)
         with self.meter.loading(new_peak=True):
-            self._timed = self._open()
+            self._timed = self._unrecorded = self._open()
         self._entry = self._timed.module[self._timed.name]
 
     @abstractmethod
@@ -49,6 +49,12 @@ class Loaded:
 
     def set_inputs(self) -> None:
         """Have the next call take what `arguments` holds now, if it does not read them in place."""
+
+    def give(self, arrays: Sequence[Array]) -> None:
+        """Have a model's later calls take these inputs, which may have any size that it allows."""
+        if self.arguments.replace(arrays):
+            self._timed = self._unrecorded
+        self.set_inputs()
 
     def reset_state(self) -> None:
         """Have the model forget what it keeps from one call to the next."""
@@ -101,7 +107,10 @@ class Loaded:
         if self.artifact.reference is None:
             return None
         self.verified_outputs = [each.numpy() for each in (self._first_outputs if first else self.outputs())]
-        return verify(self.verified_outputs, self.expected, self.artifact.reference)
+        try:
+            return verify(self.verified_outputs, self.expected, self.artifact.reference)
+        except WrongResult as error:
+            raise (error if self.artifact.timed_check is None else WrongElsewhere(str(error))) from None
 
     def keep_first_outputs(self) -> None:
         """Put a CPU's aside on the device, since fetching them now would change the heap that is timed."""
@@ -123,7 +132,7 @@ class Loaded:
                     return None
             return self.verify()
         except WrongResult as error:
-            raise WrongResult(f"after the timed calls, {error}") from None
+            raise type(error)(f"after the timed calls, {error}") from None
 
     def restore_each_call(self) -> None:
         """From here on, a kernel that works in place is timed on its inputs, and not on its own results."""
@@ -158,4 +167,5 @@ class Loaded:
 
     @functools.cached_property
     def expected(self) -> list[Array]:
-        return saved_arrays(self.artifact)
+        timed = self.artifact.timed_check
+        return saved_arrays(self.artifact, "out" if timed is None else f"check{timed}_out")

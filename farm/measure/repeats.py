@@ -38,7 +38,8 @@ def check(program: Loaded, first_call_seconds: float, timed_seconds: float) -> N
     """Raise `WrongResult` if the timed calls skipped work. It spoils the inputs, so it comes last."""
     reference = program.artifact.reference
     # Only a user's code can keep state. What the farm or an engine makes never skips its work.
-    if program.artifact.runtime or (reference and (reference.is_network or reference.is_operator)):
+    is_made = program.artifact.runtime or program.artifact.signature
+    if is_made or (reference and (reference.is_network or reference.is_operator)):
         return
     if first_call_seconds <= SAME_WORK * timed_seconds:
         return

@@ -39,7 +39,7 @@ class Call(NamedTuple):
 
 class Session:
     def __init__(self, remote: Any, place: Place, artifact: Artifact, threads: int | None = None) -> None:
-        self.remote, self.place, self.artifact, self.threads = remote, place, artifact, threads
+        self.remote, self.place, self.artifact, self.threads = remote, place, artifact.as_timed, threads
         self.device = remote.device(str(place.backend), place.index)
         self.has_agent = place.folder is not None
         self.on_gpu = place.backend is not Backend.CPU

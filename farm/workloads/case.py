@@ -7,10 +7,19 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from farm.core.errors import BuildFailed
-from farm.core.runs.artifact import Reference
+from farm.core.runs.artifact import Check, Reference, Signature
 from farm.core.runs.workload import Tensor
 from farm.workloads import tensors
 from farm.workloads.tensors import Array
+
+
+@dataclass(frozen=True)
+class Further:
+    """A model is also verified on these inputs."""
+
+    check: Check
+    inputs: Sequence[Array]
+    expected: Sequence[Array]
 
 
 @dataclass(frozen=True)
@@ -40,6 +49,8 @@ class Case:
     """The same model on seeded inputs, where `inputs` are the user's own."""
     ranges: Mapping[str, tuple[int, int]] = field(default_factory=dict, repr=False)
     """The least and the most of each open dimension. The `model` names them, alone or in arithmetic."""
+    further: Sequence[Further] = field(default=(), repr=False)
+    signature: Signature | None = field(default=None, repr=False)
 
     @classmethod
     def on(cls, inputs: Sequence[Array], model: Path | None = None) -> Case:
@@ -57,6 +68,10 @@ class Case:
     @property
     def written(self) -> tuple[int, ...]:
         return tuple(sorted(self.outputs + self.updated))
+
+    @property
+    def checks(self) -> tuple[Check, ...]:
+        return tuple(each.check for each in self.further)
 
     def refuse_nan(self) -> None:
         if self.reference and tensors.has_nan(self.expected):

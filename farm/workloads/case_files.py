@@ -25,8 +25,11 @@ def write(folder: Path, case: Case, weights: Sequence[Array] = ()) -> Bundle:
     inputs = {f"in_{index}": array for index, array in case.inputs.items()}
     write_tensors(folder, inputs | {f"p_{index}": array for index, array in enumerate(weights)})
     bundle = Bundle.of(folder.iterdir())
-    if case.expected is not None:
-        outputs = {f"out_{index}": array for index, array in enumerate(case.expected)}
+    if case.expected is not None or case.further:
+        outputs = {f"out_{index}": array for index, array in enumerate(case.expected or ())}
+        for number, further in enumerate(case.further):
+            for side, arrays in (("in", further.inputs), ("out", further.expected)):
+                outputs |= {f"check{number}_{side}_{index}": array for index, array in enumerate(arrays)}
         stacked = {
             "sample_in": case.samples,
             "sample_out": case.sample_outputs,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import itertools
 import operator
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -27,6 +28,13 @@ def names_in(text: str) -> set[str]:
 def evaluate(text: str, sizes: Mapping[str, Any]) -> Any:
     """Return a dimension's size. The `sizes` are numbers, or anything else that does arithmetic."""
     return sizes[text] if text in sizes else _value(ast.parse(text.strip(), mode="eval").body, sizes)
+
+
+def bounds(text: str, ranges: Mapping[str, tuple[int, int]]) -> tuple[int, int]:
+    """Return the least and the most that a dimension is at the ends of the ranges."""
+    corners = itertools.product(*ranges.values())
+    sizes = [evaluate(text, dict(zip(ranges, corner, strict=True))) for corner in corners]
+    return min(sizes), max(sizes)
 
 
 def with_sizes(text: str, sizes: Mapping[str, int]) -> str:

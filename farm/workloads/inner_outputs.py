@@ -45,7 +45,7 @@ def exposed(case: Case, skipped: int) -> Case:
             noise.quantized_onnx(case.model), [*inputs.values()], [found[name] for name in names]
         )
         reference = replace(reference, noise=limits)
-    return replace(case, expected=[found[name] for name in names], reference=reference)
+    return replace(case, expected=[found[name] for name in names], reference=reference, further=())
 
 
 def _save(model: onnx.ModelProto, outputs: list[str], case: Case) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ from farm.core.runs.artifact import LayerLoss
 from farm.core.runs.model_file import ModelFile
 from farm.core.runs.stages import Stages
 from farm.core.runs.workload import Compute, Network, Workload
-from farm.workloads import networks, onnx_inputs, references, snapshots, stand_ins
+from farm.workloads import further_inputs, networks, onnx_inputs, references, signatures, snapshots, stand_ins
 from farm.workloads.case import Case
 from farm.workloads.precision import cases, holding_out, losses, samples
 
@@ -36,7 +37,10 @@ def model_case(
         if named and case.reference:
             with stages("reference"):
                 case = stand_ins.added_to(case, compute, stages.seconds["reference"])
-        yield case
+        if with_reference:
+            with stages("reference"):
+                case = further_inputs.added_to(case, named, compute, stages.seconds["reference"])
+        yield replace(case, signature=signatures.of(case))
 
 
 def layer_losses(workload: Workload, compute: Compute) -> tuple[LayerLoss, ...]:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import re
 import zipfile
-from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -13,23 +13,8 @@ import onnx
 from farm.core.errors import InputError, suggestion
 from farm.core.runs.model_file import ModelFile
 from farm.core.runs.workload import Tensor
-from farm.workloads import tensors
+from farm.workloads import deciders, input_sizes, integer_inputs, randomness, tensors
 from farm.workloads.tensors import Array
-
-_KEEP_VALUES = {
-    "Cast",
-    "Expand",
-    "Flatten",
-    "Identity",
-    "Reshape",
-    "Slice",
-    "Squeeze",
-    "Transpose",
-    "Unsqueeze",
-}
-
-Dimension = int | str | None
-"""A size, a symbol, or neither."""
 
 
 def given_arrays(file: Path | None) -> dict[str, Array]:
@@ -45,78 +30,73 @@ def given_arrays(file: Path | None) -> dict[str, Array]:
 
 
 def resolve(graph: onnx.GraphProto, definition: ModelFile, given: Mapping[str, Array]) -> dict[str, Tensor]:
-    """Every input with a fixed shape, in the model's order."""
+    """Return every input in the model's order. In a range it has its given size, or the one between."""
     model = definition.file.name
     dtypes = {value.name: _dtype(model, value) for value in graph.input}
-    declared = {value.name: _dimensions(value) for value in graph.input}
-    sizes, whole = _split_shapes(definition, declared)
     for name, array in given.items():
-        if name not in declared:
-            raise InputError(
-                f'{definition.inputs}: {model} has no input "{name}"; {suggestion(name, declared)}'
-            )
+        if name not in dtypes:
+            hint = suggestion(name, dtypes)
+            raise InputError(f'{definition.inputs}: {model} has no input "{name}"; {hint}')
         if not np.can_cast(array.dtype, dtypes[name], "same_kind"):
             raise InputError(
                 f'{definition.inputs}: "{name}" is {array.dtype}, but {model} takes {dtypes[name]}'
             )
-        if whole.setdefault(name, array.shape) != array.shape:
-            raise InputError(
-                f'{definition.inputs}: "{name}" is {list(array.shape)}, but shapes says {list(whole[name])}'
-            )
-    for name, shape in whole.items():
-        _bind(f'input "{name}" of {model}', declared[name], shape, sizes)
-
-    missing: dict[str, str] = {}
-    for name, dimensions in declared.items():
-        if name in whole:
-            continue
-        known = [sizes.get(size, size) if isinstance(size, str) else size for size in dimensions or ()]
-        if known and _is_batch(known[0], declared):
-            known[0] = 1
-        if dimensions is None or None in known:
-            missing[name] = (
-                "[" + ", ".join(str(s) if isinstance(s, int) else "N" for s in known or "??") + "]"
-            )
-        else:
-            missing |= {size: "N" for size in known if isinstance(size, str)}
-        whole[name] = tuple(size for size in known if isinstance(size, int))
-    if missing:
-        example = ", ".join(f"{name}: {form}" for name, form in missing.items())
-        raise InputError(
-            f"{model} leaves the size of {', '.join(missing)} open; give shapes: {{{example}}} in a suite, "
-            f"or pass --shape {next(iter(missing))}=N"
-        )
-    return {name: Tensor(whole[name], dtypes[name]) for name in declared}
+    sizes = input_sizes.resolve(graph, definition, {name: array.shape for name, array in given.items()})
+    return {
+        name: Tensor(input_sizes.shape_of(sizes.dimensions[name], sizes.own), dtypes[name]) for name in dtypes
+    }
 
 
-def fix_shapes(graph: onnx.GraphProto, inputs: Mapping[str, Tensor]) -> None:
+def fix_shapes(
+    graph: onnx.GraphProto, definition: ModelFile, given: Mapping[str, Array]
+) -> Mapping[str, tuple[int, int]]:
+    """Leave only the dimensions open that have or follow a range, and return those ranges."""
+    sizes = input_sizes.resolve(graph, definition, {name: array.shape for name, array in given.items()})
     for value in graph.input:
         kind = value.type.tensor_type.elem_type
-        value.type.CopyFrom(onnx.helper.make_tensor_type_proto(kind, inputs[value.name].shape))
+        value.type.CopyFrom(onnx.helper.make_tensor_type_proto(kind, sizes.dimensions[value.name]))
     # Exporters leave the shapes of their example input here, even where the inputs are symbolic.
     del graph.value_info[:]
     for value in graph.output:
         if value.type.HasField("tensor_type"):
             for dimension in value.type.tensor_type.shape.dim:
                 dimension.Clear()
+    return sizes.ranges
+
+
+def fixed_dimensions(value: onnx.ValueInfoProto) -> tuple[int | str, ...]:
+    """Return an input's dimensions as `fix_shapes` left them."""
+    return tuple(each.dim_param or each.dim_value for each in value.type.tensor_type.shape.dim)
 
 
 def arrays(
-    graph: onnx.GraphProto, inputs: Mapping[str, Tensor], given: Mapping[str, Array]
+    graph: onnx.GraphProto, inputs: Mapping[str, Tensor], given: Mapping[str, Array], seed: int = 0
 ) -> dict[str, Array]:
     tensors.require_memory(inputs.values())
-    generator = np.random.default_rng(0)
+    generator, sizing = np.random.default_rng(seed), deciders.sizing_inputs(graph)
     result = {}
     for name, tensor in inputs.items():
-        kind = np.dtype(tensor.dtype).kind
         if name in given:
             result[name] = given[name].astype(tensor.dtype)
         elif is_mask(name, tensor.dtype):
             result[name] = np.ones(tensor.shape, tensor.dtype)
+        elif (length := whole_length(name, inputs)) is not None:
+            result[name] = np.full(tensor.shape, length, tensor.dtype)
+        elif np.dtype(tensor.dtype).kind in "iu":
+            result[name] = _integers(tensor, generator, integer_inputs.values_for(graph, name, tensor))
         else:
-            values = _safe_integers(graph, name, tensor.dtype) if kind in "iu" else range(2)
-            result[name] = tensors.random_array(tensor, generator, values)
+            result[name] = array = tensors.random_array(tensor, generator)
+            if name in sizing and array.dtype.kind == "f" and array.size <= randomness.MOST_SETTINGS:
+                result[name] = np.asarray((array + 3) / 4, tensor.dtype)  # Such a scale cannot be negative.
     return result
+
+
+def whole_length(name: str, inputs: Mapping[str, Tensor]) -> int | None:
+    """If an input holds the lengths of another's rows, as `input_lengths` does, return a whole row's."""
+    shape, is_integer = inputs[name].shape, np.dtype(inputs[name].dtype).kind in "iu"
+    if not (re.search("len(gth)?s?$", name.lower()) and is_integer and len(shape) == 1):
+        return None
+    return next((each.shape[1] for each in inputs.values() if each.shape[:-1] == shape), None)
 
 
 def is_mask(name: str, dtype: str) -> bool:
@@ -135,79 +115,10 @@ def _dtype(model: str, value: onnx.ValueInfoProto) -> str:
     return dtype
 
 
-def _dimensions(value: onnx.ValueInfoProto) -> list[Dimension] | None:
-    if not value.type.tensor_type.HasField("shape"):
-        return None
-    return [
-        dimension.dim_value if dimension.dim_value > 0 else dimension.dim_param.strip("?") or None
-        for dimension in value.type.tensor_type.shape.dim
-    ]
-
-
-def _split_shapes(
-    definition: ModelFile, declared: Mapping[str, list[Dimension] | None]
-) -> tuple[dict[str, int], dict[str, tuple[int, ...]]]:
-    symbols = sorted({size for shape in declared.values() for size in shape or () if isinstance(size, str)})
-    sizes, whole = {}, {}
-    for name, value in definition.shapes.items():
-        if isinstance(value, int) and name in symbols:
-            sizes[name] = value
-        elif not isinstance(value, int) and name in declared:
-            whole[name] = tuple(value)
-        elif name in symbols or name in declared:
-            wanted = "a dimension: give one number" if name in symbols else "an input: give a list of sizes"
-            raise InputError(f'shapes: "{name}" is {wanted}')
-        else:
-            hint = suggestion(name, [*symbols, *declared])
-            raise InputError(f'shapes: {definition.file.name} has no dimension or input "{name}"; {hint}')
-    return sizes, whole
-
-
-def _bind(what: str, declared: list[Dimension] | None, shape: tuple[int, ...], sizes: dict[str, int]) -> None:
-    """Learn the symbols' sizes from a whole shape."""
-    if declared is None:
-        return
-    wanted = [
-        sizes.setdefault(dimension, size) if isinstance(dimension, str) else dimension or size
-        for dimension, size in zip(declared, shape, strict=False)
-    ]
-    if len(declared) != len(shape) or tuple(wanted) != shape:
-        shown = [
-            f"{size}={sizes[size]}" if isinstance(size, str) and size in sizes else size for size in declared
-        ]
-        raise InputError(
-            f"{what} has the shape [{', '.join(str(s or '?') for s in shown)}], not {list(shape)}"
-        )
-
-
-def _is_batch(size: Dimension, declared: Mapping[str, list[Dimension] | None]) -> bool:
-    """Whether an input's first dimension is open, and is no other input's length or width."""
-    if not isinstance(size, str):
-        return size is None
-    elsewhere = any(size in shape[1:] for shape in declared.values() if shape)
-    return not elsewhere and not any(word in size.lower() for word in ("seq", "len", "time"))
-
-
-def _safe_integers(graph: onnx.GraphProto, name: str, dtype: str) -> range:
-    """Values that stay inside every table that the input indexes, and never divide by zero."""
-    tables = {tensor.name: tuple(tensor.dims) for tensor in graph.initializer}
-    users = defaultdict(list)
-    for node in graph.node:
-        if node.op_type == "Constant":
-            tables[node.output[0]] = tuple(node.attribute[0].t.dims)
-        for place, source in enumerate(node.input):
-            users[source].append((node, place))
-    largest = int(np.iinfo(dtype).max)
-    lowest, limits, same = 0, [], [name]
-    for value in same:
-        for node, place in users[value]:
-            if node.op_type in _KEEP_VALUES and place == 0:
-                same.append(node.output[0])
-            elif node.op_type in ("Gather", "GatherElements") and place == 1:
-                axis = next((attribute.i for attribute in node.attribute if attribute.name == "axis"), 0)
-                limits.append(tables[node.input[0]][axis] if tables.get(node.input[0]) else 1)
-            elif node.op_type in ("Div", "Mod") and place == 1:
-                lowest = 1
-    # Bytes are pixels or quantised values. Wider integers may be indices that were not traced.
-    limit = min(limits, default=256 if np.dtype(dtype).itemsize == 1 else 2)
-    return range(lowest, max(lowest + 1, min(limit, largest + 1)))
+def _integers(tensor: Tensor, generator: np.random.Generator, values: range) -> Array:
+    """Chance would hardly ever give data its ends and zero, at which mistakes are likeliest."""
+    array = tensors.random_array(tensor, generator, values)
+    if values.start < 0 or values.stop > np.iinfo(tensor.dtype).max:
+        special = np.array([values.start, values.stop - 1, 0], tensor.dtype)[: array.size // 2]
+        array.flat[generator.choice(array.size, len(special), replace=False)] = special
+    return array

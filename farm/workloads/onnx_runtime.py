@@ -67,13 +67,13 @@ def outputs(model: Path | onnx.ModelProto, inputs: Mapping[str, Array]) -> list[
     try:
         loaded = session(model)
     except Exception as error:  # Its errors share no narrower base.
-        raise CannotLoad(f"onnxruntime cannot load the model: {_cause(error)}") from None
+        raise CannotLoad(f"onnxruntime cannot load the model: {cause(error)}") from None
     try:
         return [np.asarray(output) for output in loaded.run(None, dict(inputs))]
     except Exception as error:
         raise BuildFailed(
             "onnxruntime cannot run the model on these inputs; check `shapes`, or give real `inputs`: "
-            f"{_cause(error)}"
+            f"{cause(error)}"
         ) from None
 
 
@@ -84,7 +84,7 @@ def outputs_by_definition(model: onnx.ModelProto, inputs: Mapping[str, Array]) -
     try:
         return [np.asarray(output) for output in ReferenceEvaluator(model).run(None, dict(inputs))]
     except Exception as error:  # It raises whatever NumPy does.
-        raise CannotLoad(f"ONNX's reference implementation cannot run it: {_cause(error)}") from None
+        raise CannotLoad(f"ONNX's reference implementation cannot run it: {cause(error)}") from None
 
 
 def departs(node: onnx.NodeProto) -> bool:
@@ -114,7 +114,7 @@ def folded(path: Path) -> onnx.ModelProto | None:
     return onnx.load(result)
 
 
-def _cause(error: Exception) -> str:
+def cause(error: Exception) -> str:
     """Without the farm's own copy of the model, and the C++ function that raised."""
     text = " ".join(re.sub("Load model from .*? failed:", "", str(error)).split())
     return _SOURCE.sub("", text)[:600]

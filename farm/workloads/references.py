@@ -15,13 +15,23 @@ from farm.core.runs.artifact import Reference
 from farm.core.runs.model_file import ONNX, ModelFile
 from farm.core.runs.stages import Stages
 from farm.core.runs.workload import Conv2d, Matmul, Network, Tensor, UserFunction
-from farm.workloads import networks, onnx_file, onnx_inputs, onnx_runtime, operators, tensors, tolerance
+from farm.workloads import (
+    networks,
+    onnx_file,
+    onnx_inputs,
+    onnx_runtime,
+    operators,
+    randomness,
+    tensors,
+    tolerance,
+)
 from farm.workloads.case import Case
 from farm.workloads.tensors import Array
 from farm.workloads.user_code import UserCode
 
 BY_DEFINITION = "onnx.reference"
 """The source of outputs that ONNX's own implementation computed."""
+RANDOM = "it is unverified because its outputs are random on these inputs"
 _SMALL_MODEL_BYTES = 8 << 20
 _NEWEST_OPSET = onnx.defs.onnx_opset_version()
 
@@ -66,14 +76,18 @@ def file_case(definition: ModelFile, stages: Stages, with_reference: bool, scrat
         definition = type(definition)(definition.file, read.shapes or definition.shapes, definition.inputs)
         model, given = read.model, onnx_inputs.given_arrays(definition.inputs)
         shapes = onnx_inputs.resolve(model.graph, definition, given)
-        onnx_inputs.fix_shapes(model.graph, shapes)
+        ranges = onnx_inputs.fix_shapes(model.graph, definition, given)
         inputs = onnx_inputs.arrays(model.graph, shapes, given)
         if definition.language == ONNX:
             path = onnx_runtime.save(model := onnx_file.complete(model, definition.file), scratch)
         else:
             path = shutil.copyfile(definition.file, scratch / f"model{definition.suffix}")
+
+    def case(*warnings: str) -> Case:
+        return replace(Case.on([*inputs.values()], path), ranges=ranges, warnings=warnings)
+
     if not with_reference:
-        return Case.on([*inputs.values()], path)
+        return case()
 
     def outputs() -> tuple[str, list[Array]]:
         if read.outputs:
@@ -84,20 +98,15 @@ def file_case(definition: ModelFile, stages: Stages, with_reference: bool, scrat
         try:
             source, expected = outputs()
         except onnx_runtime.CannotLoad as refusal:
-            return _unverified(inputs, path, str(refusal))
+            return case(f"it is unverified because {refusal}")
         if tensors.has_nan(expected):  # Many models give NaN on negative numbers.
             inputs |= {name: tensors.without_sign(inputs[name]) for name in inputs if name not in given}
             source, expected = outputs()
-        is_random = not read.outputs and onnx_file.draws_numbers(model.graph)
-        if is_random and (source != "onnxruntime" or _varies(path, inputs)):
-            return _unverified(inputs, path, "its outputs are random on these inputs")
+        if onnx_file.draws_numbers(model.graph) and (source == BY_DEFINITION or _varies(path, inputs)):
+            return case(RANDOM)
     outer = {array.dtype.name for array in (*inputs.values(), *expected)}
     allowed = tolerance.for_user_code(outer if read.outputs else onnx_file.dtypes(model.graph))
-    return Case.on([*inputs.values()], path).expecting(expected, Reference(source, allowed, is_network=True))
-
-
-def _unverified(inputs: Mapping[str, Array], model: Path, reason: str) -> Case:
-    return replace(Case.on([*inputs.values()], model), warnings=(f"it is unverified because {reason}",))
+    return case().expecting(expected, Reference(source, allowed, is_network=True))
 
 
 def _onnx_outputs(model: onnx.ModelProto, path: Path, inputs: Mapping[str, Array]) -> tuple[str, list[Array]]:
@@ -117,8 +126,7 @@ def _onnx_outputs(model: onnx.ModelProto, path: Path, inputs: Mapping[str, Array
 
 def _varies(path: Path, inputs: Mapping[str, Array]) -> bool:
     session = onnx_runtime.session(path)
-    first, second = (session.run(None, dict(inputs)) for _ in range(2))
-    return not all(map(np.array_equal, first, second))
+    return bool(randomness.varying_outputs(lambda _: session.run(None, dict(inputs)), ()))
 
 
 def opaque_case(

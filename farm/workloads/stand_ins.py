@@ -9,7 +9,7 @@ import onnx
 from farm.core.errors import BuildFailed
 from farm.core.runs.artifact import StandIn
 from farm.core.runs.workload import Compute
-from farm.workloads import isolation, onnx_inputs, onnx_runtime, references, tensors
+from farm.workloads import isolation, onnx_file, onnx_inputs, onnx_runtime, randomness, references, tensors
 from farm.workloads.case import Case
 from farm.workloads.formats import untranslated
 from farm.workloads.precision import cases
@@ -38,24 +38,34 @@ def seeded_inputs(case: Case) -> dict[str, Array]:
     return onnx_inputs.arrays(graph, dict(zip(cases.input_names(case), case.args, strict=True)), {})
 
 
+def source(case: Case) -> str:
+    """Return what computes the reference on inputs other than the case's own."""
+    assert case.model is not None
+    if case.reference and case.reference.source == references.BY_DEFINITION:
+        return case.reference.source
+    read = untranslated(case.model)
+    return read.source if read else "onnxruntime"
+
+
+def runner(case: Case) -> randomness.Run:
+    """Return what gives the outputs of that source."""
+    assert case.model is not None
+    if source(case) != references.BY_DEFINITION:
+        return cases.runner(case)
+    model, names = onnx.load(case.model), cases.input_names(case)
+    return lambda inputs: onnx_runtime.outputs_by_definition(model, dict(zip(names, inputs, strict=True)))
+
+
 def _on_seeded_inputs(case: Case, compute: Compute) -> Case:
-    assert case.model is not None and case.reference is not None and case.expected is not None
-    inputs = seeded_inputs(case)
-    source, expected = _outputs(case, inputs)
-    if tensors.has_nan(expected):
-        inputs = {name: tensors.without_sign(array) for name, array in inputs.items()}
-        source, expected = _outputs(case, inputs)
+    assert case.model is not None and case.reference is not None
+    run, inputs = runner(case), [*seeded_inputs(case).values()]
+    if tensors.has_nan(expected := run(inputs)):
+        expected = run(inputs := list(map(tensors.without_sign, inputs)))
     if tensors.has_nan(expected):
         raise BuildFailed("it gives NaN")
-    if [array.shape for array in expected] != [array.shape for array in case.expected]:
-        raise BuildFailed("its outputs have other sizes")
-    reference = replace(case.reference, source=source, noise=())
-    return cases.with_noise(Case.on([*inputs.values()], case.model).expecting(expected, reference), compute)
-
-
-def _outputs(case: Case, inputs: dict[str, Array]) -> tuple[str, list[Array]]:
-    assert case.model is not None and case.reference is not None
-    if case.reference.source == references.BY_DEFINITION:
-        return case.reference.source, onnx_runtime.outputs_by_definition(onnx.load(case.model), inputs)
-    read = untranslated(case.model)
-    return read.source if read else "onnxruntime", list(cases.runner(case)([*inputs.values()]))
+    if onnx_file.draws_numbers(cases.graph_of(case.model)) and randomness.varying_outputs(run, inputs):
+        if (quiet := randomness.without_noise(run, inputs)) is None:
+            raise BuildFailed("its outputs are random")
+        inputs, expected = quiet, run(quiet)
+    reference = replace(case.reference, source=source(case), noise=())
+    return cases.with_noise(Case.on(inputs, case.model).expecting(expected, reference), compute)

@@ -52,7 +52,15 @@ def random_array(tensor: Tensor, generator: np.random.Generator, integers: range
         return values.astype(tensor.dtype, copy=False)
     if kind == "b":
         integers = range(2)
-    return np.asarray(generator.integers(integers.start, integers.stop, tensor.shape), dtype=tensor.dtype)
+    widest = np.uint64 if integers.stop > 2**63 else np.int64
+    return np.asarray(generator.integers(integers.start, integers.stop, tensor.shape, widest), tensor.dtype)
+
+
+def stretched(array: Array, shape: tuple[int, ...]) -> Array:
+    """Return it with another shape, by repeating or dropping values evenly along each axis."""
+    for axis, (had, size) in enumerate(zip(array.shape, shape, strict=True)):
+        array = array.take(np.linspace(0, had - 1, size).round().astype(int), axis)
+    return array
 
 
 def has_nan(arrays: Iterable[Array] | None) -> bool:

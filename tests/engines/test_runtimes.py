@@ -140,6 +140,33 @@ def test_an_engine_allocates_outputs_whose_size_is_new_at_each_call(fleet, folde
     assert result.verified, result.error
 
 
+def test_a_range_is_one_artifact_that_is_timed_at_three_sizes(fleet, folder):
+    graph = "(float[n, 8] x) => (float[n, 4] y) { y = MatMul(x, w) }"
+    entry = {"onnx": str(onnx_models.write(folder / "open.onnx", graph, w=(8, 4))), "shapes": {"n": "0..40"}}
+    suite = write(folder / "suite.yaml", workloads={"m": entry})
+    run = fleet.run(suite, "board", engines=OTHERS[:2], options=QUICK)
+    for engine in OTHERS[:2]:
+        results = [result for result in run.results if result.engine == engine]
+        assert [(r.workload, r.input_shapes, r.error or r.verified) for r in results] == [
+            (f"m-n{size}", f"{size}x8", True) for size in (0, 16, 40)
+        ]
+        assert len({r.artifact for r in results}) == 1 and results[0].parameters == {
+            "n": "0",
+            "n_range": "0..40",
+        }
+
+
+def test_a_wrong_answer_on_the_other_branch_is_found(fleet, folder):
+    """With no tolerance, the branch that its own input takes is right, and the other is not."""
+    graph = """(float[6] x) => (float[6] y) { s = ReduceSum <keepdims = 0> (x) c = Greater(s, limit)
+        y = If(c) <then_branch = t () => (float[6] a) { a = Erf(x) },
+                   else_branch = e () => (float[6] b) { b = Abs(x) }> }"""
+    entry = {"onnx": str(onnx_models.write(folder / "if.onnx", graph, limit=np.float32(3))), "tolerance": 0}
+    suite = write(folder / "suite.yaml", workloads={"m": entry})
+    (result,) = fleet.run(suite, "board", engines="openvino", options=QUICK).results
+    assert result.status == "wrong_result" and result.error.startswith("with "), result.error
+
+
 def test_a_suite_s_settings_reach_the_engine(fleet, folder, onnx_file):
     engines = {"onnxruntime": {"graph_optimization_level": "basic"}, "openvino": {"NO_SUCH_THING": 1}}
     suite = write(folder / "suite.yaml", workloads=[str(onnx_file)], engines=engines)

@@ -28,7 +28,7 @@ def sampled(on_gpu, poll=lambda opening: None):
         time=timed,
         session=mock.Mock(),
         meter=mock.Mock(),
-        artifact=mock.Mock(),
+        artifact=mock.Mock(checks=()),
         core=None,
         restores=False,
     )
@@ -53,7 +53,7 @@ def test_a_jobs_first_process_does_what_the_others_do_until_its_samples_are_take
             on_gpu=False,
             session=mock.Mock(),
             meter=mock.Mock(),
-            artifact=mock.Mock(),
+            artifact=mock.Mock(checks=()),
             core=None,
             restores=False,
         )

@@ -10,7 +10,8 @@ Its folder holds:
 - EXPECTED, where there is a reference: `out_0`, `out_1`… in the order of the outputs. Where accuracy is
   measured on samples, `sample_in_N` and `sample_out_N` hold them and the float model's outputs, stacked,
   and `rounded_N` what a lower precision gave for them on the controller. With a `StandIn`, `seeded_in_N` and
-  `seeded_out_N` are its inputs and outputs.
+  `seeded_out_N` are its inputs and outputs. `checkK_in_N` and `checkK_out_N` are those of `Check` K,
+  for which the file exists even without a reference.
 """
 
 from __future__ import annotations
@@ -26,6 +27,7 @@ from typing import Literal
 from farm.core.errors import BuildFailed
 from farm.core.lab.platform import Platform
 from farm.core.runs.bundle import Bundle, Wheel
+from farm.core.runs.sizes import Point
 from farm.core.runs.variant import Variant
 from farm.core.runs.workload import Cosine, Tensor, Workload, shapes_text
 
@@ -128,6 +130,45 @@ class Reference:
 
 
 @dataclass(frozen=True)
+class Check:
+    """A model is verified on these inputs beside its own, and can be timed on them."""
+
+    title: str
+    """It starts the message of a failure, as in "at n=8"."""
+    args: tuple[Tensor, ...]
+    reference: Reference | None
+    point: Point | None = None
+    """Only the job that times this point of the ranges runs it."""
+    is_timed: bool = False
+    is_seeded: bool = False
+    """Whether it holds none of the user's data."""
+    random: tuple[int, ...] = ()
+    """The outputs that are new at each call."""
+
+
+@dataclass(frozen=True)
+class Port:
+    """A port is one of a model's inputs or outputs."""
+
+    name: str
+    dtype: str
+    shape: tuple[int | str, ...]
+
+
+@dataclass(frozen=True)
+class Signature:
+    """A signature says how an application calls a model."""
+
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    ranges: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+    """The least and the most of each dimension that the inputs name."""
+    values_decide: bool = False
+    """Whether the inputs' values decide a size, a branch or a loop's length."""
+    is_random: bool = False
+
+
+@dataclass(frozen=True)
 class EngineRuntime:
     """The libraries that another engine's artifact runs on. A kept artifact keeps their version."""
 
@@ -181,6 +222,33 @@ class Artifact:
     runtime: EngineRuntime | None = None
     settings: Mapping[str, str] = field(default_factory=dict)
     """Those of the variant that it was built for."""
+    checks: tuple[Check, ...] = ()
+    signature: Signature | None = None
+    """A model file or a built-in network has one."""
+    point: Point | None = None
+    """Where in its ranges it is timed."""
+
+    @property
+    def timed_check(self) -> int | None:
+        """The number of the check whose inputs are timed in place of its own, if there is one."""
+        return next(
+            (n for n, each in enumerate(self.checks) if each.is_timed and each.point == self.point), None
+        )
+
+    @property
+    def as_timed(self) -> Artifact:
+        """This has the arguments and the reference of the call that is timed."""
+        if self.timed_check is None:
+            return self
+        check, reference = self.checks[self.timed_check], None
+        if (other := check.reference) and not check.random:
+            reference = replace(self.reference or other, source=other.source, noise=other.noise)
+        return replace(self, args=check.args, reference=reference)
+
+    @property
+    def reference_source(self) -> str | None:
+        compared = (self.reference, *(check.reference for check in self.checks))
+        return next((each.source for each in compared if each), None)
 
     @property
     def digest(self) -> str:
@@ -197,7 +265,7 @@ class Artifact:
 
     @property
     def input_shapes(self) -> str:
-        return shapes_text(arg for index, arg in enumerate(self.args) if index not in self.outputs)
+        return shapes_text(arg for index, arg in enumerate(self.as_timed.args) if index not in self.outputs)
 
     @property
     def size_bytes(self) -> int:
@@ -218,13 +286,20 @@ class Artifact:
                 raise BuildFailed(f"it has no reference, so it cannot meet a cosine of {tolerance.cosine:g}")
             if self.reference.lacking:
                 raise BuildFailed(unmeasurable(tolerance, self.reference.lacking))
-        if self.reference is None or tolerance is None:
+        if tolerance is None:
             return self
-        if isinstance(tolerance, Cosine) and self.reference.from_float:
-            return replace(self, reference=replace(self.reference, least_accuracy=tolerance.cosine))
-        if isinstance(tolerance, Cosine):
-            return replace(self, reference=replace(self.reference, least_cosine=tolerance.cosine))
-        return replace(self, reference=replace(self.reference, tolerance=tolerance, least_cosine=None))
+        checks = tuple(replace(each, reference=_within(each.reference, tolerance)) for each in self.checks)
+        return replace(self, reference=_within(self.reference, tolerance), checks=checks)
+
+
+def _within(reference: Reference | None, tolerance: float | Cosine) -> Reference | None:
+    if reference is None:
+        return None
+    if not isinstance(tolerance, Cosine):
+        return replace(reference, tolerance=tolerance, least_cosine=None)
+    if reference.from_float:
+        return replace(reference, least_accuracy=tolerance.cosine)
+    return replace(reference, least_cosine=tolerance.cosine)
 
 
 def unmeasurable(tolerance: Cosine, lacking: str) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 import pkgutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from importlib import util
 from pathlib import Path
@@ -13,10 +13,11 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from farm import registry
 from farm.core.errors import InputError
+from farm.core.runs import sizes
 from farm.core.runs.stages import Stages
 
 ONNX = "ONNX"
-Shapes = Mapping[str, int | tuple[int, ...]]
+Shapes = sizes.Shapes
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class ModelFile:
     """What an engine must read to run it."""
 
     shapes: Shapes
-    """Sizes by symbolic dimension, or whole shapes by input."""
+    """Sizes or ranges by symbolic dimension, or whole shapes by input."""
     inputs: Path | None
     """An .npz file of inputs by name."""
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from enum import StrEnum
 from pathlib import Path
 from typing import Any, Literal
 
 from farm.core.errors import Status
 from farm.core.runs.model_file import ONNX, ModelFile
+from farm.core.runs.sizes import Point, Shapes, shapes_at, with_ranges
 from farm.registry import Engine
 
 NETWORKS = ("resnet18", "resnet50", "resnet101", "vgg16", "mobilenet_v2")
@@ -167,6 +168,8 @@ class Workload:
     """An .npz file of several inputs by name, stacked on a new first axis."""
     params: Mapping[str, bool | int | float | str] = field(default_factory=dict)
     """The keyword arguments of a `PythonKernel`'s function."""
+    point: Point | None = None
+    """Where in its ranges a job times it. The artifact is the same for all."""
 
     @property
     def parameters(self) -> dict[str, str]:
@@ -175,7 +178,9 @@ class Workload:
         found: dict[str, object]
         match definition:
             case ModelFile():
-                found = dict(sorted(definition.shapes.items()))
+                found = dict(sorted(self._timed_shapes.items()))
+                if self.point:
+                    found |= {f"{name}_range": each for name, each in with_ranges(definition.shapes).items()}
                 found |= {"inputs": definition.inputs.name} if definition.inputs else {}
             case Library():
                 found = {"args": shapes_text(definition.args)} if definition.args else {}
@@ -193,9 +198,23 @@ class Workload:
         definition = self.definition
         if isinstance(definition, Network | Conv2d):
             return definition.batch
-        shapes = definition.shapes if isinstance(definition, ModelFile) else {}
-        named = (size for name, size in shapes.items() if name == "N" or "batch" in name.lower())
+        named = (size for name, size in self._timed_shapes.items() if name == "N" or "batch" in name.lower())
         return next((size for size in named if isinstance(size, int)), None)
+
+    def at_each_point(self) -> list[Workload]:
+        """Return it at both ends of its ranges and between them, named as a sweep names its members."""
+        if self.point or not (ranged := with_ranges(self._timed_shapes)):
+            return [self]
+        labels = {
+            "-".join(f"{name}{size_text(size)}" for name, size in shapes_at(ranged, point).items()): point
+            for point in Point
+        }
+        return [replace(self, name=f"{self.name}-{label}", point=point) for label, point in labels.items()]
+
+    @property
+    def _timed_shapes(self) -> Shapes:
+        shapes = self.definition.shapes if isinstance(self.definition, ModelFile) else {}
+        return shapes_at(shapes, self.point) if self.point else shapes
 
 
 def is_in_onnx(definition: Definition) -> bool:

@@ -106,6 +106,8 @@ class Shimmed(Engine):
             warnings=warnings,
             engine_version=self.version,
             settings=request.variant.settings,
+            checks=case.checks,
+            signature=case.signature,
         )
 
     def _given(self, request: BuildRequest, case: Case) -> Settings:

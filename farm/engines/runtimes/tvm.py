@@ -73,6 +73,8 @@ class Tvm(Engine):
             engine_version=metadata.version("apache-tvm"),
             warnings=warnings + scheduling.warnings(kernels, request),
             reference_failure=program.case.reference_failure,
+            checks=program.case.checks,
+            signature=program.case.signature,
         )
         return _with_sizes(artifact, program, weights)
 
@@ -83,10 +85,13 @@ ENGINE = Tvm()
 def _with_sizes(artifact: Artifact, program: Program, weights: tuple[Array, ...]) -> Artifact:
     held = [*(arg.size_bytes for arg in program.case.args), *(array.nbytes for array in weights)]
     by_kernel = [[arg.size_bytes for arg in kernel.args] for kernel in artifact.kernels]
-    flops = inspection.graph_flops(program.mod) if program.mod is not None else 0
+    flops = None
+    if not program.case.ranges:  # No one number holds for all of its sizes.
+        flops = inspection.graph_flops(program.mod) if program.mod is not None else 0
+        flops = flops or sum(kernel.flops * kernel.calls for kernel in artifact.kernels)
     return replace(
         artifact,
-        flops=flops or sum(kernel.flops * kernel.calls for kernel in artifact.kernels) or None,
+        flops=flops or None,
         memory_bytes=max(map(sum, [held, *by_kernel])),
         largest_tensor_bytes=max((size for sizes in [held, *by_kernel] for size in sizes), default=0),
     )

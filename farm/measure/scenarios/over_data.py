@@ -30,9 +30,7 @@ def _on_samples(timing: Timing) -> list[Array]:
     if len(stacks[0]) == 1 and all(map(np.array_equal, own, (stack[0] for stack in stacks))):
         return [output[np.newaxis] for output in program.verified_outputs]
     for arrays in (*zip(*stacks, strict=True), own):
-        for tensor, array in zip(inputs, arrays, strict=True):
-            tensor.copyfrom(np.asarray(array))
-        program.set_inputs()
+        program.give(list(map(np.asarray, arrays)))
         program.call()
         found.append([tensor.numpy() for tensor in program.outputs()])
     program.retire_outputs()
