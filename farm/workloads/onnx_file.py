@@ -19,6 +19,8 @@ _OLDEST_OPSET = 11
 NEWEST_IR = 10
 _IR_WITH_PLAIN_INITIALISERS = 4
 
+CONVERSION_ERRORS = (RuntimeError, version_converter.ConvertError, onnx.shape_inference.InferenceError)
+
 _EXPORT = "export it to ONNX first"
 _SIGNATURES = (
     (0, b"version https://git-lfs", "a Git LFS pointer, not the model; fetch it with `git lfs pull`"),
@@ -77,9 +79,7 @@ def complete(model: onnx.ModelProto, path: Path) -> onnx.ModelProto:
         del tensor.external_data[:]
     if any(used.domain in ("", "ai.onnx") and used.version < _OLDEST_OPSET for used in model.opset_import):
         # The converter lacks some old operators that the importer knows.
-        with contextlib.suppress(
-            RuntimeError, version_converter.ConvertError, onnx.shape_inference.InferenceError
-        ):
+        with contextlib.suppress(*CONVERSION_ERRORS):
             return version_converter.convert_version(model, _OLDEST_OPSET)
     return model
 
@@ -91,6 +91,18 @@ def graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
         for attribute in node.attribute:
             if attribute.HasField("g"):
                 yield from graphs(attribute.g)
+
+
+def reads(graph: onnx.GraphProto) -> Iterator[str]:
+    """Yield a tensor's name each time that a node reads it or a graph returns it, at any depth."""
+    for part in graphs(graph):
+        yield from (name for node in part.node for name in node.input if name)
+        yield from (value.name for value in part.output)
+
+
+def opset(model: onnx.ModelProto) -> int:
+    """Return the version of the standard operators, or 0 for a model that uses none."""
+    return max((used.version for used in model.opset_import if used.domain in ("", "ai.onnx")), default=0)
 
 
 def title(node: onnx.NodeProto) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -63,18 +63,27 @@ def session(model: Path | onnx.ModelProto, threads: int = 1, folded: Path | None
     )
 
 
-def outputs(model: Path | onnx.ModelProto, inputs: Mapping[str, Array]) -> list[Array]:
+def runner(model: Path | onnx.ModelProto) -> Callable[[Mapping[str, Array]], list[Array]]:
+    """Load a model, and return what gives its outputs for inputs by name."""
     try:
         loaded = session(model)
     except Exception as error:  # Its errors share no narrower base.
         raise CannotLoad(f"onnxruntime cannot load the model: {cause(error)}") from None
-    try:
-        return [np.asarray(output) for output in loaded.run(None, dict(inputs))]
-    except Exception as error:
-        raise BuildFailed(
-            "onnxruntime cannot run the model on these inputs; check `shapes`, or give real `inputs`: "
-            f"{cause(error)}"
-        ) from None
+
+    def run(inputs: Mapping[str, Array]) -> list[Array]:
+        try:
+            return [np.asarray(output) for output in loaded.run(None, dict(inputs))]
+        except Exception as error:
+            raise BuildFailed(
+                "onnxruntime cannot run the model on these inputs; check `shapes`, or give real `inputs`: "
+                f"{cause(error)}"
+            ) from None
+
+    return run
+
+
+def outputs(model: Path | onnx.ModelProto, inputs: Mapping[str, Array]) -> list[Array]:
+    return runner(model)(inputs)
 
 
 def outputs_by_definition(model: onnx.ModelProto, inputs: Mapping[str, Array]) -> list[Array]:

@@ -1,21 +1,45 @@
-"""Adds nodes to an ONNX graph."""
+"""Edits ONNX graphs."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
 
+from farm.workloads import onnx_file
 from farm.workloads.tensors import Array
 
 PRODUCTS = frozenset(
     {"Conv", "ConvTranspose", "MatMul", "Gemm", "Einsum", "LSTM", "GRU", "RNN"}
     | {"Attention", "MultiHeadAttention", "GroupQueryAttention", "FusedConv", "FusedGemm", "FusedMatMul"}
 )
+
+
+class Writer:
+    """Appends nodes to any graph of a model, under names that the model does not use."""
+
+    def __init__(self, model: onnx.ModelProto) -> None:
+        self._model, self._unused = model, unused_names(model)
+        self.opset = onnx_file.opset(model)
+
+    def name(self) -> str:
+        return next(self._unused)
+
+    def constant(self, array: Array) -> str:
+        self._model.graph.initializer.append(onnx.numpy_helper.from_array(array, name := self.name()))
+        return name
+
+    def add(
+        self, graph: onnx.GraphProto, operator: str, *inputs: str | Array, output: str = "", **attributes: Any
+    ) -> str:
+        names = [each if isinstance(each, str) else self.constant(np.asarray(each)) for each in inputs]
+        output = output or self.name()
+        graph.node.append(onnx.helper.make_node(operator, names, [output], self.name(), **attributes))
+        return output
 
 
 class Editor:
@@ -31,20 +55,17 @@ class Editor:
             for value in (*inferred.input, *inferred.value_info, *inferred.output)
         }
         self.nodes = list(inferred.node)
+        self._writer = Writer(self.model)
         del self.model.graph.node[:]
-        self._numbers = itertools.count()
 
     def name(self) -> str:
-        return f"farm.added.{next(self._numbers)}"
+        return self._writer.name()
 
     def keep(self, node: onnx.NodeProto) -> None:
         self.model.graph.node.append(node)
 
     def add(self, operator: str, *inputs: str | Array, output: str = "", **attributes: Any) -> str:
-        names = [each if isinstance(each, str) else self._constant(each) for each in inputs]
-        output = output or self.name()
-        self.keep(onnx.helper.make_node(operator, names, [output], **attributes))
-        return output
+        return self._writer.add(self.model.graph, operator, *inputs, output=output, **attributes)
 
     def rounded(self, value: str, compute: str) -> str:
         """To a 16-bit type, and back to float32."""
@@ -60,12 +81,60 @@ class Editor:
         path.write_bytes(self.model.SerializeToString())
         return path
 
-    def _constant(self, array: Array) -> str:
-        return self.add("Constant", value=onnx.numpy_helper.from_array(np.asarray(array)))
-
 
 def all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
     for node in graph.node:
         yield node
-        for attribute in node.attribute:
-            yield from all_nodes(attribute.g)
+        for body in bodies(node):
+            yield from all_nodes(body)
+
+
+def bodies(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+
+
+def defined_in(graph: onnx.GraphProto) -> list[str]:
+    """Return the names of a graph's own tensors, without those of the graphs nested in it."""
+    given = [value.name for value in (*graph.input, *graph.initializer)]
+    return list(dict.fromkeys([*given, *(name for node in graph.node for name in node.output if name)]))
+
+
+def unused_names(model: onnx.ModelProto) -> Iterator[str]:
+    taken = {name for graph in onnx_file.graphs(model.graph) for name in defined_in(graph)}
+    taken.update(node.name for node in all_nodes(model.graph))
+    return (name for number in itertools.count() if (name := f"farm.added.{number}") not in taken)
+
+
+def name_uniquely(model: onnx.ModelProto) -> None:
+    """Give each node a name of its own, and each tensor too, since two branches may use the same one."""
+    unused = unused_names(model)
+    nodes, seen = list(all_nodes(model.graph)), set()
+    own = {node.name for node in nodes}
+    for number, node in enumerate(nodes):
+        if not node.name or node.name in seen:
+            plain = f"{node.op_type}_{number}"
+            node.name = next(unused) if plain in own else plain
+        seen.add(node.name)
+    tensors: set[str] = set()
+
+    def rename(graph: onnx.GraphProto, outer: Mapping[str, str]) -> None:
+        names = {**outer, **{name: next(unused) if name in tensors else name for name in defined_in(graph)}}
+        tensors.update(names.values())
+        for value in (*graph.input, *graph.initializer, *graph.value_info, *graph.output):
+            value.name = names.get(value.name, value.name)
+        for node in graph.node:
+            node.input[:] = [names.get(name, name) for name in node.input]
+            node.output[:] = [names.get(name, name) for name in node.output]
+            for body in bodies(node):
+                rename(body, names)
+
+    rename(model.graph, {})
+
+
+def drop_unread(graph: onnx.GraphProto) -> None:
+    """Remove the weights that nothing reads."""
+    read = set(onnx_file.reads(graph))
+    for part in onnx_file.graphs(graph):
+        for place in reversed(range(len(part.initializer))):
+            if part.initializer[place].name not in read:
+                del part.initializer[place]

@@ -1,46 +1,41 @@
-"""Makes a float model an int8 one, with onnxruntime's quantiser."""
+"""Makes a float model an int8 one, by putting QuantizeLinear and DequantizeLinear around its layers."""
 
 from __future__ import annotations
 
-import logging
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+import contextlib
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import onnx
 
-from farm.core.errors import Unsupported
-from farm.workloads import onnx_runtime
+from farm.core.errors import BuildFailed, Unsupported
+from farm.workloads import onnx_file, onnx_runtime
+from farm.workloads.precision import calibration
+from farm.workloads.precision.editing import Writer, all_nodes, bodies, drop_unread, name_uniquely
 from farm.workloads.tensors import Array
 
-_OPSET_WITH_CHANNELS = 13
-_WITH_WEIGHTS = ("Conv", "MatMul", "Gemm")
+_OPSET_WITH_BYTES, _OPSET_WITH_CHANNELS = 10, 13
 _IN_FLOATS = ("MatMul", "Gemm")
 """What follows these, such as a softmax or a norm, wants their results unrounded."""
-_BETWEEN_CONVOLUTIONS = ("Add", "Relu", "Clip", "MaxPool", "AveragePool", "GlobalAveragePool", "Concat")
-
-
-class _Samples:
-    def __init__(self, feeds: Iterable[Mapping[str, Array]]) -> None:
-        self._feeds = iter(feeds)
-
-    def get_next(self) -> Mapping[str, Array] | None:
-        return next(self._feeds, None)
+_WITH_WEIGHTS = ("Conv", *_IN_FLOATS)
+_ACTIVATIONS = ("Relu", "Clip")
+_BETWEEN_CONVOLUTIONS = (*_ACTIVATIONS, "Add", "MaxPool", "AveragePool", "GlobalAveragePool", "Concat")
+_WEIGHT_STEPS, _ACTIVATION_STEPS, _BIAS_STEPS = 127, 255, 2**30
+_LEAST_SCALE = 2.0**-60
+"""The product of two such scales is still a normal float32."""
 
 
 def prepared(path: Path) -> Path:
-    """With batch norms folded into the weights, a name for every node, and a new enough opset."""
+    """Return the model with its batch norms folded, a new opset, and a name of its own for everything."""
     model = onnx_runtime.folded(path) or onnx.load(path)
-    if next(used.version for used in model.opset_import if not used.domain) < _OPSET_WITH_CHANNELS:
-        try:
+    if onnx_file.opset(model) < _OPSET_WITH_CHANNELS:
+        # The converter lacks some old operators. All of a weight's channels then share a scale.
+        with contextlib.suppress(*onnx_file.CONVERSION_ERRORS):
             model = onnx.version_converter.convert_version(model, _OPSET_WITH_CHANNELS)
-        except RuntimeError as error:
-            raise Unsupported(
-                f"int8 needs opset {_OPSET_WITH_CHANNELS}, which it cannot be given: {error}"
-            ) from None
-    names = set()
-    for number, node in enumerate(model.graph.node):
-        node.name = node.name if node.name and node.name not in names else f"{node.op_type}_{number}"
-        names.add(node.name)
+    name_uniquely(model)
     # Up to version 3, weights had to be listed as inputs too.
     weights = {tensor.name for tensor in model.graph.initializer}
     for value in [value for value in model.graph.input if value.name in weights]:
@@ -51,60 +46,162 @@ def prepared(path: Path) -> Path:
 
 
 def quantized(path: Path, samples: Sequence[Sequence[Array]]) -> Path:
-    """Of a `prepared` model. Weights have a scale for each channel.
+    """Return the int8 form of a `prepared` model, whose nodes keep their names.
 
-    Any other tensor has one for the mean of its samples' ranges, so that a rare outlier is clipped.
+    Weights have a scale for each channel. Any other tensor has one for the mean of its samples' ranges, so
+    that a rare outlier is clipped. A layer that no sample reaches has no range, and stays in floats.
     """
-    quantization = onnx_runtime.imported("onnxruntime.quantization")
-    graph = onnx.load(path, load_external_data=False).graph
-    if not (nodes := list(_chosen(graph))):
+    model = onnx.load(path)
+    if onnx_file.opset(model) < _OPSET_WITH_BYTES:
+        raise Unsupported(f"int8 needs opset {_OPSET_WITH_BYTES} or later; export it again with one")
+    weights = {each.name: each for graph in onnx_file.graphs(model.graph) for each in graph.initializer}
+    if not (nodes := list(_chosen(model.graph, weights))):
         raise Unsupported("it has no convolution or matrix product with float32 weights to quantise")
-    names = [value.name for value in graph.input]
-    (folder := path.parent.with_name("int8")).mkdir()
-    logging.disable(logging.WARNING)  # It advises preparing the model.
+    needed = {node.name: [*_operands(node, weights), *_results(node)] for node in nodes}
     try:
-        quantization.quantize_static(
-            path,
-            folder / "model.onnx",
-            _Samples(dict(zip(names, sample, strict=True)) for sample in samples),
-            op_types_to_quantize=[*_WITH_WEIGHTS, *_BETWEEN_CONVOLUTIONS],
-            nodes_to_quantize=nodes,
-            per_channel=True,
-            activation_type=quantization.QuantType.QUInt8,
-            use_external_data_format=True,
-            extra_options={"OpTypesToExcludeOutputQuantization": _IN_FLOATS, "CalibMovingAverage": True},
-        )
-    except Exception as error:  # It raises all sorts.
-        raise Unsupported(f"onnxruntime cannot quantise it: {' '.join(str(error).split())[:600]}") from None
-    finally:
-        logging.disable(logging.NOTSET)
-    _spare_other_readers(folder / "model.onnx", set(nodes))
-    return folder / "model.onnx"
+        ranges = calibration.ranges(path, {name for names in needed.values() for name in names}, samples)
+    except BuildFailed as error:
+        raise Unsupported(f"int8 cannot be calibrated, because {error}") from None
+    chosen = {node for node, names in needed.items() if all(name in ranges for name in names)}
+    if not any(node.op_type in _WITH_WEIGHTS for node in nodes if node.name in chosen):
+        raise Unsupported("no sample gives any of its products finite values, so int8 cannot be calibrated")
+    _Quantizer(model, weights, ranges, chosen).rewrite(model.graph)
+    drop_unread(model.graph)
+    (folder := path.parent.with_name("int8")).mkdir()
+    return onnx_runtime.save(model, folder)
 
 
-def _spare_other_readers(path: Path, chosen: Collection[str]) -> None:
-    """The quantiser rounds a tensor for all who read it. Of one made in floats, only the chosen need that."""
-    model = onnx.load(path, load_external_data=False)
-    makers = {name: node for node in model.graph.node for name in node.output}
-    for node in model.graph.node:
-        for place, name in enumerate(() if node.name in chosen else node.input):
-            if name in makers and makers[name].op_type == "DequantizeLinear":
-                quantize = makers.get(makers[name].input[0])
-                maker = quantize and makers.get(quantize.input[0])
-                if quantize and not (maker and maker.name in chosen and maker.op_type not in _IN_FLOATS):
-                    node.input[place] = quantize.input[0]
-    path.write_bytes(model.SerializeToString())
+def _chosen(graph: onnx.GraphProto, weights: Mapping[str, onnx.TensorProto]) -> Iterator[onnx.NodeProto]:
+    """Yield the products with weights, and the nodes that keep a tensor in 8 bits between convolutions."""
+    nodes = list(all_nodes(graph))
+    products = {node.name for node in nodes if _weight_place(node, weights) is not None}
+    narrow = {node.input[0] for node in nodes if node.op_type == "Conv" and node.name in products}
+    for node in nodes:
+        is_between = node.op_type in _BETWEEN_CONVOLUTIONS and len(node.output) == 1
+        if node.name in products or (is_between and narrow.issuperset(_operands(node, weights))):
+            narrow.update(_results(node))
+            yield node
 
 
-def _chosen(graph: onnx.GraphProto) -> Iterator[str]:
-    """The products with weights, and the nodes that let a tensor stay in 8 bits from one convolution on."""
-    weights = {tensor.name: tensor.data_type for tensor in graph.initializer}
-    narrow = {node.input[0] for node in graph.node if node.op_type == "Conv"}
-    for node in graph.node:
-        operands = node.input[:1] if node.op_type == "Clip" else node.input
-        if node.op_type in _WITH_WEIGHTS and weights.get(node.input[1]) == onnx.TensorProto.FLOAT:
-            narrow.update(node.output if node.op_type == "Conv" else ())
-            yield node.name
-        elif node.op_type in _BETWEEN_CONVOLUTIONS and narrow.issuperset(operands):
-            narrow.update(node.output)
-            yield node.name
+def _weight_place(node: onnx.NodeProto, weights: Mapping[str, onnx.TensorProto]) -> int | None:
+    """Return which input of a product holds its float32 weights, if it has any."""
+    if node.op_type not in _WITH_WEIGHTS or node.domain not in ("", "ai.onnx"):
+        return None
+    for place in (1,) if node.op_type == "Conv" else (1, 0):
+        tensor = weights.get(node.input[place])
+        if tensor is not None and tensor.data_type == onnx.TensorProto.FLOAT and all(tensor.dims):
+            return place
+    return None
+
+
+def _operands(node: onnx.NodeProto, weights: Mapping[str, onnx.TensorProto]) -> Sequence[str]:
+    """Return the inputs that are rounded to their calibrated range."""
+    if (place := _weight_place(node, weights)) is not None:
+        return [node.input[1 - place]]
+    return list(node.input[:1] if node.op_type == "Clip" else node.input)
+
+
+def _results(node: onnx.NodeProto) -> Sequence[str]:
+    return () if node.op_type in _IN_FLOATS else node.output[:1]
+
+
+class _Quantizer:
+    def __init__(
+        self,
+        model: onnx.ModelProto,
+        weights: Mapping[str, onnx.TensorProto],
+        ranges: Mapping[str, calibration.Range],
+        chosen: set[str],
+    ) -> None:
+        self._writer, self._weights, self._ranges, self._chosen = Writer(model), weights, dict(ranges), chosen
+        self._reads = Counter(onnx_file.reads(model.graph))
+        self._narrowed: dict[tuple[str, int | None, bytes], list[str]] = {}
+
+    def rewrite(self, graph: onnx.GraphProto) -> None:
+        """Round what the chosen nodes read and give. Others read a tensor made in floats unrounded."""
+        nodes, writer = list(graph.node), self._writer
+        del graph.node[:]
+        activated = {
+            node.input[0] for node in nodes if node.op_type in _ACTIVATIONS and node.name in self._chosen
+        }
+        rounded: dict[str, str] = {}
+        for node in nodes:
+            for body in bodies(node):
+                self.rewrite(body)
+            if node.name not in self._chosen:
+                graph.node.append(node)
+                continue
+            operands, result = _operands(node, self._weights), node.output[0]
+            for name in operands:
+                rounded[name] = rounded.get(name) or self._round(graph, name, name)
+            addend = self._narrow_weights(graph, node) if node.op_type in _WITH_WEIGHTS else ""
+            node.input[:] = [rounded[name] if name in operands else name for name in node.input]
+            if node.op_type == "MaxPool":  # It then only compares bytes.
+                self._ranges[result] = self._ranges[operands[0]]
+            # An activation that alone reads the result joins this layer, and is rounded in its place.
+            is_rounded = _results(node) and not (result in activated and self._reads[result] == 1)
+            if addend or is_rounded:
+                node.output[0] = writer.name()
+            graph.node.append(node)
+            if addend:
+                writer.add(graph, "Add", node.output[0], addend, output=result)
+            elif is_rounded:
+                self._round(graph, node.output[0], result, output=result)
+            if _results(node):
+                rounded[result] = result
+
+    def _round(self, graph: onnx.GraphProto, value: str, tensor: str, output: str = "") -> str:
+        parameters = [self._writer.constant(each) for each in self._scale_and_zero(tensor)]
+        narrow = self._writer.add(graph, "QuantizeLinear", value, *parameters)
+        return self._writer.add(graph, "DequantizeLinear", narrow, *parameters, output=output)
+
+    def _scale_and_zero(self, tensor: str) -> tuple[Array, Array]:
+        low, high = min(self._ranges[tensor][0], 0), max(self._ranges[tensor][1], 0)
+        scale = max((high - low) / _ACTIVATION_STEPS, _LEAST_SCALE) if high > low else 1.0
+        return np.asarray(scale, np.float32), np.asarray(round(-low / scale), np.uint8)
+
+    def _narrow_weights(self, graph: onnx.GraphProto, node: onnx.NodeProto) -> str:
+        """Give a product its weights and bias in integers. Return a bias that must be added after it."""
+        place = _weight_place(node, self._weights)
+        assert place is not None
+        name, given = node.input[place], {each.name: each for each in node.attribute}
+        array = onnx.numpy_helper.to_array(self._weights[name])
+        axis: int | None = int(node.op_type != "Conv" and not ("transB" in given and given["transB"].i))
+        is_plain = place == 1 and (node.op_type == "Conv" or array.ndim == 2)
+        bias = self._bias(node, array.shape[axis or 0]) if is_plain else None
+        if not is_plain or self._writer.opset < _OPSET_WITH_CHANNELS:
+            axis = None
+        rest = tuple(each for each in range(array.ndim) if each != axis)
+        scales = np.maximum(np.abs(array).max(rest) / _WEIGHT_STEPS, _LEAST_SCALE)
+        input_scale = self._scale_and_zero(node.input[1 - place])[0]
+        if bias is not None:  # Beside tiny weights it would not fit in 32 bits.
+            needed = np.abs(bias) / input_scale / _BIAS_STEPS
+            scales = np.maximum(scales, needed.max() if axis is None else needed)
+        scales = np.asarray(scales, np.float32)
+        if (key := (name, axis, scales.tobytes())) not in self._narrowed:
+            steps = np.rint(array / np.expand_dims(scales, rest)).astype(np.int8)
+            parts = steps, scales, np.zeros(scales.shape, np.int8)
+            self._narrowed[key] = list(map(self._writer.constant, parts))
+        along: dict[str, Any] = {} if axis is None else {"axis": axis}
+        node.input[place] = self._writer.add(graph, "DequantizeLinear", *self._narrowed[key], **along)
+        if bias is not None:
+            scales = np.asarray(scales * input_scale)
+            parts = np.rint(bias / scales).astype(np.int32), scales, np.zeros(scales.shape, np.int32)
+            along = {} if axis is None else {"axis": 0}
+            node.input[2] = self._writer.add(graph, "DequantizeLinear", *parts, **along)
+        elif node.op_type == "Gemm" and any(node.input[2:]):
+            addend: str = node.input.pop()
+            if "beta" in given and given["beta"].f != 1:
+                return self._writer.add(graph, "Mul", addend, np.asarray(given["beta"].f, np.float32))
+            return addend
+        return ""
+
+    def _bias(self, node: onnx.NodeProto, channels: int) -> Array | None:
+        """Return the bias with one value a channel, if it can join the product's integer sums."""
+        is_scaled = any(each.name in ("alpha", "beta") and each.f != 1 for each in node.attribute)
+        if is_scaled or len(node.input) < 3 or node.input[2] not in self._weights:
+            return None
+        bias = onnx.numpy_helper.to_array(self._weights[node.input[2]]).astype(np.float64)
+        if bias.size != (bias.shape or (1,))[-1] or not np.isfinite(bias).all():
+            return None
+        return np.broadcast_to(bias.reshape(-1), channels)
