@@ -16,17 +16,17 @@ from farm.core import wording
 from farm.core.errors import BuildFailed, InputError, Status, Unsupported, WrongResult, suggestion
 from farm.core.lab.device import Backend, Device, Inventory, Target
 from farm.core.runs.artifact import LIBRARY, Artifact, BuildRequest, Reuse
-from farm.core.runs.job import RunOptions
+from farm.core.runs.job import Job, RunOptions
 from farm.core.runs.model_file import ModelFile, formats
 from farm.core.runs.result import Accuracy, Result, Run
 from farm.core.runs.variant import Variant
 from farm.core.runs.workload import Compute, Network, Schedule, Workload
 from farm.devices import gpu
 from farm.engines import cache, kept
-from farm.engines.work import building
+from farm.engines.work import building, estimating
 from farm.exporting import contents, destination, trials
-from farm.measure.accuracy import judged
-from farm.measure.verify import saved_arrays
+from farm.jobs.scoring import Scored, can_score, of_verified_call, scored
+from farm.measure.accuracy import shortfall
 from farm.registry import Engine
 from farm.results import Store
 from farm.workloads.precision import holding_out
@@ -71,6 +71,9 @@ def export(
     if known != Engine.TVM:
         variant = Variant(engine=known, compute=request.variant.compute, settings=checked)
         request = replace(request, variant=variant, records=None)
+    if with_inputs and (snapshot := request.workload.snapshot) and snapshot.data:
+        snapshot = replace(snapshot, data=replace(snapshot.data, times_first=True))
+        request = replace(request, workload=replace(request.workload, snapshot=snapshot))
     chosen = request.workload
     holding_out.check(chosen, [request.variant.compute])
     artifact = in_compiler(building(replace(request, reuse=Reuse.HASHED), RunOptions.build_timeout_seconds))
@@ -88,11 +91,14 @@ def export(
     trial = trials.chosen(artifact, _has_own_inputs(chosen, chosen.parameters), with_inputs)
     try:
         if isinstance(where, Device) and chosen.tolerance is not None:
-            accuracy = _described(artifact, _measured_on(where, artifact, request), f"on {place}")
+            judged, measured = _measured_on(where, artifact, request), f"on {place}"
         else:
-            accuracy = _described(artifact, _estimated(artifact), "as estimated without the device")
+            judged, measured = _estimated(artifact, request), "as estimated without the device"
     except WrongResult as error:
         raise WrongResult(f"{title} is not exported: {error}") from None
+    if judged.missed:
+        raise WrongResult(f"{title} is not exported: {judged.missed}")
+    accuracy = _described(artifact, judged.accuracy, measured)
     own_engine = facts.platform.backend is not Backend.CPU or bool(
         isinstance(where, Device) and where.own_runtime(known)
     )
@@ -131,7 +137,9 @@ def export_stored(
         own_engine = result.backend is not Backend.CPU or result.engine_version != artifact.engine_version
         _refuse_assumptions(title, artifact)
         _refuse_unproven(title, artifact, result)
-        trial = trials.chosen(artifact, _has_own_inputs(job.workload, result.parameters), with_inputs)
+        trial = trials.chosen(
+            artifact, _has_own_inputs(job.workload, result.parameters, result.is_kept), with_inputs
+        )
         accuracy = _described(artifact, result.accuracy, f"on {result.device}")
         subject = contents.Subject(
             title,
@@ -151,10 +159,11 @@ def export_stored(
         )
 
 
-def _has_own_inputs(workload: Workload, parameters: Mapping[str, str]) -> bool:
+def _has_own_inputs(workload: Workload, parameters: Mapping[str, str], is_kept: bool = False) -> bool:
     """A kept artifact's `parameters` are those of the run that built it, which the workload's may not be."""
+    is_seeded = workload.data and not (workload.data.times_first or is_kept)
     return isinstance(workload.definition, Network | ModelFile) and bool(
-        parameters.keys() & {"inputs", "samples"}
+        parameters.keys() & ({"inputs"} if is_seeded else {"inputs", "samples"})
     )
 
 
@@ -167,18 +176,22 @@ def _refuse_assumptions(title: str, artifact: Artifact) -> None:
 
 
 def _refuse_unproven(title: str, artifact: Artifact, result: Result) -> None:
-    if result.status is Status.WRONG_RESULT:
+    if result.status in (Status.WRONG_RESULT, Status.MISSED_LIMIT):
         raise WrongResult(f"{title} is not exported, because its job was {result.status}: {result.error}")
     reference = artifact.reference
-    if reference and reference.least_accuracy is not None and not (reference.held_out and result.accuracy):
+    if (
+        reference
+        and reference.least_accuracy is not None
+        and not (result.accuracy and result.accuracy.samples)
+    ):
         raise WrongResult(
             f"{title} is not exported, because that run did not measure on held-out samples whether it has "
             f"a cosine of {reference.least_accuracy:g}; run it again, with `samples`"
         )
 
 
-def _measured_on(device: Device, artifact: Artifact, request: BuildRequest) -> Accuracy | None:
-    """Verify it as a run's first process does, but store no result."""
+def _measured_on(device: Device, artifact: Artifact, request: BuildRequest) -> Scored:
+    """Verify and score it as a run does, but store no result."""
     from farm.api.fleet import connect  # Only an export with a tolerance needs a farm.
     from farm.jobs.session import DeviceSession
     from farm.measure.tasks import TimingTask
@@ -186,26 +199,36 @@ def _measured_on(device: Device, artifact: Artifact, request: BuildRequest) -> A
     with connect(Inventory((device,))) as fleet:
         workers, loop, _ = fleet.workers()
 
-        async def measure() -> Accuracy | None:
+        async def measure() -> Scored:
             with DeviceSession(workers, device.name, RunOptions()) as session:
                 await session.ready()
-                outcome = await session.measure(session.deploy(artifact, request), TimingTask())
-                return outcome.measured.accuracy
+                deployment = session.deploy(artifact, request)
+                found = (await session.measure(deployment, TimingTask())).measured.accuracy
+                if can_score(request.workload, artifact):
+                    return await scored(
+                        session, deployment, Job(0, device.name, request.workload, request.variant)
+                    )
+                return (
+                    of_verified_call(artifact.reference, found)
+                    if artifact.reference and found
+                    else Scored(None)
+                )
 
         return loop.wait(measure())
 
 
-def _estimated(artifact: Artifact) -> Accuracy | None:
-    """Judge what the build computed for a lower precision's samples, on the machine that compiles."""
-    if not (artifact.reference and artifact.reference.held_out):
-        return None
-    return judged(artifact.reference, saved_arrays(artifact, "rounded"), saved_arrays(artifact, "sample_out"))
+def _estimated(artifact: Artifact, request: BuildRequest) -> Scored:
+    reference = artifact.reference
+    if not (reference and reference.from_float) or reference.lacking:
+        return Scored(None)
+    found = in_compiler(estimating(request, RunOptions.build_timeout_seconds))
+    return Scored(found[0], missed=shortfall(reference, *found))
 
 
 def _described(artifact: Artifact, accuracy: Accuracy | None, where: str) -> str:
     if not (artifact.reference and artifact.reference.from_float):
         return ""
-    if not (count := len(artifact.reference.held_out)) or accuracy is None or accuracy.cosine is None:
+    if accuracy is None or accuracy.cosine is None or not (count := accuracy.samples):
         return "not measured"
     return (
         f"cosine {accuracy.cosine:.6g} to the float model on the worst of {count} held-out samples, {where}"

@@ -142,7 +142,7 @@ class Fleet:
         options = options or RunOptions()
         options = options if timeout is None else replace(options, timeout_seconds=timeout)
         options, run_id = scenarios.chosen(suite.scenario).options(options), new_run_id()
-        suite, chosen = self.prepare(suite, devices, options, run_id)
+        suite, chosen = self.prepare(suite, devices, options, run_id, on_progress)
         inventory = str(self.inventory.path.resolve()) if self.inventory.path else None
         plan = Plan(
             planning.jobs_of(suite, chosen),
@@ -297,7 +297,12 @@ class Fleet:
         return self._workers, self._loop, chosen
 
     def prepare(
-        self, suite: Suite, selectors: Names, options: RunOptions, run_id: str | None = None
+        self,
+        suite: Suite,
+        selectors: Names,
+        options: RunOptions,
+        run_id: str | None = None,
+        on_progress: Callable[[Progress], None] | None = None,
     ) -> tuple[Suite, tuple[Device, ...]]:
         """Check the workloads before a private farm starts Ray, and read their sources while it does.
 
@@ -309,7 +314,14 @@ class Fleet:
         # Built-in workloads are mostly in the cache, and importing TVM for nothing would slow Ray's start.
         if not all(isinstance(each.definition, Matmul | Conv2d | Network) for each in suite.workloads):
             self._loop.wait(self._connection.warm_up())
-        reading = self._loop.start(inputs.read_sources(self._workers, suite.workloads, options, run_id))
+
+        def tell(name: str, doing: str) -> None:
+            if on_progress and run_id:
+                on_progress(
+                    Progress(run_id, 0, len(planning.jobs_of(suite, chosen)), {name: doing}, (), False)
+                )
+
+        reading = self._loop.start(inputs.read_sources(self._workers, suite.workloads, options, run_id, tell))
         try:
             self._loop.wait(self._connection.include(chosen))
             self._loop.wait(inputs.check_devices(self._workers, chosen))

@@ -37,16 +37,20 @@ def export(
     ] = None,
     shapes: options.Shapes = None,
     keys: options.Keys = None,
+    samples: options.Samples = None,
+    preprocess: options.Preprocess = None,
+    metric: options.Metric = None,
     with_inputs: Annotated[
         bool, typer.Option("--with-inputs", help="Ship the workload's own input in place of a seeded one.")
     ] = False,
     as_json: options.AsJson = False,
 ) -> None:
     """Write a folder with the compiled model, its runtime, a C example, and a program that checks it."""
+    keys = options.with_data(keys, samples=samples, preprocess=preprocess, metric=metric)
     if target and device:
         raise InputError("give --target or --device, not both")
     if run and (target or shapes or keys):
-        raise InputError("--run takes what was timed, so it takes no --target, --shape or --set")
+        raise InputError("--run takes what was timed, so it takes no --target, --shape, --set or --samples")
     if run:
         written = farm.export_stored(
             run, workload, output, device, _variant(schedule, engine, compute), with_inputs=with_inputs

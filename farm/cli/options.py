@@ -64,6 +64,16 @@ Keys = Annotated[
         "--set", metavar="KEY=VALUE", help="A workload's key, as in m=2048. Repeat a key to sweep it."
     ),
 ]
+Samples = Annotated[
+    str | None,
+    typer.Option(metavar="FILE", help="Real inputs: an .npz file, a folder of classes, or a CSV file."),
+]
+Preprocess = Annotated[
+    str | None, typer.Option(metavar="FILE:FUNCTION", help="Makes the inputs from a sample's file or row.")
+]
+Metric = Annotated[
+    str | None, typer.Option(metavar="NAME", help="top1, top5, or FILE:FUNCTION of outputs and labels.")
+]
 MaxWait = Annotated[float, duration("The longest wait for a device that someone else is using.")]
 Address = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Use this Ray cluster.")]
 Timeout = Annotated[float, duration("The limit for each process on a device. Waiting does not count.")]
@@ -81,3 +91,8 @@ FailOnRegression = Annotated[
 AllowUndecided = Annotated[
     bool, typer.Option("--allow-undecided", help="Exit with 0, not 3, if the gate cannot decide.")
 ]
+
+
+def with_data(keys: list[str] | None, **given: str | None) -> list[str]:
+    """Return the keys of `--set`, and those that have options of their own."""
+    return [*(keys or ()), *(f"{key}={value}" for key, value in given.items() if value is not None)]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from rich.status import Status as LiveStatus
 
 MOST_ACTIVITIES = 8
+_BAR_SECONDS = 10.0
 
 
 def interactive() -> bool:
@@ -31,7 +33,7 @@ def note(text: str) -> None:
 class Display:
     def __init__(self) -> None:
         self._status: LiveStatus | None = None
-        self._said: dict[str, str] = {}
+        self._said: dict[str, tuple[str, float]] = {}
 
     @contextlib.contextmanager
     def live(self, first: str) -> Iterator[Display]:
@@ -63,7 +65,9 @@ class Display:
         first = progress.done - len(progress.new_results) + 1
         for number, result in enumerate(progress.new_results, first):
             timing = wording.marked(wording.duration(result.median_seconds), marks(result))
-            outcome = timing if result.status is Status.OK else result.status
+            outcome = {Status.OK: timing, Status.MISSED_LIMIT: f"{timing}, but it misses a limit"}.get(
+                result.status, result.status
+            )
             job = wording.with_parameters(
                 f"{result.device} {result.workload} ({result.variant})", result.parameters
             )
@@ -73,6 +77,13 @@ class Display:
             lines[MOST_ACTIVITIES:] = [f"and {len(lines) - MOST_ACTIVITIES} more devices"]
         self.show(f"Run {progress.run}: {progress.done} of {progress.jobs} jobs done", lines)
         for device, activity in progress.activities.items():
-            if not self._status and not activity.startswith("timing") and self._said.get(device) != activity:
-                self._said[device] = activity
-                note(f"{device}: {activity}")
+            if not self._status and not activity.startswith("timing"):
+                self._say_once(device, activity)
+
+    def _say_once(self, device: str, activity: str) -> None:
+        """A bar is drawn again only now and then, so that a log is not filled with it."""
+        doing, has_bar, _ = activity.partition(" [")
+        before, said_at = self._said.get(device, ("", 0.0))
+        if doing != before or (has_bar and time.monotonic() - said_at > _BAR_SECONDS):
+            self._said[device] = doing, time.monotonic()
+            note(f"{device}: {activity}")

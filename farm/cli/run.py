@@ -42,6 +42,9 @@ def run(
     computes: options.Computes = None,
     shapes: options.Shapes = None,
     keys: options.Keys = None,
+    samples: options.Samples = None,
+    preprocess: options.Preprocess = None,
+    metric: options.Metric = None,
     threads: Annotated[
         list[str] | None, typer.Option(metavar="N,N…", help="Time each CPU with these numbers of threads.")
     ] = None,
@@ -103,7 +106,7 @@ def run(
         rate=rate,
         duration=duration,
         copies=copies,
-        keys=keys or (),
+        keys=options.with_data(keys, samples=samples, preprocess=preprocess, metric=metric),
     )
     if "duration_seconds" in suite.scenario and (processes or 1) > 1:
         raise InputError("a duration is that of one process, so it does not go with --processes")

@@ -136,7 +136,9 @@ def _load(argument: str | Path, own_keys: Mapping[str, Any]) -> _Loaded:
     if not own_keys:
         return listed, keys
     if listed[0].origin:
-        raise InputError(f"--set is for workloads outside a suite; edit {text}, or name the workload itself")
+        raise InputError(
+            f"--set and --samples are for workloads outside a suite; edit {text}, or name the workload itself"
+        )
     definition = listed[0].definition
     kind = {definition.key: text} if isinstance(definition, ModelFile) else {}
     return _typed(listed[0].name, {**kind, **own_keys})

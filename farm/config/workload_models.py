@@ -16,6 +16,7 @@ from farm.config.validation import Model, describe, one_of, without_nul
 from farm.core.errors import InputError
 from farm.core.runs import sizes
 from farm.core.runs import workload as core
+from farm.core.runs.data import TOP
 from farm.core.runs.model_file import ModelFile, formats
 from farm.core.system.asker import users_file
 
@@ -35,10 +36,12 @@ _DTYPE_ALIASES = {
     "fp64": "float64",
     "double": "float64",
 }
+_OF_THE_WORKLOAD = ("tolerance", "params", "samples", "preprocess", "metric")
+"""These keys are no part of the definition."""
 _TIMES = re.compile(r"\s*[x\u00d7,]\s*", re.IGNORECASE)
 
 
-def _file(value: Any, info: ValidationInfo) -> Path:
+def _file(value: Any, info: ValidationInfo, or_folder: bool = False) -> Path:
     if not isinstance(value, str):
         raise ValueError(f"expected a file's path, not {describe(value)}")
     assert info.context is not None
@@ -47,7 +50,7 @@ def _file(value: Any, info: ValidationInfo) -> Path:
     except InputError as error:
         raise ValueError(str(error)) from None
     try:
-        if path.is_file():
+        if path.is_file() or (or_folder and path.is_dir()):
             return path
         problem = "is not a file" if path.exists() else missing_file(path)
     except OSError as error:
@@ -60,6 +63,18 @@ def _function(value: Any, info: ValidationInfo) -> core.UserFunction:
     if not (colon and function.strip().isidentifier()):
         raise ValueError(f'expected "file.py:function", not {describe(value)}')
     return core.UserFunction(_file(file, info), function.strip())
+
+
+def _samples(value: Any, info: ValidationInfo) -> Path:
+    return _file(value, info, or_folder=True)
+
+
+def _metric(value: Any, info: ValidationInfo) -> str | core.UserFunction:
+    if isinstance(value, str) and ":" in value:
+        return _function(value, info)
+    if (name := str(value).strip().lower().replace("-", "")) not in TOP:
+        raise ValueError(f'expected {", ".join(TOP)} or "file.py:function", not {describe(value)}')
+    return name
 
 
 def _numbers(value: Any) -> Any:
@@ -133,10 +148,9 @@ class WorkloadModel(Model):
 
     def workload(self, name: str, origin: str) -> core.Workload:
         keys = dict(self)
-        tolerance, in_place = keys.pop("tolerance"), keys.pop("in_place", ())
-        samples, in_place = keys.pop("samples", None), tuple(sorted(set(in_place)))
-        params = keys.pop("params", {})
-        return core.Workload(name, self._definition(keys), origin, tolerance, in_place, None, samples, params)
+        own = {key: keys.pop(key) for key in _OF_THE_WORKLOAD if key in keys}
+        in_place = tuple(sorted(set(keys.pop("in_place", ()))))
+        return core.Workload(name, self._definition(keys), origin, in_place=in_place, **own)
 
     def _definition(self, keys: dict[str, Any]) -> core.Definition:
         return self.defines(**keys)
@@ -186,9 +200,13 @@ class Conv2dModel(WorkloadModel):
 
 
 class WholeModel(WorkloadModel):
-    samples: File | None = Field(
+    samples: Annotated[Any, PlainValidator(_samples, json_schema_input_type=str)] = Field(
         None,
-        description="An .npz file of inputs by name, stacked on a new first axis, for int8 and accuracy.",
+        description="Real inputs, for int8 and accuracy: an .npz file, a folder of classes or a CSV file.",
+    )
+    preprocess: Function = None
+    metric: Annotated[Any, PlainValidator(_metric, json_schema_input_type=str)] = Field(
+        None, description="top1, top5, or file.py:function of the outputs and the labels."
     )
 
 

@@ -9,9 +9,11 @@ from typing import Literal
 
 
 class Status(StrEnum):
-    """How a job ended. Only `ok` carries a timing."""
+    """How a job ended."""
 
     OK = "ok"
+    MISSED_LIMIT = "missed_limit"
+    """It is right, and was timed, but is not as accurate, fast or small as it was required to be."""
     WRONG_RESULT = "wrong_result"
     CRASHED = "crashed"
     TIMEOUT = "timeout"
@@ -21,6 +23,10 @@ class Status(StrEnum):
     UNSUPPORTED = "unsupported"
     CANCELLED = "cancelled"
 
+    @property
+    def is_timed(self) -> bool:
+        return self in (Status.OK, Status.MISSED_LIMIT)
+
 
 class FarmError(Exception):
     """Something the user can understand and act on: shown without a traceback, exit status 1."""
@@ -28,6 +34,10 @@ class FarmError(Exception):
 
 class InputError(FarmError):
     """The user's files or arguments are wrong: one problem a line, exit status 2."""
+
+
+class BadSamples(InputError):
+    """A workload's samples or labels do not fit its model. It is found before anything is compiled."""
 
 
 class JobError(FarmError):

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping
 ABSENT = "-"
 _UNITS = (("s", 1.0), ("ms", 1e-3), ("µs", 1e-6), ("ns", 1e-9))
 _SIZES = (("GB", 1e9), ("MB", 1e6), ("kB", 1e3))
+_BAR_WIDTH = 20
 _SYMBOLS = {"joules": " J", "per_second": "/s"}
 # Control characters, line separators, the marks that reorder text, and surrogates.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -47,6 +48,11 @@ def amount(value: float | None, unit: str) -> str:
 
 def percent(fraction: float | None) -> str:
     return ABSENT if fraction is None else f"{fraction:.1%}"
+
+
+def bar(done: int, count: int) -> str:
+    """Draw how far some work has come."""
+    return f"[{'#' * (_BAR_WIDTH * done // count):.<{_BAR_WIDTH}}] {done:,} of {count:,} samples"
 
 
 def moment(timestamp: float | None) -> str:

@@ -10,16 +10,18 @@ from farm.compiler.frontend import evaluation
 from farm.core.errors import BuildFailed, InputError, Unsupported
 from farm.core.runs.artifact import Artifact, BuildRequest
 from farm.core.runs.workload import Library, PythonKernel, Workload
+from farm.core.system import folders
 from farm.engines import cache
 from farm.engines.runtimes import Engine
 from farm.workloads import snapshots
 from farm.workloads.check import check_workload
+from farm.workloads.data import preparing
 
 
 def build(request: BuildRequest) -> Artifact:
     try:
         if request.workload.snapshot is None:
-            request = replace(request, workload=_as_it_is_now(request.workload))
+            request = replace(request, workload=as_it_is_now(request.workload))
         if (name := request.variant.engine) not in registry.engines():
             raise Unsupported(f'the engine "{name}" is not installed')
         engine: Engine = pkgutil.resolve_name(registry.engines()[name])
@@ -35,9 +37,13 @@ def build(request: BuildRequest) -> Artifact:
         ) from None
 
 
-def _as_it_is_now(workload: Workload) -> Workload:
+def as_it_is_now(workload: Workload) -> Workload:
+    """Return the workload with a whole snapshot, which this process takes."""
     check_workload(workload)
     snapshot = snapshots.take(workload)
     if isinstance(workload.definition, PythonKernel | Library):
         snapshot = evaluation.added_to(snapshot, workload)
+    if workload.samples:
+        data = preparing.prepared(replace(workload, snapshot=snapshot), folders.data())
+        snapshot = replace(snapshot, data=data)
     return replace(workload, snapshot=snapshot)

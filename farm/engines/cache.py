@@ -19,7 +19,8 @@ from farm.compiler import records
 from farm.core.errors import BuildFailed
 from farm.core.runs.artifact import Artifact, BuildRequest, Reuse
 from farm.core.runs.bundle import file_sha256
-from farm.core.runs.workload import Workload
+from farm.core.runs.data import HELD_OUT
+from farm.core.runs.workload import Compute
 from farm.core.system import folders, locks
 from farm.core.system.eviction import evict
 from farm.engines import versions
@@ -27,7 +28,6 @@ from farm.workloads import identity
 
 MANIFEST = "artifact.json"
 _MANIFEST_HASH = "artifact.sha256"
-DEFAULT_LIMIT_GB = 10.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,7 +63,7 @@ def find(digest: str) -> Artifact | None:
 def get_or_build(request: BuildRequest, make: Callable[[str, Path], Artifact]) -> Artifact:
     """`make` gets the key and an empty folder to fill. Of several processes, only one calls it."""
     folder = _root() / key(request)
-    limit = folders.limit_bytes("FARM_CACHE_LIMIT_GB", DEFAULT_LIMIT_GB)
+    limit = folders.cache_limit_bytes()
     with _locked(folder, wait=True):
         if found := _load(folder, request.reuse):
             return found
@@ -89,7 +89,7 @@ def get_or_build(request: BuildRequest, make: Callable[[str, Path], Artifact]) -
 
 def key(request: BuildRequest) -> str:
     platform, toolset, variant = dataclasses.asdict(request.platform), versions.loaded(), request.variant
-    parts = [_source(request.workload), variant.name, platform, toolset.tvm_build, toolset.compiler_build]
+    parts = [_source(request), variant.name, platform, toolset.tvm_build, toolset.compiler_build]
     parts += [records.fingerprint(request), variant.settings, versions.of_engine(variant.engine)]
     parts += [
         str((request.per_kernel, request.inner_from)),
@@ -98,9 +98,14 @@ def key(request: BuildRequest) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=dict).encode()).hexdigest()[:32]
 
 
-def _source(workload: Workload) -> object:
-    """Python counts by what it returned, so an edit elsewhere in its file changes nothing."""
-    snapshot = workload.snapshot
+def _source(request: BuildRequest) -> object:
+    """Python counts by what it returned, and samples by the little of them that a build uses."""
+    workload = request.workload
+    snapshot, data = workload.snapshot, workload.data
+    if data:
+        calibration = [data.calibration, not data.count(HELD_OUT)]
+        used = calibration if request.variant.compute == Compute.INT8 else None
+        return [data.model_digest, data.given, data.shapes, data.first if data.times_first else None, used]
     if snapshot and (snapshot.evaluation or snapshot.failure):
         return [snapshot.evaluation_digest, *snapshot.files.values(), snapshot.failure]
     return identity.digest(workload)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -10,7 +11,11 @@ from typing import Any, Generic, TypeVar
 from farm.core.lab.device import Target
 from farm.core.lab.platform import Platform
 from farm.core.runs.artifact import Artifact, BuildRequest, Explanation
+from farm.core.runs.data import Data
+from farm.core.runs.result import Accuracy
+from farm.core.runs.score import Score
 from farm.core.runs.workload import Snapshot, UserFunction, Workload
+from farm.core.system import folders
 from farm.core.system.asker import Asker
 from farm.workloads.surroundings import Surroundings
 
@@ -60,11 +65,29 @@ def importing() -> Work[None]:
     return work(_nothing, seconds=CHECK_SECONDS, heavy=False)
 
 
-def evaluating(workload: Workload, seconds: float, log: Path | None = None) -> Work[Snapshot] | None:
-    """Return work that completes the snapshot of a workload with Python functions, as if in this process."""
+def evaluating(
+    workload: Workload, seconds: float, log: Path | None = None, progress: Path | None = None
+) -> Work[Snapshot] | None:
+    """Return work that completes a snapshot with Python's results or with samples, as if in this process.
+
+    With samples, `seconds` is the limit for each one, and the file `progress` says how far it has come.
+    """
+    if workload.samples:
+        reading = work(_read_samples, workload, Surroundings.here(), progress, seconds, seconds=math.inf)
+        return replace(reading, log=log, needs_compiler=False)
     if not _scripts(workload):
         return None
     return replace(work(_evaluate, workload, Surroundings.here(), seconds=seconds), log=log)
+
+
+def scoring(data: Data, numbers: Sequence[int], outputs: Path, seconds: float) -> Work[Score]:
+    """Return work that scores these samples' outputs with the user's own metric."""
+    arguments = (data, numbers, outputs)
+    return Work("farm.workloads.data.own_metric:score", arguments, seconds, True, needs_compiler=False)
+
+
+def estimating(request: BuildRequest, seconds: float) -> Work[tuple[Accuracy, Accuracy]]:
+    return Work("farm.engines.estimate:estimated", (request,), seconds, heavy=True, needs_compiler=False)
 
 
 def _nothing() -> None:
@@ -72,16 +95,33 @@ def _nothing() -> None:
 
 
 def _scripts(workload: Workload) -> list[Path]:
-    return [value.file for value in vars(workload.definition).values() if isinstance(value, UserFunction)]
+    values = (*vars(workload.definition).values(), workload.preprocess, workload.metric)
+    return [value.file for value in values if isinstance(value, UserFunction)]
 
 
 def _evaluate(workload: Workload, surroundings: Surroundings) -> Snapshot:
     from farm.compiler.frontend import evaluation
 
     assert workload.snapshot
+    _become_the_user(workload, surroundings, workload.snapshot.folder)
+    return evaluation.added_to(workload.snapshot, workload)
+
+
+def _read_samples(
+    workload: Workload, surroundings: Surroundings, progress: Path | None, seconds: float
+) -> Snapshot:
+    from farm.workloads.data import preparing
+
+    assert workload.snapshot and workload.samples
+    folder = folders.data()  # Before the user's variables can name another.
+    if _scripts(workload) or workload.samples.is_dir():
+        _become_the_user(workload, surroundings, folder.parent)
+    return replace(workload.snapshot, data=preparing.prepared(workload, folder, progress, seconds))
+
+
+def _become_the_user(workload: Workload, surroundings: Surroundings, store: Path) -> None:
     surroundings.adopt()
     if asker := Asker.current():
         from farm.workloads import borrowing
 
-        borrowing.begin(asker, _scripts(workload), workload.snapshot.folder)
-    return evaluation.added_to(workload.snapshot, workload)
+        borrowing.begin(asker, _scripts(workload), store)

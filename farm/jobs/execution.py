@@ -15,6 +15,7 @@ from farm.jobs.deploying import Deployer
 from farm.jobs.first_wrong_node import explained
 from farm.jobs.job_state import JobState
 from farm.jobs.rotation import rotate
+from farm.jobs.scoring import scored
 from farm.jobs.session import DeviceSession
 from farm.jobs.workers import Workers
 from farm.results.analysis.stopping import leaving, pair_leaving
@@ -136,6 +137,7 @@ class Execution:
             if new.side and kept.built and new.side.deployment.artifact.digest == kept.built.digest:
                 self._untimed[new.job.number], kept.side = kept, None
         states = {state.side: state for state in group if state.side}
+        timed: list[tuple[JobState, Stopped]] = []
         async for side in rotate(session, list(states)):
             if side.error:
                 text = await explained(session, side.deployment.request, side.error)
@@ -144,7 +146,24 @@ class Execution:
             for each, reason in zip(active, self._leaving([states[each] for each in active]), strict=True):
                 if reason:
                     each.done = True
-                    self._close(states[each].finished(reason))
+                    if states[each].awaits_scoring:
+                        timed.append((states[each], reason))
+                    else:
+                        self._close(states[each].finished(reason))
+        # Only now, so that no lease comes between two processes that are compared.
+        for state, reason in timed:
+            await self._score(session, state, reason)
+
+    async def _score(self, session: DeviceSession, state: JobState, stopped: Stopped) -> None:
+        assert state.side
+        try:
+            state.scored = await scored(session, state.side.deployment, state.job, state.threads)
+        except JobError as error:
+            if session.lost:
+                raise
+            self._close(state.failed(error.status, str(error)))
+        else:
+            self._close(state.finished(stopped))
 
     def _leaving(self, active: list[JobState]) -> list[Stopped | None]:
         """A new artifact and its kept one leave together, once their comparison is settled."""

@@ -14,6 +14,7 @@ from farm.core.runs.result import Process, Result, Stopped
 from farm.core.runs.workload import ScenarioSettings
 from farm.engines.kept import Provenance
 from farm.jobs.rotation import Side
+from farm.jobs.scoring import Scored, can_score, of_verified_call
 from farm.jobs.session import Deployment
 from farm.jobs.workers import LeaseOutcome
 from farm.measure.scenarios import chosen
@@ -43,10 +44,18 @@ class JobState:
     warnings: tuple[str, ...] = ()
     compared: bool = False
     """Whether it is a new or a kept artifact that is timed against the other."""
+    scored: Scored | None = None
 
     def start(self, deployment: Deployment) -> None:
         title = f"{self.job.workload.name} ({self.job.variant.name})"
         self.side = Side(title, deployment, self._next_task, self.options.cool_down_seconds)
+
+    @property
+    def awaits_scoring(self) -> bool:
+        """A kept artifact is not scored, because today's float model may not be the one that it came from."""
+        if self.side is None or self.scored or self.job.variant.kept:
+            return False
+        return can_score(self.job.workload, self.side.deployment.artifact)
 
     @property
     def rounds(self) -> int:
@@ -69,8 +78,18 @@ class JobState:
             stopped=chosen(self.scenario).complete if stopped is Stopped.PROCESSES else stopped,
             verified=bool(errors),
             max_abs_error=max(errors, default=None),
-            accuracy=next(filter(None, (o.measured.accuracy for o in self._outcomes())), None),
         )
+        if not self.awaits_scoring:
+            self.scored = self.scored or self._of_verified_call()
+        if scored := self.scored:
+            result = replace(
+                result,
+                status=Status.MISSED_LIMIT if scored.missed else Status.OK,
+                error=scored.missed,
+                accuracy=scored.accuracy,
+                score=scored.score,
+                scoring_seconds=scored.seconds,
+            )
         return replace(result, warnings=result.warnings + timing_warnings(result))
 
     def failed(self, status: Status, error: str) -> Result:
@@ -78,12 +97,19 @@ class JobState:
 
     def same_as(self, other: Result) -> Result:
         """Return the result of a kept artifact that equals the one that `other` timed."""
-        timing = ("error", "processes", "stopped", "verified", "max_abs_error", "accuracy")
+        timing = ("error", "processes", "stopped", "verified", "max_abs_error", "accuracy", "score")
         return replace(
             self._described(other.status),
             same_as=other.job,
             **{name: getattr(other, name) for name in timing},
         )
+
+    def _of_verified_call(self) -> Scored | None:
+        found = next(filter(None, (outcome.measured.accuracy for outcome in self._outcomes())), None)
+        reference = self.side.deployment.artifact.reference if self.side else None
+        if reference is None or found is None or (reference.from_float and self.job.variant.kept):
+            return None
+        return of_verified_call(reference, found)
 
     def _outcomes(self) -> list[LeaseOutcome]:
         return list(self.side.outcomes.values()) if self.side else []
@@ -105,11 +131,12 @@ class JobState:
             estimate,
             flush if sampling.cold_cache else 0,
             sampling_seconds=BRIEF_SECONDS if brief else None,
-            threads=self._threads(),
+            threads=self.threads,
             scenario=self.scenario,
         )
 
-    def _threads(self) -> int | None:
+    @property
+    def threads(self) -> int | None:
         """Return how many cores its processes keep to. TVM's own threads are pinned to those anyway."""
         variant, facts = self.job.variant, self.facts
         if variant.threads or variant.engine == Engine.TVM or facts is None:

@@ -75,5 +75,5 @@ async def _measure(
     finally:
         if side.deployment.artifact.digest != binary:  # It was built again, and came out differently.
             side.outcomes.clear()
-    # A new binary starts afresh, since only a first process measures the accuracy.
+    # A new binary starts afresh, since only a first process makes all the checks.
     return outcome if side.deployment.artifact.digest == binary else None

@@ -19,6 +19,7 @@ from farm.core.lab.device import Backend, Device
 from farm.core.lab.platform import Facts
 from farm.core.runs.artifact import Artifact, BuildRequest, Reuse
 from farm.core.runs.job import RunOptions
+from farm.engines.work import Work
 from farm.jobs.waiting import Wait
 from farm.jobs.workers import LeaseOutcome, Workers
 from farm.measure.tasks import Task
@@ -86,6 +87,10 @@ class DeviceSession:
         self.release()
         building = self._workers.build(request, self.options.build_timeout_seconds)
         return self.deploy(await self.awaited(building, building=True), request)
+
+    async def work(self, work: Work[T]) -> T:
+        self.release()
+        return await self.awaited(self._workers.work(work), building=True)
 
     async def awaited(self, step: Awaitable[T], building: bool = False) -> T:
         """Once one step has waited too long, the device is given up."""

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -19,65 +22,70 @@ WORST_DB = -99.0
 """The ratio of an output that is all noise, since JSON has no infinity."""
 
 
-def judged(reference: Reference, outputs: Sequence[Array], expected: Sequence[Array]) -> Accuracy | None:
-    """Return the accuracy on the samples that count, or raise if any sample misses the required cosine.
+class Tally:
+    """Takes one sample after another, and keeps the figures of the worst output of the worst one."""
 
-    A sample that calibrated the model flatters it, so it gives no figure, but it can still show a loss.
-    """
-    found = over_samples(outputs, expected, reference.is_network)
-    if not reference.from_float:
-        if (
-            (least := reference.least_cosine) is not None
-            and found.cosine is not None
-            and found.cosine < least
-        ):
-            raise WrongResult(
-                f"its worst sample has a cosine of {found.cosine:.6g} to the reference, where the tolerance "
-                f"is {least:g}"
-            )
-        return found
-    require(found, reference.least_accuracy)
-    if not (held_out := list(reference.held_out)):
-        return None
-    got, want = ([stack[held_out] for stack in stacks] for stacks in (outputs, expected))
-    found = over_samples(got, want, reference.is_network)
-    require(found, reference.least_accuracy)
-    return found
+    def __init__(self, is_network: bool) -> None:
+        self._is_network = is_network
+        self._worst = Accuracy()
+        self._samples = self._agreeing = self._rows = 0
+        self._single: dict[int, tuple[list[float], list[float]]] = defaultdict(lambda: ([], []))
+
+    def add(self, outputs: Sequence[Array], expected: Sequence[Array]) -> None:
+        self._samples += 1
+        floats = [(got, want) for got, want in zip(outputs, expected, strict=True) if want.dtype.kind == "f"]
+        for place, (got, want) in enumerate(floats):
+            if got.shape != want.shape:
+                self._worst = _worse(self._worst, Accuracy(0.0, WORST_DB))
+            elif want.size == 1:  # Its cosine is only its sign, so it is one vector over the samples.
+                for values, array in zip(self._single[place], (got, want), strict=True):
+                    values.append(array.item())
+            elif want.size:
+                self._worst = _worse(self._worst, _figures(got, want))
+        if self._is_network and len(floats) == 1 and (same := _same_top(*floats[0])) is not None:
+            self._agreeing, self._rows = self._agreeing + int(same.sum()), self._rows + same.size
+
+    def accuracy(self) -> Accuracy:
+        singles = (_figures(np.array(got), np.array(want)) for got, want in self._single.values())
+        worst = functools.reduce(_worse, singles, self._worst)
+        agreement = self._agreeing / self._rows if self._rows else None
+        return replace(worst, top1_agreement=agreement, samples=self._samples)
 
 
 def accuracy(outputs: Sequence[Array], expected: Sequence[Array], is_network: bool) -> Accuracy:
     """Return the figures of one call's worst floating-point output."""
-    floats = _floats(outputs, expected)
-    return _worst(floats, floats[0] if is_network and len(floats) == 1 else None)
+    tally = Tally(is_network)
+    tally.add(outputs, expected)
+    return replace(tally.accuracy(), samples=None)
 
 
-def over_samples(outputs: Sequence[Array], expected: Sequence[Array], is_network: bool) -> Accuracy:
-    """Return the figures of the worst output of the worst sample. Samples are stacked on a first axis."""
-    floats = _floats(outputs, expected)
-    # The cosine of a single value is only its sign, so such an output is one vector over the samples.
-    pairs = [
-        pair
-        for got, want in floats
-        for pair in ([(got, want)] if want[0].size == 1 else zip(got, want, strict=True))
-    ]
-    if not (is_network and len(floats) == 1 and floats[0][1].ndim > 1):
-        return _worst(pairs, None)
-    return _worst(pairs, (np.concatenate(floats[0][0]), np.concatenate(floats[0][1])))
+def shortfall(reference: Reference, *found: Accuracy | None) -> str | None:
+    """Return how a lower precision misses the cosine to the float model that is required of it, if it does.
 
-
-def require(found: Accuracy, least_cosine: float | None) -> None:
-    """Raise unless a lower precision has the cosine to the float model that is required of it."""
-    if least_cosine is None:
-        return
-    if found.cosine is None:
-        raise WrongResult(
-            f"its tolerance is a cosine of {least_cosine:g}, but it has no floating-point output to take one "
+    A sample that calibrated the model flatters it, so it gives no figure, but it can still show a loss.
+    """
+    if (required := reference.least_accuracy) is None:
+        return None
+    if (least := _least(each.cosine for each in found if each)) is None:
+        return (
+            f"its tolerance is a cosine of {required:g}, but it has no floating-point output to take one "
             "of; export the model with its scores as an output"
         )
-    if not found.cosine >= least_cosine:
+    if least >= required:
+        return None
+    return (
+        f"on its worst sample, its cosine to the float model is {least:.6g}, where the tolerance "
+        f"is {required:g}; `farm explain` with the same --compute names the layers that lose most"
+    )
+
+
+def require_cosine(reference: Reference, found: Accuracy) -> None:
+    """Raise if a model in its own types misses its tolerance on any sample."""
+    least = reference.least_cosine
+    if least is not None and found.cosine is not None and found.cosine < least:
         raise WrongResult(
-            f"on its worst sample, its cosine to the float model is {found.cosine:.6g}, where the tolerance "
-            f"is {least_cosine:g}; `farm explain` with the same --compute names the layers that lose most"
+            f"its worst sample has a cosine of {found.cosine:.6g} to the reference, where the tolerance "
+            f"is {least:g}"
         )
 
 
@@ -93,17 +101,12 @@ def cosine(got: Array, want: Array) -> float:
     return min(_dot(ours, theirs) / math.sqrt(_dot(ours, ours) * _dot(theirs, theirs)), 1.0)
 
 
-def _floats(outputs: Sequence[Array], expected: Sequence[Array]) -> list[tuple[Array, Array]]:
-    pairs = zip(outputs, expected, strict=True)
-    return [(got, want) for got, want in pairs if want.dtype.kind == "f" and want.size]
+def _figures(got: Array, want: Array) -> Accuracy:
+    return Accuracy(cosine(got, want), _sqnr_db(got, want))
 
 
-def _worst(pairs: Sequence[tuple[Array, Array]], scores: tuple[Array, Array] | None) -> Accuracy:
-    return Accuracy(
-        _least(cosine(*pair) for pair in pairs),
-        _least(_sqnr_db(*pair) for pair in pairs),
-        _top1_agreement(*scores) if scores else None,
-    )
+def _worse(first: Accuracy, second: Accuracy) -> Accuracy:
+    return Accuracy(_least((first.cosine, second.cosine)), _least((first.sqnr_db, second.sqnr_db)))
 
 
 def _sqnr_db(got: Array, want: Array) -> float | None:
@@ -119,11 +122,11 @@ def _sqnr_db(got: Array, want: Array) -> float | None:
     return max(10 * (math.log10(signal) - math.log10(noise)), WORST_DB) if noise else None
 
 
-def _top1_agreement(got: Array, want: Array) -> float | None:
+def _same_top(got: Array, want: Array) -> Array | None:
     """Scores are one row for each input, perhaps with further dimensions of 1."""
-    if want.ndim < 2 or want.shape[1] < 2 or math.prod(want.shape[2:]) != 1:
+    if got.shape != want.shape or want.ndim < 2 or want.shape[1] < 2 or math.prod(want.shape[2:]) != 1:
         return None
-    return float(np.mean((got.argmax(axis=1) == want.argmax(axis=1)) & ~np.isnan(got).any(axis=1)))
+    return np.asarray((got.argmax(axis=1) == want.argmax(axis=1)) & ~np.isnan(got).any(axis=1))
 
 
 def _finite(got: Array, want: Array) -> tuple[Array, Array] | None:

@@ -10,7 +10,8 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from farm.core.lab.telemetry import Telemetry, energy_between
-from farm.core.runs.result import Process
+from farm.core.runs.result import Accuracy, Process
+from farm.measure.accuracy import accuracy
 from farm.measure.tasks import Measured, TimingTask
 
 if TYPE_CHECKING:
@@ -95,6 +96,13 @@ class Timing:
         """Time about this many calls, each as an application sees it."""
         calls = min(max(round(wanted), 2), MAX_HOST_CALLS)
         return self.observed(lambda: self.program.time_on_host(calls, rate_hz), calls)
+
+    def accuracy(self) -> Accuracy | None:
+        """Return how near the outputs that were verified last are to their reference."""
+        program, reference = self.program, self.program.artifact.reference
+        if reference is None or not program.verified_outputs:
+            return None
+        return accuracy(program.verified_outputs, program.expected, reference.is_network)
 
     def observed(self, take: Callable[[], Process], all_calls: int | None) -> Process:
         """Read the telemetry just before and after the samples. `all_calls` share the energy."""

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from farm.core.lab.device import Backend
 from farm.core.runs.artifact import LIBRARY, Kernel
@@ -53,7 +55,16 @@ class ProfilingTask:
     """Verify an artifact, then time it whole and each kernel alone."""
 
 
-Task = TimingTask | ProfilingTask
+@dataclass(frozen=True)
+class DataTask:
+    """Call a model on each of these samples, for as long as the lease lasts, and fetch its outputs."""
+
+    samples: Sequence[Sequence[Any]]
+    """Each is the arrays of one call's inputs."""
+    threads: int | None = None
+
+
+Task = TimingTask | ProfilingTask | DataTask
 
 
 @dataclass(frozen=True)
@@ -72,9 +83,12 @@ class Measured:
     bytes_uploaded: int = 0
     kernels: tuple[KernelTime, ...] = ()
     accuracy: Accuracy | None = None
+    """Of the call that was verified, against its reference."""
     core: int | None = None
     engine_version: str = ""
     """As an engine's own library gives it."""
+    outputs: Sequence[Sequence[Any]] = ()
+    """For a `DataTask`, the arrays of each sample that it got to."""
 
 
 class SessionFailed(Exception):

@@ -52,6 +52,7 @@ def named_in(arguments: Sequence[str]) -> Named:
             found.arguments.append([argument])
             if found.shared is not None and option not in CONTROLLERS_OPTIONS:
                 found.shared += _around(value.partition("=")[2] if option == "--set" else value)
+                found.shared += [path] if option == "--samples" else []
     return found
 
 

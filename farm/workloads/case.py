@@ -39,18 +39,12 @@ class Case:
     """An ONNX or TFLite file with the inputs' shapes fixed, for a workload that is a model."""
     unsigned: bool = False
     """Whether the inputs are the absolute values of the seeded ones."""
-    samples: Sequence[Sequence[Array]] = ()
-    """Each is all the inputs of one call that accuracy is measured on."""
-    sample_outputs: Sequence[Sequence[Array]] = ()
-    # A Python workload is identified by its case's repr, which these would change for nothing.
-    rounded_outputs: Sequence[Sequence[Array]] = field(default=(), repr=False)
-    """What a lower precision gives for each sample on this machine."""
-    stand_in: Case | None = field(default=None, repr=False)
+    stand_in: Case | None = None
     """The same model on seeded inputs, where `inputs` are the user's own."""
-    ranges: Mapping[str, tuple[int, int]] = field(default_factory=dict, repr=False)
+    ranges: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     """The least and the most of each open dimension. The `model` names them, alone or in arithmetic."""
-    further: Sequence[Further] = field(default=(), repr=False)
-    signature: Signature | None = field(default=None, repr=False)
+    further: Sequence[Further] = ()
+    signature: Signature | None = None
 
     @classmethod
     def on(cls, inputs: Sequence[Array], model: Path | None = None) -> Case:

@@ -30,13 +30,6 @@ def write(folder: Path, case: Case, weights: Sequence[Array] = ()) -> Bundle:
         for number, further in enumerate(case.further):
             for side, arrays in (("in", further.inputs), ("out", further.expected)):
                 outputs |= {f"check{number}_{side}_{index}": array for index, array in enumerate(arrays)}
-        stacked = {
-            "sample_in": case.samples,
-            "sample_out": case.sample_outputs,
-            "rounded": case.rounded_outputs,
-        }
-        for prefix, samples in stacked.items():
-            outputs |= {f"{prefix}_{n}": np.stack(each) for n, each in enumerate(zip(*samples, strict=True))}
         if seeded := case.stand_in:
             outputs |= {f"seeded_in_{index}": array for index, array in seeded.inputs.items()}
             outputs |= {f"seeded_out_{index}": array for index, array in enumerate(seeded.expected or ())}

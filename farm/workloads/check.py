@@ -2,29 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 
 from farm.core.errors import InputError, suggestion
 from farm.core.runs.model_file import ModelFile
 from farm.core.runs.workload import (
     Conv2d,
-    Definition,
     Library,
     Matmul,
     Network,
     PythonKernel,
-    Tensor,
+    UserFunction,
     Workload,
 )
 from farm.workloads import library, networks, onnx_inputs, operators, tensors, user_code
-from farm.workloads.precision import samples
+from farm.workloads.data import reading
 
 
 def check_workload(workload: Workload) -> None:
     try:
-        file = workload.samples
-        _check(workload.definition, file, samples.read(file, file)[0] if file else {})
+        _check(workload)
         if isinstance(workload.definition, Library):
             check_in_place(workload.in_place, len(workload.definition.args))
     except InputError as error:
@@ -37,20 +34,23 @@ def check_in_place(in_place: Sequence[int], count: int) -> None:
         raise InputError(f"in_place names argument {beyond[0]}, but there are {count}, counted from 0")
 
 
-def _check(definition: Definition, file: Path | None, sample: samples.Sample) -> None:
-    """Check a definition. `sample` is the first in the workload's `file` of them."""
-    inputs: Mapping[str, Tensor | tensors.Array] = {}
+def _check(workload: Workload) -> None:
+    definition = workload.definition
+    for key in ("preprocess", "metric"):
+        if getattr(workload, key) and not workload.samples:
+            raise InputError(f"`{key}` is for `samples`, and it has none")
+        if isinstance(function := getattr(workload, key), UserFunction):
+            user_code.check(function)
     match definition:
         case Matmul() | Conv2d():
             operators.check(definition)
         case Network():
             networks.check(definition)
-            inputs = {networks.INPUT: networks.image(definition)}
+            if _is_plain(workload):
+                item, sample = next(iter(reading.Reader(workload, reading.declared_by(definition, None))))
+                reading.require_shapes(item, sample, {networks.INPUT: networks.image(definition).shape})
         case ModelFile():
-            read, given = definition.check(), onnx_inputs.given_arrays(definition.inputs) or sample
-            if read:
-                with_inputs = type(definition)(definition.file, definition.shapes, definition.inputs or file)
-                inputs = onnx_inputs.resolve(read.model.graph, with_inputs, given)
+            _check_model(workload, definition)
         case PythonKernel():
             user_code.check(definition.python)
         case Library():
@@ -58,7 +58,22 @@ def _check(definition: Definition, file: Path | None, sample: samples.Sample) ->
             for arg in definition.args:
                 if arg.dtype not in tensors.DTYPES:
                     raise InputError(f'unknown dtype "{arg.dtype}"; {suggestion(arg.dtype, tensors.DTYPES)}')
-    if file and inputs:
-        samples.check(sample, {name: tensor.shape for name, tensor in inputs.items()}, file)
     if isinstance(definition, PythonKernel | Library) and definition.reference is not None:
         user_code.check(definition.reference)
+
+
+def _check_model(workload: Workload, definition: ModelFile) -> None:
+    read, given = definition.check(), onnx_inputs.given_arrays(definition.inputs)
+    if read and _is_plain(workload):
+        _, sample = next(iter(reading.Reader(workload, reading.declared_by(definition, read.model.graph))))
+        with_inputs = type(definition)(
+            definition.file, definition.shapes, definition.inputs or workload.samples
+        )
+        onnx_inputs.resolve(read.model.graph, with_inputs, given or sample)
+    elif read and not workload.samples:
+        onnx_inputs.resolve(read.model.graph, definition, given)
+
+
+def _is_plain(workload: Workload) -> bool:
+    """Say whether its samples are one file that can be read without the user's Python."""
+    return bool(workload.samples and workload.samples.is_file() and not workload.preprocess)

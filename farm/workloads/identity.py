@@ -25,11 +25,25 @@ def digest(workload: Workload, copies: Mapping[str, str] | None = None) -> str:
     try:
         described = _describe(workload.definition, copies or {})
         # Each optional part counts only where it is set, so a new one changes no digest that is stored.
-        for part in filter(None, (workload.samples, workload.params)):
+        for part in filter(None, (workload.samples, workload.params, workload.preprocess)):
             described = [described, _describe(part, copies or {})]
     except OSError as error:
         where = f"{workload.origin}: " if workload.origin else ""
         raise InputError(f"{where}cannot read {error.filename}: {error.strerror}") from None
+    return _hashed(described)
+
+
+def without_data(workload: Workload) -> str:
+    """Return the digest that the workload would have without samples."""
+    bare = dataclasses.replace(workload, snapshot=None, samples=None, preprocess=None)
+    return digest(bare, workload.snapshot.files if workload.snapshot else None)
+
+
+def digest_of(function: UserFunction) -> str:
+    return _hashed(_describe(function, {}))
+
+
+def _hashed(described: object) -> str:
     return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:32]
 
 
@@ -54,7 +68,7 @@ def _describe(value: object, copies: Mapping[str, str]) -> object:
         return [_describe(item, copies) for item in items]
 
     if isinstance(value, Path):
-        return copies.get(str(value)) or content(value)
+        return copies.get(str(value)) or ("a folder" if value.is_dir() else content(value))
     if isinstance(value, UserFunction):
         return [value.function, each(with_imports(value.file))]
     if dataclasses.is_dataclass(type(value)):

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from farm.core.runs.artifact import LayerLoss
+from farm.core.runs.data import HELD_OUT, Data
 from farm.core.runs.model_file import ModelFile
 from farm.core.runs.stages import Stages
 from farm.core.runs.workload import Compute, Network, Workload
 from farm.workloads import further_inputs, networks, onnx_inputs, references, signatures, snapshots, stand_ins
 from farm.workloads.case import Case
-from farm.workloads.precision import cases, holding_out, losses, samples
+from farm.workloads.precision import cases, holding_out, losses
+from farm.workloads.tensors import Array
 
 
 @contextlib.contextmanager
@@ -28,13 +30,13 @@ def model_case(
     compute: Compute = Compute.FLOAT32,
 ) -> Iterator[Case]:
     """Give a model's case, whose file lies under `room` for as long as the context is open."""
-    with _as_given(workload, stages, with_reference, room) as (case, given, named):
-        inputs = zip(cases.input_names(case), case.args, strict=True)
-        generated = [
-            name for name, arg in inputs if name not in named and not onnx_inputs.is_mask(name, arg.dtype)
-        ]
-        case = cases.computed_in(case, compute, given, generated, stages)
-        if named and case.reference:
+    with _as_given(workload, stages, with_reference, room) as case:
+        data, own_inputs = workload.data, [[*case.inputs.values()]]
+        held_out = data.count(HELD_OUT) if data else 0
+        lacking = holding_out.lacking(compute, generated_inputs(workload, case, data), held_out)
+        calibrating = data.calibration_samples() if data and compute == Compute.INT8 else own_inputs
+        case = cases.computed_in(case, compute, calibrating, lacking, stages)
+        if (named := _timed_on_own_values(workload)) and case.reference:
             with stages("reference"):
                 case = stand_ins.added_to(case, compute, stages.seconds["reference"])
         if with_reference:
@@ -44,46 +46,59 @@ def model_case(
 
 
 def layer_losses(workload: Workload, compute: Compute) -> tuple[LayerLoss, ...]:
-    with _as_given(workload, Stages(), False, None) as (case, given, _):
+    with _as_given(workload, Stages(), False, None) as case:
         assert case.model is not None
-        given = given or [[*case.inputs.values()]]
-        calibrating, held_out = ([given[n] for n in part] for part in holding_out.split(given, compute))
+        data = workload.data
+        calibrating = data.calibration_samples() if data else [[*case.inputs.values()]]
+        held_out = list(data.inputs(data.numbers(HELD_OUT)[: losses.MOST_SAMPLES])) if data else []
         return losses.by_layer(case.model, compute, calibrating, held_out or calibrating)
 
 
-@contextlib.contextmanager
-def _as_given(
-    workload: Workload, stages: Stages, with_reference: bool, room: Path | None
-) -> Iterator[tuple[Case, cases.Samples, set[str]]]:
-    """Give the case, its samples, and the names of the inputs that the user gave values for."""
-    file, definition = workload.samples, workload.definition
-    given = samples.read(snapshots.copy_of(workload, file), file) if file else []
-    named = set(given[0] if given else ())
+def _timed_on_own_values(workload: Workload) -> set[str]:
+    """Return the names of the inputs that are verified and timed on the user's values, not on seeded ones."""
+    definition, data = workload.definition, workload.data
     if isinstance(definition, ModelFile) and definition.inputs:
-        named.update(onnx_inputs.given_arrays(snapshots.copy_of(workload, definition.inputs)))
+        return set(onnx_inputs.given_arrays(snapshots.copy_of(workload, definition.inputs)))
+    return set(data.given if data and data.times_first else ())
+
+
+def generated_inputs(workload: Workload, case: Case, data: Data | None) -> list[str]:
+    """Return the names of the inputs that need values from the user, and have none."""
+    named = {*_timed_on_own_values(workload), *(data.given if data else ())}
+    inputs = zip(cases.input_names(case), case.args, strict=True)
+    return [name for name, arg in inputs if name not in named and not onnx_inputs.is_mask(name, arg.dtype)]
+
+
+@contextlib.contextmanager
+def _as_given(workload: Workload, stages: Stages, with_reference: bool, room: Path | None) -> Iterator[Case]:
+    data = workload.data
+    shapes, timed = data.shapes if data else {}, data.first_sample() if data and data.times_first else {}
     with (
         tempfile.TemporaryDirectory(prefix="farm-model-", dir=room) as scratch,
-        _case(workload, stages, with_reference, Path(scratch), given[0] if given else {}) as case,
+        plain_case(workload, stages, with_reference, Path(scratch), shapes, timed) as case,
     ):
-        if file is None:
-            yield case, (), named
-        else:
-            inputs = dict(zip(cases.input_names(case), case.inputs.values(), strict=True))
-            yield case, samples.completed(given, inputs, file), named
+        yield case
 
 
 @contextlib.contextmanager
-def _case(
-    workload: Workload, stages: Stages, with_reference: bool, scratch: Path, sample: samples.Sample
+def plain_case(
+    workload: Workload,
+    stages: Stages,
+    with_reference: bool,
+    scratch: Path,
+    shapes: Mapping[str, tuple[int, ...]],
+    timed: Mapping[str, Array],
 ) -> Iterator[Case]:
-    """A workload without inputs of its own is verified and timed on the `sample`."""
+    """Give the case in the model's own types. Without `inputs`, it takes these shapes and `timed` values."""
     definition = workload.definition
     if isinstance(definition, Network):
-        yield references.network_case(definition, stages, with_reference, scratch, sample.get(networks.INPUT))
+        yield references.network_case(definition, stages, with_reference, scratch, timed.get(networks.INPUT))
         return
     assert isinstance(definition, ModelFile)
     with snapshots.model_as_it_was(workload, definition, scratch) as model:
-        if sample and model.inputs is None:
+        if timed and model.inputs is None:
             model = type(model)(model.file, model.shapes, scratch / "first-sample.npz")
-            np.savez(scratch / "first-sample.npz", allow_pickle=False, **sample)
+            np.savez(scratch / "first-sample.npz", allow_pickle=False, **timed)
+        elif model.inputs is None:
+            model = type(model)(model.file, {**shapes, **model.shapes})
         yield references.file_case(model, stages, with_reference, scratch)

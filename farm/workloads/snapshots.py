@@ -17,10 +17,10 @@ from farm.workloads import identity
 
 
 def take(workload: Workload) -> Snapshot:
-    """Copy a workload's files. It leaves out what its functions return, which only a fork can find out."""
+    """Copy a workload's files. Only a fork can add its samples, and what its functions return."""
     folder, files = folders.sources(), {}
     try:
-        for file in filter(None, [*identity.data_files(workload.definition), workload.samples]):
+        for file in identity.data_files(workload.definition):
             known = folder / identity.content(file)
             try:
                 os.utime(known)  # Marks it as used, for eviction.
@@ -32,9 +32,14 @@ def take(workload: Workload) -> Snapshot:
     return Snapshot(folder, identity.digest(replace(workload, snapshot=None), files), files)
 
 
-def is_present(snapshot: Snapshot) -> bool:
+def is_present(workload: Workload) -> bool:
+    """Say whether the cache still has all of the workload's snapshot."""
+    if (snapshot := workload.snapshot) is None or snapshot.failure:
+        return False
+    if workload.samples and not (snapshot.data and all(file.exists() for file in snapshot.data.files)):
+        return False
     names = filter(None, [*snapshot.files.values(), snapshot.evaluation])
-    return snapshot.failure is None and all(is_whole(snapshot.folder / name) for name in names)
+    return all(is_whole(snapshot.folder / name) for name in names)
 
 
 def raise_failure(workload: Workload) -> None:

@@ -40,8 +40,43 @@ def test_accuracy_is_that_of_the_device_over_the_samples_and_can_be_required(fle
     )
     assert 0.99 < narrow.accuracy.cosine < 0.99999 and 20 < narrow.accuracy.sqnr_db < 50
     assert round(narrow.accuracy.top1_agreement * 27, 6) % 1 == 0 and narrow.accuracy.top1_agreement > 0.8
-    assert refused.status is farm.Status.WRONG_RESULT
+    assert refused.status is farm.Status.MISSED_LIMIT and refused.measurements["time"].value > 0
     assert f"cosine to the float model is {narrow.accuracy.cosine:.6g}" in refused.error
+
+
+def test_new_samples_are_scored_on_the_device_and_compile_nothing(fleet, tmp_path):
+    weights = models.weights(8, 5)
+    graph = "(float[n, 8] x) => (float[n, 5] y) { y = MatMul(x, w) }"
+    file, generator = onnx_models.write(tmp_path / "m.onnx", graph, w=weights), np.random.default_rng(0)
+    (tmp_path / "own.py").write_text(
+        "def inputs(row):\n    return {'x': [float(each) for each in row['text'].split('/')]}\n"
+        "def right(outputs, labels):\n    return (outputs['y'].argmax(axis=1) == labels).mean()\n"
+    )
+    x = generator.normal(size=(600, 8))
+    labels = (x @ weights).argmax(axis=1)
+    labels[:60] = (labels[:60] + 1) % 5
+    np.savez(tmp_path / "all.npz", x=x, labels=labels)
+    rows = (
+        f"{'/'.join(map(str, row))},{label}\n" for row, label in zip(x[30:130], labels[30:130], strict=True)
+    )
+    (tmp_path / "some.csv").write_text("text,label\n" + "".join(rows))
+    workloads = {
+        "all": {"onnx": str(file), "samples": "all.npz"},
+        "some": {
+            "onnx": str(file),
+            "samples": "some.csv",
+            "preprocess": "own.py:inputs",
+            "metric": "own.py:right",
+        },
+    }
+    first, second = fleet.run(
+        lab.write(tmp_path / "suite.yaml", workloads=workloads), options=lab.QUICK
+    ).results
+    assert (first.score.count, first.score.value, first.score.loss_points) == (600, 0.9, 0)
+    assert first.measurements["score"].interval == pytest.approx((0.8734, 0.9215), abs=1e-4)
+    assert (second.score.metric, second.score.value, second.score.float_value) == ("right", 0.7, 0.7)
+    assert second.score.interval == pytest.approx((0.61, 0.79), abs=0.03)
+    assert first.artifact == second.artifact and (first.build_cached or second.build_cached)
 
 
 def test_without_real_samples_there_is_no_accuracy_and_none_can_be_required(fleet, tmp_path, model):
@@ -67,7 +102,7 @@ def test_an_export_for_a_device_is_measured_there_and_a_failed_job_is_not_export
 
     (device,), out = fleet.inventory.devices, tmp_path / "out"
     run = fleet.run(workload(0.99999), computes=["int8"], options=lab.QUICK)
-    with pytest.raises(farm.FarmError, match="not exported, because its job was wrong_result"):
+    with pytest.raises(farm.FarmError, match="not exported, because its job was missed_limit"):
         farm.export_stored(run.id, "m", out)
     with pytest.raises(farm.FarmError, match="not exported: on its worst sample"):
         farm.export(workload(0.99999), device, out, compute="int8")

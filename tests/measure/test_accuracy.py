@@ -1,6 +1,6 @@
 """Accuracy is that of the worst output of the worst sample."""
 
-from unittest import mock
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,14 +8,21 @@ import pytest
 from farm.core.errors import WrongResult
 from farm.core.runs.artifact import Reference
 from farm.core.runs.result import Accuracy
-from farm.measure.accuracy import WORST_DB, accuracy, judged, over_samples, require
-from farm.measure.scenarios import over_data
+from farm.jobs.scoring import of_verified_call
+from farm.measure.accuracy import WORST_DB, Tally, accuracy, require_cosine, shortfall
 
 STACK = np.random.default_rng(0).normal(size=(4, 2, 16)).astype("float32")
 
 
 def lowered(**fields):
     return Reference("onnxruntime", 1e-3, from_float=True, **fields)
+
+
+def over_samples(outputs, expected, is_network):
+    tally = Tally(is_network)
+    for number in range(len(expected[0])):
+        tally.add(*([stack[number] for stack in stacks] for stacks in (outputs, expected)))
+    return replace(tally.accuracy(), samples=None)
 
 
 def test_accuracy_is_absent_where_it_means_nothing():
@@ -33,8 +40,7 @@ def test_one_ruined_sample_of_either_output_decides(value, ruined):
     got[ruined][2] = value
     found = over_samples(got, [STACK, STACK], is_network=True)
     assert found.cosine == 0 and found.sqnr_db == (WORST_DB if value else 0)
-    with pytest.raises(WrongResult, match="cosine to the float model is 0,"):
-        require(found, 0.99)
+    assert "cosine to the float model is 0," in shortfall(lowered(least_accuracy=0.99), found)
 
 
 def test_only_what_the_reference_has_too_may_be_infinite_or_zero():
@@ -56,22 +62,16 @@ def test_an_output_of_one_value_is_judged_by_more_than_its_sign():
     assert over_samples([np.float32([[1], [9]])], [np.float32([[9], [1]])], False).cosine < 0.3
 
 
-def test_a_sample_that_calibrated_gives_no_figure_but_can_fail():
-    got = STACK.copy()
-    got[0] *= -1
-    assert judged(lowered(held_out=(1, 2)), [got], [STACK]).cosine == 1
-    assert judged(lowered(), [STACK], [STACK]) is None
-    with pytest.raises(WrongResult):
-        judged(lowered(held_out=(1, 2), least_accuracy=0.9), [got], [STACK])
+def test_an_output_of_another_size_is_all_noise():
+    assert accuracy([STACK[:3]], [STACK], is_network=True) == Accuracy(0, WORST_DB)
 
 
 def test_a_float_models_cosine_is_required_of_every_sample():
     got = STACK.copy()
     got[3] = 0
     with pytest.raises(WrongResult, match="worst sample"):
-        judged(Reference("onnxruntime", 1e-3, least_cosine=0.9), [got], [STACK])
+        require_cosine(Reference("onnxruntime", 1e-3, least_cosine=0.9), over_samples([got], [STACK], False))
 
 
-def test_a_lower_precision_has_no_figure_from_the_verified_call():
-    program = mock.Mock(verified_outputs=[STACK], expected=[STACK], **{"artifact.reference": lowered()})
-    assert over_data.measured(mock.Mock(program=program)) is None
+def test_a_lower_precision_has_no_figure_from_a_generated_input():
+    assert of_verified_call(lowered(lacking="give samples"), Accuracy(1.0)).accuracy is None

@@ -8,7 +8,7 @@ import pytest
 from farm.core.lab.telemetry import Telemetry
 from farm.measure.loaded import Loaded
 from farm.measure.sample import Timing
-from farm.measure.scenarios import BackToBack, Paced, Sustained, chosen, over_data
+from farm.measure.scenarios import BackToBack, Paced, Sustained, chosen
 from farm.measure.tasks import TimingTask
 
 CALL_SECONDS = 50e-6
@@ -60,7 +60,7 @@ def test_a_jobs_first_process_does_what_the_others_do_until_its_samples_are_take
         program.first_call.return_value = program.call.return_value = call_seconds
         program.time.side_effect = lambda calls, samples, flush_bytes=0: (call_seconds,) * samples
         program.verify.return_value = program.verify_after_timing.return_value = 0.0
-        with mock.patch.object(over_data, "measured", lambda timing: program.session.accuracy()):
+        with mock.patch.object(Timing, "accuracy", lambda timing: program.session.accuracy()):
             BackToBack().measure(Timing(program, task, lambda opening: None))
         samples_at = max(at for at, call in enumerate(program.mock_calls) if call[0] == "time")
         return program.mock_calls[: samples_at + 1], {call[0] for call in program.mock_calls[samples_at:]}

@@ -7,6 +7,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from farm.core.errors import Status
 from farm.core.lab.status import DeviceState, WaitingRequest
 from farm.core.runs.result import Accuracy
+from farm.core.runs.score import Score
 from farm.results import Store
 from farm.results.report.metrics import metrics_text
 from tests.results import made
@@ -113,6 +114,7 @@ def test_promtool_accepts_all_of_it_names_stay_text_and_each_metric_is_documente
             **odd,
             batch=2,
             accuracy=Accuracy(1.0),
+            score=Score.of_hits("top1", True, 10, 9, 0, 0),
             energy_per_call_joules=1.0,
             emulated=True,
             build_seconds={"lower": 1.0},

@@ -51,10 +51,26 @@ def added_to(snapshot: Snapshot, workload: Workload) -> Snapshot:
         )
 
 
-def _digest(program: Program) -> str:
-    digest = hashlib.sha256(
-        repr((program.kind, program.entry, replace(program.case, expected=None))).encode()
+def _description(program: Program) -> str:
+    """Stored plans hold the digest of this text, and resume only if it is the same, so it must not change."""
+    case, reference = program.case, None
+    if case.reference:
+        reference = (
+            f"Reference(source={case.reference.source!r}, tolerance={case.reference.tolerance!r}, "
+            "least_cosine=None, is_network=False, labels=(), more=False, noise=(), samples=0, "
+            "from_float=False, least_accuracy=None)"
+        )
+    args = [f"Tensor(shape={arg.shape!r}, dtype={arg.dtype!r})" for arg in case.args]
+    return (
+        f"({program.kind!r}, {program.entry!r}, Case(args=({', '.join(args)}{',' * (len(args) == 1)}), "
+        f"inputs={{}}, outputs={case.outputs!r}, updated={case.updated!r}, expected=None, "
+        f"reference={reference}, warnings={case.warnings!r}, reference_failure={case.reference_failure!r}, "
+        f"model=None, unsigned={case.unsigned}, samples=(), sample_outputs=()))"
     )
+
+
+def _digest(program: Program) -> str:
+    digest = hashlib.sha256(_description(program).encode())
     if program.mod is not None:
         # The text lacks the values of large constants, and the structural hash lacks names.
         digest.update(f"{tvm_ffi.structural_hash(program.mod)} {program.mod.script()}".encode())

@@ -7,11 +7,9 @@ Its folder holds:
 - TENSOR_INDEX and the shards that it names, in TVM's tensor-cache format, raw-encoded. `in_N` is
   argument N (those in `outputs` are left out) and `p_N` is a model's weight N. Absent with no tensors;
 - for another engine than TVM, its model and `engine.txt`. LIBRARY is then the shim that runs them;
-- EXPECTED, where there is a reference: `out_0`, `out_1`… in the order of the outputs. Where accuracy is
-  measured on samples, `sample_in_N` and `sample_out_N` hold them and the float model's outputs, stacked,
-  and `rounded_N` what a lower precision gave for them on the controller. With a `StandIn`, `seeded_in_N` and
-  `seeded_out_N` are its inputs and outputs. `checkK_in_N` and `checkK_out_N` are those of `Check` K,
-  for which the file exists even without a reference.
+- EXPECTED, where there is a reference: `out_0`, `out_1`… in the order of the outputs. With a `StandIn`,
+  `seeded_in_N` and `seeded_out_N` are its inputs and outputs. `checkK_in_N` and `checkK_out_N` are those of
+  `Check` K, for which the file exists even without a reference.
 """
 
 from __future__ import annotations
@@ -113,19 +111,14 @@ class Reference:
     """Whether further inner tensors follow these."""
     noise: tuple[tuple[float, ...], ...] = ()
     """For a model that rounds coarsely: for each output, the most that each of its `deviations` may be."""
-    samples: int = 0
-    """How many EXPECTED holds."""
     from_float: bool = False
     """Whether the farm lowered the precision of a float model, which accuracy is then measured against."""
     least_accuracy: float | None = None
     """The cosine to that model that is required."""
-    # A Python workload is identified by its case's repr, which these would change for nothing.
-    held_out: tuple[int, ...] = field(default=(), repr=False)
-    """Which of a lower precision's samples did not calibrate it."""
-    lacking: str = field(default="", repr=False)
+    lacking: str = ""
     """What a lower precision must be given before its accuracy can be measured."""
-    stand_in: StandIn | None = field(default=None, repr=False)
-    is_operator: bool = field(default=False, repr=False)
+    stand_in: StandIn | None = None
+    is_operator: bool = False
     """Whether the workload is a built-in operator."""
 
 

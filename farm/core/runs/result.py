@@ -12,6 +12,7 @@ from farm.core.errors import Status
 from farm.core.lab.device import Backend, Target
 from farm.core.lab.telemetry import Telemetry
 from farm.core.runs.measurements import QUANTITIES, Measurement, Quantity, footprint
+from farm.core.runs.score import Score
 
 JobName = tuple[str, str, str]
 """A device, a workload and a variant."""
@@ -85,6 +86,8 @@ class Accuracy:
     """The reference's power over the error's. None too where there is no error."""
     top1_agreement: float | None = None
     """The share of a classifier's rows whose highest score is the reference's."""
+    samples: int | None = None
+    """How many of the user's inputs it was measured on. None of them calibrated the model."""
 
 
 @dataclass(frozen=True)
@@ -150,11 +153,14 @@ class Result:
     """Which of TVM's schedules built it. Other engines have none."""
     kept: str | None = None
     """The run whose kept artifact it timed."""
+    score: Score | None = None
+    scoring_seconds: float = 0.0
+    """How long its samples held the device."""
 
     @functools.cached_property
     def measurements(self) -> dict[str, Measurement]:
         """Those of `QUANTITIES` that it has, by name. A job that failed has none."""
-        found = {each.name: each.of(self) for each in QUANTITIES} if self.status is Status.OK else {}
+        found = {each.name: each.of(self) for each in QUANTITIES} if self.status.is_timed else {}
         return {name: measured for name, measured in found.items() if measured}
 
     def value(self, quantity: Quantity) -> float | None:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from farm.core.errors import Status
+from farm.core.runs.data import Data
 from farm.core.runs.model_file import ONNX, ModelFile
 from farm.core.runs.sizes import Point, Shapes, shapes_at, with_ranges
 from farm.registry import Engine
@@ -152,6 +153,7 @@ class Snapshot:
     """Equal whenever they return the same, wherever they looked for it."""
     failure: tuple[Status, str] | None = None
     """Why there is nothing to build."""
+    data: Data | None = None
 
 
 @dataclass(frozen=True)
@@ -165,11 +167,19 @@ class Workload:
     """The arguments that it is meant to read and write."""
     snapshot: Snapshot | None = field(default=None, compare=False)
     samples: Path | None = None
-    """An .npz file of several inputs by name, stacked on a new first axis."""
+    """An .npz file of stacked inputs, a folder with a subfolder for each class, or a CSV file."""
     params: Mapping[str, bool | int | float | str] = field(default_factory=dict)
     """The keyword arguments of a `PythonKernel`'s function."""
     point: Point | None = None
     """Where in its ranges a job times it. The artifact is the same for all."""
+    preprocess: UserFunction | None = None
+    """Makes the inputs by name from a sample's file or row."""
+    metric: Literal["top1", "top5"] | UserFunction | None = None
+    """What the samples are scored by. A function takes the outputs by name, and the labels."""
+
+    @property
+    def data(self) -> Data | None:
+        return self.snapshot.data if self.snapshot else None
 
     @property
     def parameters(self) -> dict[str, str]:
@@ -190,6 +200,7 @@ class Workload:
                 values = ((each, getattr(definition, each.name)) for each in fields(definition))
                 found = {each.name: value for each, value in values if value not in (each.default, self.name)}
         found |= {"samples": self.samples.name} if self.samples else {}
+        found |= {"metric": getattr(self.metric, "function", self.metric)} if self.metric else {}
         return {name: size_text(value) for name, value in found.items()}
 
     @property

@@ -11,6 +11,7 @@ import platformdirs
 
 from farm.core.errors import InputError
 
+_CACHE_GIGABYTES = 10.0
 _OTHER_ACCOUNTS = stat.S_IRWXG | stat.S_IRWXO
 
 
@@ -46,6 +47,15 @@ def cache() -> Path:
 def sources() -> Path:
     """Copies of what runs were built from."""
     return cache() / "sources"
+
+
+def data() -> Path:
+    """Samples as models' inputs, and the float models' outputs for them."""
+    return cache() / "data"
+
+
+def cache_limit_bytes() -> float:
+    return limit_bytes("FARM_CACHE_LIMIT_GB", _CACHE_GIGABYTES)
 
 
 def limit_bytes(variable: str, default_gigabytes: float) -> float:

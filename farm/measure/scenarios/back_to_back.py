@@ -5,7 +5,6 @@ A job's first process checks more than the others, but only after its samples, s
 
 from farm.core.runs.result import Process
 from farm.measure.sample import SAMPLING_SECONDS, SLOW_SECONDS, Timing, batches
-from farm.measure.scenarios import over_data
 from farm.measure.scenarios.scenario import Scenario
 from farm.measure.tasks import Measured
 
@@ -37,9 +36,8 @@ class BackToBack(Scenario):
             program.keep_first_outputs()
         program.restore_each_call()
         if task.call_seconds is None and first >= SLOW_SECONDS:
-            reference = program.artifact.reference
-            if not program.session.has_time((3 + (reference.samples if reference else 0)) * first):
-                return Measured(first, None, program.verify(first=True), accuracy=over_data.measured(timing))
+            if not program.session.has_time(3 * first):
+                return Measured(first, None, program.verify(first=True), accuracy=timing.accuracy())
             process = timing.on_device(1, 1)
             if process.samples_seconds[0] >= SAMPLING_SECONDS:
                 return self.concluded(timing, process, first, first, program.verify(first=True))

@@ -10,7 +10,7 @@ from farm.core.runs.job import RunOptions
 from farm.core.runs.result import Process, Stopped
 from farm.measure import repeats
 from farm.measure.sample import Timing
-from farm.measure.scenarios import further_inputs, over_data
+from farm.measure.scenarios import further_inputs
 from farm.measure.tasks import Measured
 
 
@@ -58,8 +58,8 @@ class Scenario:
         """
         measured = timing.verified(process, first_error)
         if timing.task.call_seconds is None:
-            timing.program.stop_copying()  # The copies would overwrite the samples for accuracy.
-            measured = replace(measured, accuracy=over_data.measured(timing))
+            timing.program.stop_copying()  # The copies would overwrite the further inputs.
+            measured = replace(measured, accuracy=timing.accuracy())
             further = further_inputs.largest_error(timing, measured.call_seconds)
             errors = [error for error in (measured.max_abs_error, further) if error is not None]
             measured = replace(measured, max_abs_error=max(errors, default=None))

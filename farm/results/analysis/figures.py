@@ -7,7 +7,6 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from farm.core.errors import Status
 from farm.core.runs.measurements.intervals import Interval, median_interval, process_medians
 from farm.core.runs.result import Result
 
@@ -28,8 +27,8 @@ class Timing:
 
 
 def timing(result: Result) -> Timing | None:
-    """None unless the job ended well."""
-    if result.status is not Status.OK or not result.processes:
+    """Return nothing for a job that was not timed, or whose result is wrong."""
+    if not result.status.is_timed or not result.processes:
         return None
     medians = process_medians(result.processes)
     median = statistics.median(medians)
@@ -57,7 +56,7 @@ def spread(values: Sequence[float]) -> float | None:
 
 def percentiles(result: Result) -> dict[int, float]:
     """Over single calls only: a batch mean hides the slow calls that a percentile is asked about."""
-    if result.status is not Status.OK or any(p.calls_per_sample != 1 for p in result.processes):
+    if not result.status.is_timed or any(p.calls_per_sample != 1 for p in result.processes):
         return {}
     calls = sorted(result.samples_seconds)
     return {

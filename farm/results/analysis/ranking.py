@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from farm.core.errors import Status
 from farm.core.runs.measurements import QUANTITIES
 from farm.core.runs.result import Result, Run
 from farm.core.runs.workload import Compute
@@ -65,6 +66,8 @@ def _faster(first: Timing, second: Timing) -> bool:
 
 def _no_worse(first: Result, second: Result) -> bool:
     """What is not known of both cannot be said to be no worse."""
+    if first.status is not Status.OK:
+        return False
     costs: list[tuple[float | None, float | None, float]] = [
         (memory_bytes(first), memory_bytes(second), MEMORY_SLACK)
     ]

@@ -45,7 +45,7 @@ def _choice_cells(choice: Choice) -> tuple[str, ...]:
         " to ".join(map(duration, interval)) if interval else ABSENT,
         memory(result),
         duration(result.load_seconds),
-        _accuracy(result),
+        _accuracy(result) + (", below its limit" if result.error else ""),
     )
 
 

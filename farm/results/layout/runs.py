@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from farm.core.errors import Status
 from farm.core.runs.measurements import QUANTITIES, speed
 from farm.core.runs.result import Result, Run, Stopped
+from farm.core.runs.workload import Compute
 from farm.core.wording import (
     ABSENT,
     amount,
@@ -94,12 +95,21 @@ def results_table(run: Run) -> Table:
         columns["missed"] = _missed
     if not rankings(run):  # Which would have these.
         columns |= {"memory": memory, "load": lambda result: duration(result.load_seconds)}
-    return with_columns(Table(headers, rows), run.results, {**columns, "parameters": work})
+    return with_columns(Table(headers, rows), run.results, {**columns, "score": score, "parameters": work})
 
 
 def memory(result: Result) -> str:
     beside = f" + {size(result.peak_gpu_memory_bytes)} GPU" if result.peak_gpu_memory_bytes else ""
     return size(result.peak_memory_bytes) + beside
+
+
+def score(result: Result) -> str:
+    """Return its score with the 95% interval, and what a lower precision loses against the float model."""
+    if (found := result.score) is None:
+        return ABSENT
+    name = found.metric if found.has_labels else f"{found.metric} agreement"
+    text = f"{name} {percent(found.value)} ({' to '.join(map(percent, found.interval))})"
+    return text if result.compute == Compute.FLOAT32 else f"{text}, loss {found.loss_points:.2f} points"
 
 
 def _missed(result: Result) -> str:
@@ -154,7 +164,7 @@ def failure(result: Result) -> str:
 
 
 def mark_notes(run: Run) -> list[str]:
-    timed = [result for result in run.results if result.status is Status.OK]
+    timed = [result for result in run.results if result.status.is_timed]
     return gathered(((MARKS[mark], job_name(r)) for r in timed for mark in marks(r)), len(timed))
 
 

@@ -97,7 +97,7 @@ def update_series(db: sqlite3.Connection, result: Result, finished_at: float) ->
     ).rowcount
     if not newest:
         return
-    if result.status == Status.OK:
+    if result.status.is_timed:
         db.execute(
             f"UPDATE series SET measurements = ?, succeeded_at = ?, marks = ? {_ONE_SERIES}",
             (measurements_column(result), finished_at, " ".join(marks(result)), *key),

@@ -8,14 +8,14 @@ from pathlib import Path
 
 import onnx
 
-from farm.core.errors import BuildFailed, Unsupported
+from farm.core.errors import Unsupported
 from farm.core.runs.artifact import Reference
 from farm.core.runs.stages import Stages
 from farm.core.runs.workload import Compute
-from farm.workloads import onnx_file, tensors, tolerance
+from farm.workloads import onnx_file, tolerance
 from farm.workloads.case import Case
 from farm.workloads.formats import untranslated
-from farm.workloads.precision import holding_out, noise, quantizing
+from farm.workloads.precision import noise, quantizing
 from farm.workloads.precision.editing import PRODUCTS, all_nodes
 from farm.workloads.tensors import Array
 
@@ -29,44 +29,26 @@ def input_names(case: Case) -> list[str]:
     return [value.name for value in graph_of(case.model).input]
 
 
-def computed_in(
-    case: Case, compute: Compute, samples: Samples, generated: Sequence[str], stages: Stages
-) -> Case:
-    """`generated` names the inputs that the user gave no values for."""
+def computed_in(case: Case, compute: Compute, calibrating: Samples, lacking: str, stages: Stages) -> Case:
+    """`lacking` is what the user must give before the accuracy of a lower precision can be measured."""
     assert case.model is not None
     if compute != Compute.FLOAT32:
         require_float(case.model)
-        case = _lowered(case, compute, samples or [[*case.inputs.values()]], generated, stages)
-    elif samples and case.reference:
-        with stages("reference"):
-            case = _with_samples(case, samples)
+        case = _lowered(case, compute, calibrating, lacking, stages)
     with stages("reference"):
         return with_noise(case, compute)
 
 
-def _lowered(
-    case: Case, compute: Compute, samples: Samples, generated: Sequence[str], stages: Stages
-) -> Case:
-    calibrating, held_out = holding_out.split(samples, compute)
-    if lacking := holding_out.lacking(generated, len(held_out)):
-        held_out = ()
-        warnings = (_UNCALIBRATED,) if len(calibrating) == 1 else ()
+def _lowered(case: Case, compute: Compute, calibrating: Samples, lacking: str, stages: Stages) -> Case:
+    if lacking:
+        warnings = (_UNCALIBRATED,) if compute == Compute.INT8 and len(calibrating) == 1 else ()
         case = replace(case, warnings=(*case.warnings, *warnings, f"its accuracy is not measured: {lacking}"))
     if case.reference:
-        reference = replace(case.reference, from_float=True, held_out=held_out, lacking=lacking)
-        case = replace(case, reference=reference)
-    if case.reference and held_out:
-        with stages("reference"):
-            case = _with_samples(case, samples)
+        case = replace(case, reference=replace(case.reference, from_float=True, lacking=lacking))
     if compute == Compute.INT8:
         with stages("quantize"):
-            case = _quantized(case, [samples[number] for number in calibrating])
-    if not case.samples:
-        return case
-    assert case.model is not None
-    with stages("reference"):
-        run = runner(case) if compute == Compute.INT8 else noise.rounded_onnx(case.model, compute)
-        return replace(case, rounded_outputs=list(map(run, samples)))
+            case = _quantized(case, calibrating)
+    return case
 
 
 def require_float(model: Path) -> None:
@@ -80,22 +62,6 @@ def require_float(model: Path) -> None:
         raise Unsupported("it is quantised already; --compute takes a float32 model")
     if not operators & PRODUCTS:
         raise Unsupported("it has no convolution or matrix product to compute in another precision")
-
-
-def _with_samples(case: Case, samples: Samples) -> Case:
-    assert case.model is not None and case.reference is not None and case.expected is not None
-    is_own = len(samples) == 1 and all(a is b for a, b in zip(samples[0], case.inputs.values(), strict=True))
-    try:
-        outputs = [case.expected] if is_own else list(map(runner(case), samples))
-    except Exception as error:  # onnxruntime's errors share no narrower base.
-        raise BuildFailed(f"the model cannot run on its `samples`: {' '.join(str(error).split())}") from None
-    for number, arrays in enumerate(outputs):
-        if [array.shape for array in arrays] != [array.shape for array in case.expected]:
-            raise BuildFailed(f"sample {number} gives outputs of other sizes than those it is compiled for")
-        if tensors.has_nan(arrays) and not is_own:
-            raise BuildFailed(f"the model gives NaN on sample {number}")
-    reference = replace(case.reference, samples=len(samples))
-    return replace(case, samples=samples, sample_outputs=outputs, reference=reference)
 
 
 def _quantized(case: Case, samples: Samples) -> Case:

@@ -15,7 +15,7 @@ from farm.workloads.precision import noise, quantizing
 from farm.workloads.precision.editing import PRODUCTS, Editor
 from farm.workloads.tensors import Array
 
-_MOST_SAMPLES = 8
+MOST_SAMPLES = 8
 _WORST_DB = -99.0
 
 
@@ -48,7 +48,7 @@ def by_layer(
     del editor.model.graph.output[:]
     editor.model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in totals)
     run = noise.onnx_run(editor.saved())
-    powers = np.sum([run(sample) for sample in samples[:_MOST_SAMPLES]], axis=0, dtype=np.float64)
+    powers = np.sum([run(sample) for sample in samples[:MOST_SAMPLES]], axis=0, dtype=np.float64)
     found = [
         LayerLoss(
             node.name, node.op_type, 10 * math.log10(signal / error) if signal / error > 0 else _WORST_DB

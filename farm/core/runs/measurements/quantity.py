@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 class Measurement:
     value: float
     interval: Interval | None
-    """The 95% interval of the median, or None where there are too few readings."""
+    """The 95% interval, or None where there are too few readings."""
     unit: str
 
 
@@ -38,6 +38,8 @@ class Quantity:
     """With this, rankings weigh it, and a choice within this factor of another is no worse in it."""
     median: Callable[[Sequence[float]], float] = statistics.median_high
     """The default is one of the readings, so that a number of bytes stays whole."""
+    interval: Callable[[Result], Interval | None] | None = None
+    """Gives the interval of a quantity that has one reading for the whole result."""
 
     @property
     def key(self) -> str:
@@ -52,6 +54,8 @@ class Quantity:
         known = [reading for reading in self.readings(result) if reading is not None]
         if not known:
             return None
+        if self.interval:
+            return Measurement(known[0], self.interval(result), self.unit)
         return Measurement(self.median(known), median_interval(known) if min(known) > 0 else None, self.unit)
 
     def worsening(self, before: float, after: float) -> float:

@@ -1,0 +1,166 @@
+"""Streams a workload's samples through a deployed model, and judges what comes back."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Collection, Sequence
+from dataclasses import dataclass, replace
+
+from farm.core import wording
+from farm.core.errors import BuildFailed, WrongResult
+from farm.core.runs.artifact import Artifact, Reference
+from farm.core.runs.classes import hits
+from farm.core.runs.data import HELD_OUT, TOP, Data, Part
+from farm.core.runs.job import Job
+from farm.core.runs.result import Accuracy
+from farm.core.runs.score import Score
+from farm.core.runs.workload import Compute, Workload
+from farm.core.system import record_files
+from farm.engines.work import scoring
+from farm.jobs.session import Deployment, DeviceSession
+from farm.measure.accuracy import Array, Tally, require_cosine, shortfall
+from farm.measure.tasks import DataTask
+from farm.measure.verify import verify
+
+BATCH_BYTES = 16 << 20
+"""The samples of one lease, with their outputs, take about this much. No more are ever in memory."""
+_MOST_IN_A_BATCH = 512
+
+
+@dataclass(frozen=True)
+class Scored:
+    accuracy: Accuracy | None
+    score: Score | None = None
+    missed: str | None = None
+    """How it falls short of the accuracy that is required of it."""
+    seconds: float = 0.0
+    """Of the device's time."""
+
+
+def can_score(workload: Workload, artifact: Artifact) -> bool:
+    data, reference = workload.data, artifact.reference
+    return bool(data and data.expected and reference and not reference.lacking)
+
+
+def of_verified_call(reference: Reference, found: Accuracy) -> Scored:
+    """Judge a workload without samples by its one input, which says nothing of a precision unless real."""
+    if not reference.from_float:
+        return Scored(found)
+    if reference.lacking:
+        return Scored(None)
+    return Scored(replace(found, samples=1), missed=shortfall(reference, found))
+
+
+async def scored(
+    session: DeviceSession,
+    deployment: Deployment,
+    job: Job,
+    threads: int | None = None,
+    parts: Collection[Part] | None = None,
+) -> Scored:
+    """Score a job on these parts of its data, or else on every sample that did not calibrate it."""
+    data, reference = job.workload.data, deployment.artifact.reference
+    assert data and reference
+    parts = parts or (HELD_OUT if job.variant.compute == Compute.INT8 else tuple(Part))
+    stream = _Stream(session, deployment, job, threads)
+    try:
+        found, score = await stream.judged(parts, with_score=True)
+        require_cosine(reference, found)
+        missed = shortfall(reference, found)
+        if reference.least_accuracy is not None and not missed and Part.CALIBRATION not in parts:
+            missed = shortfall(reference, (await stream.judged([Part.CALIBRATION], with_score=False))[0])
+    finally:
+        session.release()
+    return Scored(found, score, missed, stream.seconds)
+
+
+class _Stream:
+    def __init__(self, session: DeviceSession, deployment: Deployment, job: Job, threads: int | None) -> None:
+        assert job.workload.data and deployment.artifact.reference
+        self.seconds = 0.0
+        self._session, self._deployment, self._threads = session, deployment, threads
+        self._data, self._reference = job.workload.data, deployment.artifact.reference
+        self._title = f"scoring {job.workload.name} ({job.variant.name})"
+
+    async def judged(self, parts: Collection[Part], with_score: bool) -> tuple[Accuracy, Score | None]:
+        data = self._data
+        numbers, tally = await asyncio.to_thread(data.numbers, parts), Tally(self._reference.is_network)
+        top = _TopHits(data) if with_score and data.metric and not data.metric_file else None
+        with contextlib.ExitStack() as stack:
+            saved = (
+                stack.enter_context(record_files.Draft(data.folder))
+                if with_score and data.metric_file
+                else None
+            )
+
+            def take(batch: Sequence[int], outputs: Sequence[Sequence[Array]]) -> None:
+                for number, got, want in zip(batch, outputs, data.float_outputs(batch), strict=True):
+                    self._check(number, got, want)
+                    tally.add(got, want)
+                    if top:
+                        top.add(number, got, want)
+                    if saved:
+                        saved.add(got)
+
+            async for batch, outputs in self._batches(numbers):
+                await asyncio.to_thread(take, batch, outputs)
+            if saved:
+                seconds = self._session.options.build_timeout_seconds
+                return tally.accuracy(), await self._session.work(
+                    scoring(data, numbers, saved.ended(), seconds)
+                )
+        return tally.accuracy(), top.score() if top else None
+
+    async def _batches(
+        self, numbers: Sequence[int]
+    ) -> AsyncIterator[tuple[Sequence[int], Sequence[Sequence[Array]]]]:
+        """Yield some samples' numbers and their outputs, a lease at a time."""
+        done, binary = 0, self._deployment.artifact.digest
+        while done < len(numbers):
+            self._session.activity = f"{self._title} {wording.bar(done, len(numbers))}"
+            samples = await asyncio.to_thread(self._batch, numbers[done : done + _MOST_IN_A_BATCH])
+            outcome = await self._session.measure(self._deployment, DataTask(samples, self._threads))
+            if self._deployment.artifact.digest != binary:
+                raise BuildFailed("it left the cache after it was timed, and came out differently; run again")
+            outputs, self.seconds = outcome.measured.outputs, self.seconds + outcome.seconds
+            yield numbers[done : done + len(outputs)], outputs
+            done += len(outputs)
+
+    def _batch(self, numbers: Sequence[int]) -> list[list[Array]]:
+        samples, size = [], 0
+        for sample, outputs in zip(
+            self._data.inputs(numbers), self._data.float_outputs(numbers), strict=True
+        ):
+            samples.append(sample)
+            if (size := size + sum(array.nbytes for array in (*sample, *outputs))) >= BATCH_BYTES:
+                break
+        return samples
+
+    def _check(self, number: int, got: Sequence[Array], want: Sequence[Array]) -> None:
+        """A model that rounds no more than floats do is also verified on a real input, the first sample."""
+        reference = self._reference
+        if number == 0 and not (reference.from_float or reference.noise):
+            try:
+                verify(got, want, reference)
+            except WrongResult as error:
+                raise WrongResult(f"on the first sample, {error}") from None
+
+
+class _TopHits:
+    """Counts the items whose label is among the highest scores, for a variant and the float model."""
+
+    def __init__(self, data: Data) -> None:
+        assert data.metric
+        self._metric, self._has_labels, self._labels = data.metric, data.has_labels, data.labels()
+        self._count = self._hits = self._lost = self._won = 0
+
+    def add(self, number: int, got: Sequence[Array], want: Sequence[Array]) -> None:
+        own, in_floats = (hits(outputs, self._labels[number], TOP[self._metric]) for outputs in (got, want))
+        self._count += own.size
+        self._hits += int(own.sum())
+        self._lost += int((in_floats & ~own).sum())
+        self._won += int((own & ~in_floats).sum())
+
+    def score(self) -> Score:
+        return Score.of_hits(self._metric, self._has_labels, self._count, self._hits, self._lost, self._won)

@@ -1,0 +1,1 @@
+"""Turns a workload's `samples` into `Data`, one sample at a time."""
