@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -59,6 +59,7 @@ def export(
     settings: Mapping[str, str] | None = None,
     compute: str = Compute.FLOAT32,
     with_inputs: bool = False,
+    threads: int | None = None,
 ) -> Export:
     """Write what a run would time on a device, or on a bare target, with all that it needs to run there.
 
@@ -74,6 +75,11 @@ def export(
     if with_inputs and (snapshot := request.workload.snapshot) and snapshot.data:
         snapshot = replace(snapshot, data=replace(snapshot.data, times_first=True))
         request = replace(request, workload=replace(request.workload, snapshot=snapshot))
+    if threads is not None:
+        (threads,) = run_keys.given_keys(threads=[threads]).threads
+        if facts.platform.backend is not Backend.CPU:
+            raise InputError(f"--threads is for a CPU, and this export is for {facts.platform.backend}")
+        facts = replace(facts, threads=threads, cores=facts.cores[:threads])
     chosen = request.workload
     holding_out.check(chosen, [request.variant.compute])
     artifact = in_compiler(building(replace(request, reuse=Reuse.HASHED), RunOptions.build_timeout_seconds))
@@ -81,11 +87,13 @@ def export(
         raise BuildFailed(f"it could not be verified: {artifact.reference_failure}")
     if isinstance(where, Device):
         own = {name: value for name, value in where.env.items() if name in _CARRIED_VARIABLES}
+        if threads:
+            own.pop("TVM_NUM_THREADS", None)
         place, variables = where.name, gpu.environment(where) | own
     else:
         place = str(facts.platform.target.get("arch") or facts.model or facts.platform.backend)
         variables = gpu.environment(Device(place, backend=facts.platform.backend, allow_cpu_opencl=True))
-    title = _title(chosen.name, request.variant.name, place, chosen.parameters)
+    title = _title(chosen.name, replace(request.variant, threads=threads).name, place, chosen.parameters)
     artifact = artifact.within(chosen.tolerance)
     _refuse_assumptions(title, artifact)
     trial = trials.chosen(artifact, _has_own_inputs(chosen, chosen.parameters), with_inputs)
@@ -121,8 +129,9 @@ def export_stored(
     destination.check(Path(folder))
     with Store() as store:
         found = store.run(run)
-        result = _result(found, workload, device, schedule)
-        job = store.plan(found.id).jobs[result.job]
+        jobs = store.plan(found.id).jobs
+    result = _result(found, jobs, workload, device, schedule)
+    job = jobs[result.job]
     with tempfile.TemporaryDirectory(prefix="farm-kept-") as scratch:
         try:
             stored = kept.linked(kept.find(job.variant.kept or found.id, job), job, Path(scratch))
@@ -133,7 +142,8 @@ def export_stored(
                 raise InputError(f"the cache no longer has what was timed, and {not_kept}") from None
             artifact, platform = cached.within(job.workload.tolerance), resolve_target(result.target, None)
         entry = Device(result.device, backend=result.backend, allow_cpu_opencl=result.cpu_opencl)
-        title = _title(result.workload, result.variant, result.device, result.parameters)
+        parameters = replace(job.workload, point=None).parameters if job.workload.point else result.parameters
+        title = _title(job.workload.whole_name, result.variant, result.device, parameters)
         own_engine = result.backend is not Backend.CPU or result.engine_version != artifact.engine_version
         _refuse_assumptions(title, artifact)
         _refuse_unproven(title, artifact, result)
@@ -235,23 +245,27 @@ def _described(artifact: Artifact, accuracy: Accuracy | None, where: str) -> str
     )
 
 
-def _result(run: Run, workload: str, device: str | None, schedule: str | None) -> Result:
+def _result(run: Run, jobs: Sequence[Job], workload: str, device: str | None, schedule: str | None) -> Result:
+    """The jobs of a range have one artifact, so any of their names, or the range's own, stands for all."""
     results = [result for result in run.results if schedule or not result.is_kept]
-    if workload not in {result.workload for result in results}:
-        workload = Path(workload).stem if workload.endswith(tuple(formats())) else workload
-    for key, wanted in {"workload": workload, "device": device, "variant": schedule}.items():
-        names = list(dict.fromkeys(str(getattr(result, key)) for result in results))
+    whole = {job.workload.name: job.workload.whole_name for job in jobs}
+    if workload not in {*whole, *whole.values()} and workload.endswith(tuple(formats())):
+        workload = Path(workload).stem
+    wanted_by_key = {"workload": whole.get(workload, workload), "device": device, "variant": schedule}
+    for key, wanted in wanted_by_key.items():
+        had = [whole[each.workload] if key == "workload" else str(getattr(each, key)) for each in results]
+        names = list(dict.fromkeys(had))
         if wanted is None and len(names) > 1:
-            options = "--schedule, --engine or --compute" if key == "variant" else f"--{key}"
-            raise InputError(f"run {run.id} has it for {', '.join(names)}; choose one with {options}")
+            raise InputError(f"run {run.id} has it for {', '.join(names)}; choose one with --{key}")
         if wanted is not None and wanted not in names:
             raise InputError(
                 f'run {run.id} has no result for the {key} "{wanted}"; {suggestion(wanted, names)}'
             )
-        results = [result for result in results if wanted in (None, getattr(result, key))]
-    if not results[0].artifact and results[0].error:
-        raise InputError(f"run {run.id} built nothing for {workload}: {results[0].error}")
-    return results[0]
+        results = [result for result, name in zip(results, had, strict=True) if wanted in (None, name)]
+    worst = min(results, key=lambda each: (each.status is not Status.WRONG_RESULT, not each.error))
+    if not worst.artifact and worst.error:
+        raise InputError(f"run {run.id} built nothing for {workload}: {worst.error}")
+    return worst
 
 
 def _title(workload: str, variant: str, place: str, parameters: Mapping[str, str]) -> str:

@@ -19,6 +19,7 @@ from farm.core.lab.device import Backend
 from farm.core.lab.platform import Platform
 from farm.core.runs.artifact import TENSOR_INDEX, Artifact
 from farm.core.runs.bundle import file_sha256
+from farm.exporting import ports
 from farm.exporting.trials import Trial
 from farm.measure.accuracy import Array
 from farm.measure.verify import small_scale
@@ -29,6 +30,7 @@ SOURCES = zig.NATIVE / "export"
 # DLPack's numbers.
 _DEVICE_TYPES = {Backend.CPU: 1, Backend.CUDA: 2, Backend.OPENCL: 4}
 _TYPE_CODES = {"i": 0, "u": 1, "f": 2, "b": 6}
+_LIBRARY = "libfarm_model.so"
 _HEADERS = ("dlpack/dlpack.h", "tvm/ffi/c_api.h")
 _LICENSED = ("apache-tvm", "apache-tvm-ffi", "tvm-farm")
 
@@ -56,9 +58,13 @@ def write(subject: Subject, trial: Trial, folder: Path) -> tuple[str, ...]:
     libraries, warnings = _add_runtime(subject.platform, folder / "lib")
     warnings += _add_engine(subject, folder)
     expected = _add_expected(trial, folder / "expected")
-    settings = (" ".join(" ".join(map(str, words)).splitlines()) for words in _settings(subject, libraries))
+    signature = ports.signature(artifact, trial.expected)
+    lines = (*_settings(subject, libraries), *ports.settings(signature))
+    settings = (" ".join(" ".join(map(str, words)).splitlines()) for words in lines)
     (folder / "model/model.txt").write_text("".join(f"{line}\n" for line in (*settings, *expected)), "utf-8")
     _copy(_run_program(arch), folder / "run").chmod(0o755)
+    _copy(_library(arch), folder / "lib" / _LIBRARY)
+    _copy(Path(__file__).with_name("farm_model.py"), folder / "farm_model.py")
     for name in ("example.c", "farm_model.c", "farm_model.h"):
         _copy(SOURCES / name, folder / "src" / name)
     for name in _HEADERS:
@@ -71,7 +77,7 @@ def write(subject: Subject, trial: Trial, folder: Path) -> tuple[str, ...]:
         Path(__file__).with_name("README.md.jinja").read_text("utf-8"), trim_blocks=True
     )
     (folder / "README.md").write_text(
-        template.render(vars(subject), trial=trial, warnings=warnings) + "\n", "utf-8"
+        template.render(vars(subject), trial=trial, signature=signature, warnings=warnings) + "\n", "utf-8"
     )
     return warnings
 
@@ -90,9 +96,10 @@ def _settings(subject: Subject, libraries: Sequence[str]) -> Iterator[tuple[obje
     yield "entry", artifact.entry
     yield "device", _DEVICE_TYPES[subject.platform.backend]
     yield "weights", artifact.weights
-    yield "threads", subject.threads or 0
-    yield from (("core", core) for core in subject.cores)
     variables = {"TVM_BIND_THREADS": "0", **subject.variables}
+    # As a variable, it would hold for the process's other models too.
+    yield "threads", variables.pop("TVM_NUM_THREADS", subject.threads or 0)
+    yield from (("core", core) for core in subject.cores)
     yield from (("variable", f"{name}={value}") for name, value in variables.items())
     yield from (("library", name) for name in libraries)
     if artifact.runtime:
@@ -142,9 +149,8 @@ def _add_expected(trial: Trial, folder: Path) -> list[str]:
 def _add_runtime(platform: Platform, folder: Path) -> tuple[Sequence[str], tuple[str, ...]]:
     if wheels.has_runtime(platform.arch):
         needed = runtime.runtime(platform.arch, platform.backend, own_libraries=False)
-        for name in needed.libraries:
-            _copy(needed.sources[name], folder / name)
-        return needed.libraries, ()
+        renamed = {plugins.PLUGIN: plugins.own_name(platform.backend)}
+        return [_copy(needed.sources[n], folder / renamed.get(n, n)).name for n in needed.libraries], ()
     folder.mkdir()
     names = ["libtvm_ffi.so", "libtvm_runtime.so"]
     if platform.backend is not Backend.CPU:
@@ -178,6 +184,13 @@ def _run_program(arch: str) -> Path:
     ]
     arguments: list[str | Path] = [*runtime.PROGRAM_FLAGS, "-lm", "-isystem", plugins.ffi_headers(), *sources]
     return zig.build_native("run", zig.NATIVE, "cc", arch, arguments)
+
+
+def _library(arch: str) -> Path:
+    """Return the C interface as a library, which `farm_model.py` loads."""
+    flags = (*runtime.PROGRAM_FLAGS, "-shared", "-fPIC", f"-Wl,-soname,{_LIBRARY}")
+    arguments = (*flags, "-isystem", plugins.ffi_headers(), SOURCES / "farm_model.c")
+    return zig.build_native(_LIBRARY, SOURCES, "cc", arch, arguments)
 
 
 def _copy(source: Path, copy: Path) -> Path:

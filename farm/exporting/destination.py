@@ -16,7 +16,9 @@ from farm.core.system import locks
 SUMS = "SHA256SUMS"
 _DRAFT_PREFIX = ".draft-"
 _DRAFT = re.compile(rf"{re.escape(_DRAFT_PREFIX)}[a-z0-9_]{{8}}")
-_PARTS = {SUMS, "README.md", "expected", "include", "lib", "licenses", "model", "run", "src"}
+_PARTS = {SUMS, "README.md", "expected", "farm_model.py", "include", "lib", "licenses", "model", "run", "src"}
+_BYTECODE = "__pycache__/farm_model.*.pyc"
+"""Python leaves this in an export that it has called."""
 
 
 def check(folder: Path) -> None:
@@ -30,7 +32,7 @@ def check(folder: Path) -> None:
     # An export that was killed while it moved its files out has their sums in its draft.
     listed = listed.union(*map(_listed, drafts))
     for file in _files(folder):
-        if any(map(file.is_relative_to, drafts)):
+        if any(map(file.is_relative_to, drafts)) or (listed and file.match(_BYTECODE)):
             continue
         if not listed or not file.is_file() or _sum(file, folder) not in listed:
             raise InputError(

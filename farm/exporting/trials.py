@@ -25,15 +25,25 @@ class Trial:
 def chosen(artifact: Artifact, has_own_inputs: bool, with_inputs: bool) -> Trial:
     """Return the artifact's own call, or one on seeded inputs if its own would give the user's data away."""
     reference = artifact.reference
+    for number, check in enumerate(artifact.checks if reference is None else ()):
+        # A model whose outputs are random is verified with its noise off.
+        if (
+            check.reference
+            and not check.random
+            and check.args == artifact.args
+            and (check.is_seeded or with_inputs)
+        ):
+            inputs, expected = (saved_arrays(artifact, f"check{number}_{side}") for side in ("in", "out"))
+            return Trial(dict(enumerate(inputs)), expected, check.reference)
     if with_inputs or not has_own_inputs:
         return Trial({}, saved_arrays(artifact) if reference else (), reference)
     if reference is None:
         # Integers may be indices, and zero is always in range.
         generator, given = np.random.default_rng(0), enumerate(artifact.args)
-        inputs = {
+        seeded = {
             n: tensors.random_array(arg, generator, range(1)) for n, arg in given if n not in artifact.outputs
         }
-        return Trial(inputs, (), None)
+        return Trial(seeded, (), None)
     if (stand_in := reference.stand_in) is None or stand_in.failure:
         why = stand_in.failure if stand_in else "an earlier release built it, so run it again"
         raise Unsupported(

@@ -27,7 +27,13 @@ def plugin(backend: Backend, arch: str) -> Path:
     """Load it after TVM's runtime libraries, whose symbols it needs to be global."""
     sources = _sources(backend, "runtime/*.c", "tvm/*.cc", f"{backend}/*.c")
     arguments: list[str | Path] = [*_FLAGS, *_PLUGIN_FLAGS, "-isystem", ffi_headers(), *sources]
-    return zig.build_native(PLUGIN, SOURCES, "cc", arch, [*arguments, "-ldl", "-lpthread"])
+    arguments += [f"-Wl,-soname,{own_name(backend)}", "-ldl", "-lpthread"]
+    return zig.build_native(PLUGIN, SOURCES, "cc", arch, arguments)
+
+
+def own_name(backend: Backend) -> str:
+    """Return the name by which a process can tell that it has loaded this back end's plug-in."""
+    return f"libfarm_gpu_{backend}.so"
 
 
 def describer(backend: Backend, arch: str) -> Path:

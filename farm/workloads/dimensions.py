@@ -32,8 +32,9 @@ def evaluate(text: str, sizes: Mapping[str, Any]) -> Any:
 
 def bounds(text: str, ranges: Mapping[str, tuple[int, int]]) -> tuple[int, int]:
     """Return the least and the most that a dimension is at the ends of the ranges."""
-    corners = itertools.product(*ranges.values())
-    sizes = [evaluate(text, dict(zip(ranges, corner, strict=True))) for corner in corners]
+    names = [text] if text in ranges else sorted(names_in(text))
+    corners = itertools.product(*(ranges[name] for name in names))
+    sizes = [evaluate(text, dict(zip(names, corner, strict=True))) for corner in corners]
     return min(sizes), max(sizes)
 
 

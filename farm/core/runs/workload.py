@@ -214,13 +214,22 @@ class Workload:
 
     def at_each_point(self) -> list[Workload]:
         """Return it at both ends of its ranges and between them, named as a sweep names its members."""
-        if self.point or not (ranged := with_ranges(self._timed_shapes)):
+        if self.point or not with_ranges(self._timed_shapes):
             return [self]
-        labels = {
-            "-".join(f"{name}{size_text(size)}" for name, size in shapes_at(ranged, point).items()): point
-            for point in Point
-        }
-        return [replace(self, name=f"{self.name}-{label}", point=point) for label, point in labels.items()]
+        points = (replace(self, point=point) for point in Point)
+        return [*{each._suffix: replace(each, name=self.name + each._suffix) for each in points}.values()]
+
+    @property
+    def whole_name(self) -> str:
+        """Return the name that it had before `at_each_point`."""
+        return self.name.removesuffix(self._suffix)
+
+    @property
+    def _suffix(self) -> str:
+        if not (self.point and isinstance(self.definition, ModelFile)):
+            return ""
+        ranged = with_ranges(self.definition.shapes)
+        return "".join(f"-{name}{size_text(size)}" for name, size in shapes_at(ranged, self.point).items())
 
     @property
     def _timed_shapes(self) -> Shapes:

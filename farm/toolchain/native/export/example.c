@@ -18,8 +18,9 @@ int main(int count, char** arguments) {
   require(model != NULL);
 
   if (farm_input_count(model) > 0) {
+    /* For another shape, take the input from farm_resize(model, NAME, RANK, SHAPE) instead. */
     DLTensor* input = farm_input(model, 0);
-    void* data = calloc(1, farm_size(input)); /* Your data goes here. */
+    void* data = calloc(1, farm_size(input) + 1); /* Your data goes here. */
     require(data != NULL && farm_write(input, data, farm_size(input)));
     free(data);
   }
@@ -29,9 +30,10 @@ int main(int count, char** arguments) {
   for (int i = 0; i < farm_output_count(model); i++) {
     DLTensor* output = farm_output(model, i);
     size_t size = farm_size(output);
-    float* values = malloc(size);
+    float* values = malloc(size + 1);
     require(values != NULL && farm_read(output, values, size));
     printf("output %d has %zu bytes", i, size);
+    if (farm_output_name(model, i) != NULL) printf(", is named %s", farm_output_name(model, i));
     if (size > 0 && output->dtype.code == kDLFloat && output->dtype.bits == 32) {
       printf(", and starts with %g", values[0]);
     }

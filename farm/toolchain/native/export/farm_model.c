@@ -6,15 +6,26 @@
 
 #include <dlfcn.h>
 #include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
 #include <limits.h>
+#include <pthread.h>
 #include <sched.h>
 #include <stdarg.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <sys/random.h>
+#include <sys/sendfile.h>
 #include <tvm/ffi/c_api.h>
+#include <unistd.h>
 
-enum { TEXT_SIZE = 256, ERROR_SIZE = 4096, MOST_AXES = 64, POOLED_ALLOCATOR = 2, NAME_ATTRIBUTE = 5 };
+enum { TEXT_SIZE = 256, ERROR_SIZE = 4096, MOST_AXES = 64, WORD_BITS = 32, NO_FILE = -1 };
+/* TVM's own numbers. */
+enum { POOLED_ALLOCATOR = 2, NAME_ATTRIBUTE = 5, ON_LISTED_CORES = -2 };
+static const char kThreads[] = "TVM_NUM_THREADS";
 
 typedef struct {
   TVMFFIAny* items;
@@ -27,12 +38,16 @@ struct FarmModel {
   size_t settings_size;
   char gpu_name[TEXT_SIZE];
   DLDevice device;
-  bool is_network;
-  bool replays;
-  Values owned;   /* Released by farm_close. */
-  Values results; /* Released by a network's next call. */
-  Values arguments, inputs, outputs;
-  TVMFFIAny entry, sync, replay, output, output_count;
+  const char* engine; /* NULL for TVM. */
+  bool is_network, has_graph;
+  int threads;
+  int code; /* The descriptor of its own copy of library.so. */
+  char code_path[TEXT_SIZE];
+  Values owned, inputs; /* Released by farm_close. */
+  Values results;       /* Released by a network's next call. */
+  Values arguments, outputs;
+  TVMFFIAny entry, sync, replay, random_state;
+  TVMFFIAny output, output_count, reset, close; /* Those of another engine's shim. */
 };
 
 #define FFI_FUNCTIONS(X)       \
@@ -43,7 +58,7 @@ struct FarmModel {
   X(TVMFFIObjectDecRef)
 #define DECLARE(name) __typeof__(name)* name;
 #define LOOK_UP(name) \
-  if ((ffi.name = (__typeof__(name)*)dlsym(RTLD_DEFAULT, #name)) == NULL) return fail("%s", dlerror());
+  if (!ffi.name && !(ffi.name = (__typeof__(name)*)dlsym(RTLD_DEFAULT, #name))) return fail("%s", dlerror());
 
 #define NONE ((TVMFFIAny){.type_index = kTVMFFINone})
 #define FALSE ((TVMFFIAny){.type_index = kTVMFFIBool})
@@ -55,7 +70,12 @@ struct FarmModel {
 static struct {
   FFI_FUNCTIONS(DECLARE)
 } ffi;
-static char error[ERROR_SIZE];
+static _Thread_local char error[ERROR_SIZE];
+/* TVM's cache of tensors, the environment and a GPU's one recorded graph belong to the whole process. */
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static const FarmModel* recorded;
+static int open_on_gpu;
+static atomic_int most_threads;
 
 const char* farm_error(void) { return error; }
 
@@ -93,7 +113,7 @@ static void release(Values* values) {
   }
 }
 
-/* `owner` holds the result. Both are NULL for a function that returns nothing. */
+/* `owner` holds the result. Without one, the caller does, if the function returns an object. */
 static bool call(Values* owner, TVMFFIAny* result, TVMFFIAny function, TVMFFIAny* arguments, int count) {
   TVMFFIAny returned = NONE;
   if (!succeeded(ffi.TVMFFIFunctionCall(function.v_obj, arguments, count, &returned))) return false;
@@ -151,30 +171,62 @@ static bool read_settings(FarmModel* model) {
     if (farm_setting(model, *key, 0) == NULL) return fail("%s has no line \"%s\"", path, *key);
   }
   model->is_network = strcmp(farm_setting(model, "kind", 0), "model") == 0;
+  model->engine = farm_setting(model, "engine", 0);
   model->device.device_type = (DLDeviceType)atoi(farm_setting(model, "device", 0));
   return true;
 }
 
-/* Left alone, TVM takes half the cores. With more threads than cores, they spin in each other's way. */
 static bool set_variables(const FarmModel* model) {
-  char name[TEXT_SIZE], count[TEXT_SIZE];
+  char name[TEXT_SIZE];
   const char* line;
   for (int i = 0; (line = farm_setting(model, "variable", i)) != NULL; i++) {
     int length = (int)strcspn(line, "=");
     snprintf(name, sizeof name, "%.*s", length, line);
     if (line[length] != '=' || setenv(name, line + length + 1, 0) != 0) return fail("cannot set %s", line);
   }
-  cpu_set_t cores;
-  if (sched_getaffinity(0, sizeof cores, &cores) != 0) return fail("no list of cores: %s", strerror(errno));
-  int timed = atoi(farm_setting(model, "threads", 0));
-  snprintf(count, sizeof count, "%d", timed > 0 && timed < CPU_COUNT(&cores) ? timed : CPU_COUNT(&cores));
-  return setenv("TVM_NUM_THREADS", count, 0) == 0 || fail("cannot set TVM_NUM_THREADS");
+  return true;
 }
 
+/* Left alone, TVM takes half the cores. With more threads than cores, they spin in each other's way. */
+static bool count_threads(FarmModel* model) {
+  cpu_set_t cores;
+  if (sched_getaffinity(0, sizeof cores, &cores) != 0) return fail("no list of cores: %s", strerror(errno));
+  int timed = atoi(farm_setting(model, "threads", 0)), asked = getenv(kThreads) ? atoi(getenv(kThreads)) : 0;
+  model->threads = asked > 0 ? asked : timed > 0 && timed < CPU_COUNT(&cores) ? timed : CPU_COUNT(&cores);
+  if (model->engine == NULL && model->threads > most_threads) most_threads = model->threads;
+  return true;
+}
+
+/* Each thread that calls TVM has a pool of its own. The list of cores sizes it for good, at its first use. */
+static bool use_threads(FarmModel* model) {
+  static _Thread_local int in_use;
+  if (model->engine != NULL || model->device.device_type != kDLCPU || in_use == model->threads) return true;
+  cpu_set_t allowed;
+  if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) return fail("no list of cores: %s", strerror(errno));
+  int count = most_threads < CPU_SETSIZE ? most_threads : CPU_SETSIZE;
+  char names[count][sizeof "-2147483648"];
+  TVMFFIAny cores[count], list;
+  for (int core = 0, listed = 0; listed < count; core = (core + 1) % CPU_SETSIZE) {
+    if (!CPU_ISSET(core, &allowed)) continue;
+    snprintf(names[listed], sizeof *names, "%d", core);
+    cores[listed] = TEXT(names[listed]);
+    listed++;
+  }
+  if (!call_global(&model->results, &list, "ffi.Array", cores, count) ||
+      !call_global(NULL, NULL, "runtime.config_threadpool",
+                   LIST(INTEGER(ON_LISTED_CORES), INTEGER(model->threads), list))) {
+    return false;
+  }
+  in_use = model->threads;
+  return true;
+}
+
+/* A second copy of TVM's runtime would end the process, so one that is loaded already is used. */
 static bool open_runtime(const FarmModel* model) {
   char path[PATH_MAX];
   const char* name;
   for (int i = 0; (name = farm_setting(model, "library", i)) != NULL; i++) {
+    if (dlopen(name, RTLD_LAZY | RTLD_GLOBAL | RTLD_NOLOAD) != NULL) continue;
     if (!locate(model, "lib", name, path)) return false;
     if (dlopen(path, RTLD_LAZY | RTLD_GLOBAL) == NULL) return fail("%s", dlerror());
   }
@@ -200,62 +252,99 @@ static bool name_gpu(FarmModel* model) {
   return true;
 }
 
-/* For a model that another runtime than TVM's runs. */
+/* By its path, the loader would give the code that it already has from there: with another model's state in
+ * its variables, or that of an export which has since been replaced. */
+static bool load_code(FarmModel* model, TVMFFIAny* module) {
+  char path[PATH_MAX];
+  if (!locate(model, "model", "library.so", path)) return false;
+  int file = open(path, O_RDONLY | O_CLOEXEC);
+  if (file < 0) return fail("cannot read %s: %s", path, strerror(errno));
+  model->code = memfd_create("library.so", MFD_CLOEXEC);
+  ssize_t copied = model->code < 0 ? -1 : 1;
+  while (copied > 0) copied = sendfile(model->code, file, NULL, INT_MAX);
+  if (copied < 0) fail("cannot copy %s into memory: %s", path, strerror(errno));
+  close(file);
+  snprintf(model->code_path, sizeof model->code_path, "/proc/self/fd/%d", model->code);
+  if (copied < 0) return false;
+  if (call_global(&model->owned, module, "ffi.Module.load_from_file.so", LIST(TEXT(model->code_path), TEXT("so")))) {
+    return true;
+  }
+  char reason[ERROR_SIZE];
+  strcpy(reason, error);
+  return fail("cannot load %s: %s", path, reason);
+}
+
+/* While its code stays loaded, its descriptor stays open, so that no other copy gets the same path. */
+static void forget_code(const FarmModel* model) {
+  if (model->code == NO_FILE) return;
+  void* loaded = dlopen(model->code_path, RTLD_LAZY | RTLD_NOLOAD);
+  if (loaded != NULL) {
+    dlclose(loaded);
+  } else {
+    close(model->code);
+  }
+}
+
+/* For a model that another runtime than TVM's runs. Its shim reads the number of threads as TVM would. */
 static bool open_engine(FarmModel* model, TVMFFIAny module) {
-  const char* engine = farm_setting(model, "engine", 0);
-  if (engine == NULL) return true;
-  char files[PATH_MAX], libraries[PATH_MAX];
+  char files[PATH_MAX], libraries[PATH_MAX], count[TEXT_SIZE];
   TVMFFIAny function, refusal;
-  if (!locate(model, "model", "", files) || !locate(model, "lib", engine, libraries) ||
+  if (!locate(model, "model", "", files) || !locate(model, "lib", model->engine, libraries) ||
       !find_member(model, module, "open", &function) ||
-      !call(&model->owned, &refusal, function, LIST(TEXT(files), TEXT(libraries)))) {
+      (model->is_network && !(find_member(model, module, "output", &model->output) &&
+                              find_member(model, module, "output_count", &model->output_count) &&
+                              find_member(model, module, "reset", &model->reset) &&
+                              find_member(model, module, "close", &model->close)))) {
     return false;
   }
+  bool is_asked = getenv(kThreads) != NULL;
+  snprintf(count, sizeof count, "%d", model->threads);
+  if (setenv(kThreads, count, false) != 0) return fail("cannot set %s", kThreads);
+  bool answered = call(&model->owned, &refusal, function, LIST(TEXT(files), TEXT(libraries)));
+  if (!is_asked) unsetenv(kThreads);
+  if (!answered) return false;
   TVMFFIByteArray text = text_in(&refusal);
-  return text.size == 0 || fail("%s cannot load the model: %.*s", engine, (int)text.size, text.data);
+  return text.size == 0 || fail("%s cannot load the model: %.*s", model->engine, (int)text.size, text.data);
+}
+
+/* A VM takes each device that it may use, with an allocator. The last is the host. */
+static bool start_vm(FarmModel* model, TVMFFIAny* module) {
+  TVMFFIAny function, places[] = {INTEGER(model->device.device_type), INTEGER(0), INTEGER(POOLED_ALLOCATOR),
+                                  INTEGER(kDLCPU),                    INTEGER(0), INTEGER(POOLED_ALLOCATOR)};
+  int count = (int)(sizeof places / sizeof *places) / (model->device.device_type == kDLCPU ? 2 : 1);
+  return find_member(model, *module, "vm_load_executable", &function) &&
+         call(&model->owned, module, function, NULL, 0) &&
+         find_member(model, *module, "vm_initialization", &function) && call(NULL, NULL, function, places, count);
 }
 
 static bool find_entry(FarmModel* model) {
-  char path[PATH_MAX];
-  TVMFFIAny module, function;
-  if (!locate(model, "model", "library.so", path) ||
-      !call_global(&model->owned, &module, "ffi.ModuleLoadFromFile", LIST(TEXT(path))) ||
-      !open_engine(model, module)) {
-    return false;
-  }
-  if (model->is_network && farm_setting(model, "engine", 0) != NULL) {
-    if (!find_member(model, module, "output", &model->output) ||
-        !find_member(model, module, "output_count", &model->output_count)) {
-      return false;
-    }
-  } else if (model->is_network) {
-    /* A VM takes each device that it may use, with an allocator. The last is the host. */
-    TVMFFIAny places[] = {INTEGER(model->device.device_type), INTEGER(0), INTEGER(POOLED_ALLOCATOR),
-                          INTEGER(kDLCPU),                    INTEGER(0), INTEGER(POOLED_ALLOCATOR)};
-    int count = (int)(sizeof places / sizeof *places) / (model->device.device_type == kDLCPU ? 2 : 1);
-    if (!find_member(model, module, "vm_load_executable", &function) ||
-        !call(&model->owned, &module, function, NULL, 0) ||
-        !find_member(model, module, "vm_initialization", &function) ||
-        !call(NULL, NULL, function, places, count)) {
-      return false;
-    }
-  }
-  return find_member(model, module, farm_setting(model, "entry", 0), &model->entry) &&
+  TVMFFIAny module;
+  return load_code(model, &module) &&
+         (model->engine != NULL ? open_engine(model, module) : !model->is_network || start_vm(model, &module)) &&
+         find_member(model, module, farm_setting(model, "entry", 0), &model->entry) &&
          find_global("runtime.Device_StreamSync", &model->sync);
 }
 
+static bool allocate(FarmModel* model, Values* owner, TVMFFIAny* tensor, DLDataType type, TVMFFIAny* sizes, int rank) {
+  TVMFFIAny shape, element = {.type_index = kTVMFFIDataType, .v_dtype = type};
+  if (!call_global(NULL, &shape, "ffi.Shape", sizes, rank)) return false;
+  bool made =
+      call_global(owner, tensor, "runtime.TVMTensorAllocWithScope", LIST(shape, element, DEVICE(model->device), NONE));
+  ffi.TVMFFIObjectDecRef(shape.v_obj);
+  return made;
+}
+
 /* `described` is a type and its sizes, as "float32 1 1000". */
-static bool allocate(FarmModel* model, const char* described, TVMFFIAny* tensor) {
+static bool allocate_output(FarmModel* model, const char* described, TVMFFIAny* tensor) {
   TVMFFIByteArray name = {described, strcspn(described, " ")};
-  TVMFFIAny type = {.type_index = kTVMFFIDataType}, sizes[MOST_AXES], shape;
-  int axes = 0;
-  for (char* next = (char*)described + name.size; *next == ' ' && axes < MOST_AXES; axes++) {
-    sizes[axes] = INTEGER(strtoll(next, &next, 10));
+  TVMFFIAny sizes[MOST_AXES];
+  DLDataType type;
+  int rank = 0;
+  for (char* next = (char*)described + name.size; *next == ' ' && rank < MOST_AXES; rank++) {
+    sizes[rank] = INTEGER(strtoll(next, &next, 10));
   }
-  return succeeded(ffi.TVMFFIDataTypeFromString(&name, &type.v_dtype)) &&
-         call_global(&model->owned, &shape, "ffi.Shape", sizes, axes) &&
-         call_global(&model->owned, tensor, "runtime.TVMTensorAllocWithScope",
-                     LIST(shape, type, DEVICE(model->device), NONE));
+  return succeeded(ffi.TVMFFIDataTypeFromString(&name, &type)) &&
+         allocate(model, &model->owned, tensor, type, sizes, rank);
 }
 
 /* Each is "in", "out" or "inout", and then described. */
@@ -266,10 +355,9 @@ static bool add_argument(FarmModel* model, const char* line) {
   char name[TEXT_SIZE];
   snprintf(name, sizeof name, "in_%d", model->arguments.count);
   TVMFFIAny tensor;
-  return (is_read ? call_global(&model->owned, &tensor, "vm.builtin.tensor_cache.get", LIST(TEXT(name)))
-                  : allocate(model, described + 1, &tensor)) &&
-         append(&model->arguments, tensor) && (!is_read || append(&model->inputs, tensor)) &&
-         (!is_written || append(&model->outputs, tensor));
+  return (is_read ? call_global(&model->inputs, &tensor, "vm.builtin.tensor_cache.get", LIST(TEXT(name)))
+                  : allocate_output(model, described + 1, &tensor)) &&
+         append(&model->arguments, tensor) && (!is_written || append(&model->outputs, tensor));
 }
 
 static bool load_tensors(FarmModel* model) {
@@ -282,6 +370,10 @@ static bool load_tensors(FarmModel* model) {
   }
   for (int i = 0; (line = farm_setting(model, "argument", i)) != NULL; i++) {
     if (!add_argument(model, line)) return false;
+  }
+  if ((line = farm_setting(model, "random_state", 0)) != NULL &&
+      !call_global(&model->owned, &model->random_state, "vm.builtin.tensor_cache.get", LIST(TEXT(line)))) {
+    return false;
   }
   TVMFFIAny weights;
   int count = atoi(farm_setting(model, "weights", 0));
@@ -296,22 +388,55 @@ static bool take_tensors(FarmModel* model) {
   return call_global(NULL, NULL, "vm.builtin.tensor_cache.clear", NULL, 0) && loaded;
 }
 
+static bool seed_afresh(FarmModel* model) {
+  uint64_t seed;
+  if (model->random_state.v_obj == NULL) return true;
+  if (getrandom(&seed, sizeof seed, 0) != sizeof seed) return fail("no random seed: %s", strerror(errno));
+  return farm_seed(model, seed);
+}
+
 FarmModel* farm_open(const char* folder) {
   FarmModel* model = calloc(1, sizeof *model);
   if (model == NULL || realpath(folder, model->folder) == NULL) {
     fail("cannot open %s: %s", folder, strerror(errno));
-  } else if (read_settings(model) && set_variables(model) && open_runtime(model) && name_gpu(model) &&
-             find_entry(model) && take_tensors(model)) {
-    return model;
+    free(model);
+    return NULL;
   }
+  model->code = NO_FILE;
+  pthread_mutex_lock(&lock);
+  recorded = NULL; /* A graph writes to memory that TVM's pool may now give to another model. */
+  bool opened = read_settings(model) && set_variables(model) && count_threads(model) && open_runtime(model) &&
+                name_gpu(model) && find_entry(model) && take_tensors(model) && seed_afresh(model);
+  open_on_gpu += model->gpu_name[0] != '\0';
+  pthread_mutex_unlock(&lock);
+  if (opened) return model;
+  char reason[ERROR_SIZE];
+  strcpy(reason, error);
   farm_close(model);
+  fail("%s", reason);
   return NULL;
+}
+
+/* TVM's pool keeps every block that a call has used, for another of the same size. */
+static bool empty_pool(void) {
+  pthread_mutex_lock(&lock);
+  recorded = NULL;
+  bool emptied = call_global(NULL, NULL, "vm.builtin.memory_manager.clear", NULL, 0);
+  pthread_mutex_unlock(&lock);
+  return emptied;
 }
 
 void farm_close(FarmModel* model) {
   if (model == NULL) return;
   release(&model->results);
+  if (model->close.v_obj != NULL) call(NULL, NULL, model->close, NULL, 0);
+  release(&model->inputs);
   release(&model->owned);
+  if (model->entry.v_obj != NULL && model->engine == NULL) empty_pool();
+  pthread_mutex_lock(&lock);
+  open_on_gpu -= model->gpu_name[0] != '\0';
+  forget_code(model);
+  pthread_mutex_unlock(&lock);
   free(model->results.items);
   free(model->owned.items);
   free(model->arguments.items);
@@ -337,20 +462,37 @@ static bool add_outputs(FarmModel* model, TVMFFIAny value) {
 
 static bool add_engine_outputs(FarmModel* model) {
   TVMFFIAny count, output;
-  if (!call(&model->results, &count, model->output_count, NULL, 0)) return false;
+  if (!call(NULL, &count, model->output_count, NULL, 0)) return false;
   for (int64_t i = 0; i < count.v_int64; i++) {
-    if (!call(&model->results, &output, model->output, LIST(INTEGER(i))) || !append(&model->outputs, output)) return false;
+    if (!call(&model->results, &output, model->output, LIST(INTEGER(i))) || !append(&model->outputs, output)) {
+      return false;
+    }
   }
   return true;
 }
 
-bool farm_launch(FarmModel* model) {
-  if (model->replays) return call(NULL, NULL, model->replay, NULL, 0);
+static void drop_outputs(FarmModel* model) {
   release(&model->results);
   if (model->is_network) model->outputs.count = 0;
+}
+
+static bool call_entry(FarmModel* model) {
   TVMFFIAny result;
-  return call(&model->results, &result, model->entry, model->arguments.items, model->arguments.count) &&
-         (!model->is_network || (model->output.v_obj ? add_engine_outputs(model) : add_outputs(model, result)));
+  drop_outputs(model);
+  if (!use_threads(model) ||
+      !call(&model->results, &result, model->entry, model->arguments.items, model->arguments.count)) {
+    return false;
+  }
+  return !model->is_network || (model->engine != NULL ? add_engine_outputs(model) : add_outputs(model, result));
+}
+
+bool farm_launch(FarmModel* model) {
+  if (!model->has_graph) return call_entry(model);
+  pthread_mutex_lock(&lock);
+  model->has_graph = recorded == model;
+  bool replayed = model->has_graph && call(NULL, NULL, model->replay, NULL, 0);
+  pthread_mutex_unlock(&lock);
+  return model->has_graph ? replayed : call_entry(model);
 }
 
 bool farm_wait(FarmModel* model) {
@@ -361,17 +503,18 @@ bool farm_wait(FarmModel* model) {
 bool farm_call(FarmModel* model) { return farm_launch(model) && farm_wait(model); }
 
 bool farm_use_graph(FarmModel* model, bool* is_graph) {
-  TVMFFIAny recorded = FALSE;
-  model->replays = *is_graph = false;
-  if (model->is_network && model->output.v_obj == NULL && model->device.device_type == kDLCUDA &&
-      find_global("farm.replay.cuda", &model->replay)) {
-    if (!call_global(NULL, NULL, "farm.begin_recording.cuda", NULL, 0) || !farm_launch(model) ||
-        !call_global(&model->owned, &recorded, "farm.end_recording.cuda", NULL, 0)) {
-      return false;
-    }
+  TVMFFIAny has_graph = FALSE;
+  bool launched = true;
+  pthread_mutex_lock(&lock);
+  if (model->is_network && model->engine == NULL && model->device.device_type == kDLCUDA && open_on_gpu == 1 &&
+      farm_setting(model, "data_dependent", 0) == NULL && find_global("farm.replay.cuda", &model->replay)) {
+    launched = call_global(NULL, NULL, "farm.begin_recording.cuda", NULL, 0) && call_entry(model);
+    launched = call_global(NULL, &has_graph, "farm.end_recording.cuda", NULL, 0) && launched;
+    recorded = model;
   }
-  model->replays = *is_graph = recorded.v_int64 != 0;
-  return farm_wait(model);
+  pthread_mutex_unlock(&lock);
+  model->has_graph = *is_graph = launched && has_graph.v_int64 != 0;
+  return launched && farm_wait(model);
 }
 
 static DLTensor* tensor_at(const Values* values, int index) {
@@ -381,9 +524,103 @@ static DLTensor* tensor_at(const Values* values, int index) {
 }
 
 int farm_input_count(const FarmModel* model) { return model->inputs.count; }
-int farm_output_count(const FarmModel* model) { return model->outputs.count; }
+
+int farm_output_count(const FarmModel* model) {
+  int count = model->outputs.count;
+  while (farm_setting(model, "output", count) != NULL) count++;
+  return count;
+}
+
 DLTensor* farm_input(const FarmModel* model, int index) { return tensor_at(&model->inputs, index); }
-DLTensor* farm_output(const FarmModel* model, int index) { return tensor_at(&model->outputs, index); }
+
+DLTensor* farm_output(const FarmModel* model, int index) {
+  if (model->outputs.count > 0) return tensor_at(&model->outputs, index);
+  fail("the model has outputs only after a call that succeeded");
+  return NULL;
+}
+
+/* `side` is "input" or "output". */
+static const char* name_at(const FarmModel* model, const char* side, int index) {
+  const char* name = index < 0 ? NULL : farm_setting(model, side, index);
+  if (name == NULL) fail("the model has no name for %s %d", side, index);
+  return name;
+}
+
+static bool find_name(const FarmModel* model, const char* side, const char* name, int* index) {
+  char known[ERROR_SIZE] = "";
+  const char* each;
+  for (*index = 0; (each = farm_setting(model, side, *index)) != NULL; ++*index) {
+    if (strcmp(each, name) == 0) return true;
+    snprintf(known + strlen(known), sizeof known - strlen(known), "%s\"%s\"", *index ? ", " : "", each);
+  }
+  return fail("the model has no %s \"%s\", but %s", side, name, *index ? known : "none with a name");
+}
+
+const char* farm_input_name(const FarmModel* model, int index) { return name_at(model, "input", index); }
+const char* farm_output_name(const FarmModel* model, int index) { return name_at(model, "output", index); }
+
+DLTensor* farm_input_named(const FarmModel* model, const char* name) {
+  int index;
+  return find_name(model, "input", name, &index) ? farm_input(model, index) : NULL;
+}
+
+DLTensor* farm_output_named(const FarmModel* model, const char* name) {
+  int index;
+  return find_name(model, "output", name, &index) ? farm_output(model, index) : NULL;
+}
+
+/* The input's line "sizes" has its rank, and then the least and the most of each axis. */
+static bool allows(const FarmModel* model, int index, int rank, const int64_t* shape) {
+  const char* name = farm_input_name(model, index);
+  char* next = (char*)farm_setting(model, "sizes", index);
+  if (next == NULL) return fail("model.txt has no line \"sizes\" for \"%s\"", name);
+  long axes = strtol(next, &next, 10);
+  if (rank != axes || rank > MOST_AXES) return fail("\"%s\" has %ld axes, not %d", name, axes, rank);
+  for (int axis = 0; axis < rank; axis++) {
+    int64_t least = strtoll(next, &next, 10), most = strtoll(next, &next, 10);
+    if (least <= shape[axis] && shape[axis] <= most) continue;
+    char allowed[TEXT_SIZE];
+    snprintf(allowed, sizeof allowed, least == most ? "%" PRId64 : "%" PRId64 "..%" PRId64, least, most);
+    return fail("axis %d of \"%s\" was exported for a size of %s, not %" PRId64, axis, name, allowed, shape[axis]);
+  }
+  return true;
+}
+
+DLTensor* farm_resize(FarmModel* model, const char* name, int rank, const int64_t* shape) {
+  int index;
+  if (!find_name(model, "input", name, &index) || !allows(model, index, rank, shape)) return NULL;
+  DLTensor* old = farm_input(model, index);
+  TVMFFIAny sizes[MOST_AXES], tensor;
+  bool is_same = true;
+  for (int axis = 0; axis < rank; axis++) {
+    sizes[axis] = INTEGER(shape[axis]);
+    is_same = is_same && shape[axis] == old->shape[axis];
+  }
+  if (is_same) return old;
+  if (!allocate(model, NULL, &tensor, old->dtype, sizes, rank)) return NULL;
+  model->has_graph = false;
+  ffi.TVMFFIObjectDecRef(model->inputs.items[index].v_obj);
+  /* Only a network has ranges, and its arguments start with its inputs. */
+  model->inputs.items[index] = model->arguments.items[index] = tensor;
+  return farm_input(model, index);
+}
+
+bool farm_seed(FarmModel* model, uint64_t seed) {
+  if (model->random_state.v_obj == NULL) {
+    return model->engine == NULL || farm_setting(model, "random", 0) == NULL ||
+           fail("%s has no call that seeds a model; give its random nodes a `seed`", model->engine);
+  }
+  const uint32_t state[] = {(uint32_t)seed, (uint32_t)(seed >> WORD_BITS), 0, 0};
+  return farm_write((DLTensor*)(model->random_state.v_obj + 1), state, sizeof state);
+}
+
+bool farm_reset(FarmModel* model) {
+  if (model->reset.v_obj == NULL) return true;
+  drop_outputs(model);
+  return call(NULL, NULL, model->reset, NULL, 0);
+}
+
+int farm_threads(const FarmModel* model) { return model->threads; }
 const char* farm_gpu_name(const FarmModel* model) { return model->gpu_name; }
 
 size_t farm_size(const DLTensor* tensor) {

@@ -1,12 +1,15 @@
-/* Calls the model of a folder that `farm export` wrote. Use it from one thread at a time.
+/* Calls the model of a folder that `farm export` wrote.
  *
- * Tensors are compact and row-major. A function that fails returns false or NULL, and farm_error says why. */
+ * Any number of models can be open, also of one folder, and different threads can call them at once. Use each
+ * model from one thread at a time. Tensors are compact and row-major. A function that fails returns false or
+ * NULL, and farm_error then tells that thread why. */
 #ifndef FARM_MODEL_H
 #define FARM_MODEL_H
 
 #include <dlpack/dlpack.h>
 #include <stdbool.h>
 #include <stddef.h>
+#include <stdint.h>
 
 #ifdef __cplusplus
 extern "C" {
@@ -23,27 +26,48 @@ const char* farm_error(void);
 /* Computes the outputs from the inputs, and returns when they are ready. */
 bool farm_call(FarmModel* model);
 
-/* A network's outputs exist after a call, and until the next. */
+/* A network's outputs exist after a call, and until the next. Each call can give them other sizes. */
 int farm_input_count(const FarmModel* model);
 int farm_output_count(const FarmModel* model);
 DLTensor* farm_input(const FarmModel* model, int index);
 DLTensor* farm_output(const FarmModel* model, int index);
+
+/* The names are the model's own. README.md lists them. */
+const char* farm_input_name(const FarmModel* model, int index);
+const char* farm_output_name(const FarmModel* model, int index);
+DLTensor* farm_input_named(const FarmModel* model, const char* name);
+DLTensor* farm_output_named(const FarmModel* model, const char* name);
+
+/* Gives an input any shape that README.md allows, and returns it. With a new shape it is a new tensor, which holds
+ * no values yet, and the old one is gone. */
+DLTensor* farm_resize(FarmModel* model, const char* name, int rank, const int64_t* shape);
 
 /* A GPU's tensors are not in this process's memory. These copy all `size` bytes of any tensor. */
 size_t farm_size(const DLTensor* tensor);
 bool farm_write(DLTensor* tensor, const void* data, size_t size);
 bool farm_read(DLTensor* tensor, void* data, size_t size);
 
+/* Random operators draw other numbers after each farm_open. After this, they depend only on the seed and on the
+ * calls that follow. Only TVM's can be seeded. */
+bool farm_seed(FarmModel* model, uint64_t seed);
+
+/* Has a model that keeps a state from call to call forget it. */
+bool farm_reset(FarmModel* model);
+
 /* The two halves of farm_call. On a GPU, the first returns as soon as the work is queued. */
 bool farm_launch(FarmModel* model);
 bool farm_wait(FarmModel* model);
 
-/* After a first call, makes each later one a single CUDA graph launch, for one model of a process at most.
- * `is_graph` stays false on other devices, and for a model whose launches may depend on its data. */
+/* After a first call, makes each later one a single CUDA graph launch, until an input changes its shape or a
+ * model is opened or closed. `is_graph` stays false on other devices, while another model is open on the GPU, and
+ * for a model whose launches may depend on its data. */
 bool farm_use_graph(FarmModel* model, bool* is_graph);
 
 /* The name of the GPU that it runs on, or "" on a CPU. */
 const char* farm_gpu_name(const FarmModel* model);
+
+/* How many threads a call uses on a CPU. */
+int farm_threads(const FarmModel* model);
 
 /* The rest of the line of model/model.txt that is number `index` of those with this first word, or NULL. */
 const char* farm_setting(const FarmModel* model, const char* key, int index);

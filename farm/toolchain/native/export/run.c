@@ -82,7 +82,7 @@ static void choose_cores(void) {
     if (CPU_ISSET(each, chosen)) sprintf(list + strlen(list), "%s%d", list[0] ? "," : "", each);
   }
   confine_to_cores(list);
-  printf("cores: %s\nthreads: %s\n", list, getenv("TVM_NUM_THREADS"));
+  printf("cores: %s\nthreads: %d\n", list, farm_threads(model));
 }
 
 /* Returns the call's seconds. A function's outputs are scrambled, or they would hold an earlier call's answer. */

@@ -1,0 +1,36 @@
+"""The names and the allowed sizes of an export's inputs and outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from farm.core.runs.artifact import Artifact, Port, Signature
+from farm.core.runs.workload import Tensor
+from farm.workloads import dimensions, tensors
+from farm.workloads.tensors import Array
+
+
+def signature(artifact: Artifact, expected: Sequence[Array]) -> Signature:
+    """Return the model's own signature. What has no names, as a kernel has none, gets numbered ones."""
+    if artifact.signature:
+        return artifact.signature
+    read = [arg for number, arg in enumerate(artifact.args) if number not in artifact.outputs]
+    written = [artifact.args[number] for number in sorted(artifact.outputs + artifact.updated)]
+    return Signature(
+        _numbered("input", read), _numbered("output", written or [*map(tensors.describe, expected)])
+    )
+
+
+def settings(signature: Signature) -> Iterator[tuple[object, ...]]:
+    """Yield the lines of model.txt that say so."""
+    for port in signature.inputs:
+        yield "input", port.name
+        ends = (dimensions.bounds(str(size), signature.ranges) for size in port.shape)
+        yield "sizes", len(port.shape), *(end for pair in ends for end in pair)
+    yield from (("output", port.name) for port in signature.outputs)
+    if signature.is_random:
+        yield "random", 1
+
+
+def _numbered(side: str, described: Sequence[Tensor]) -> tuple[Port, ...]:
+    return tuple(Port(f"{side}_{number}", each.dtype, each.shape) for number, each in enumerate(described))

@@ -1,0 +1,173 @@
+"""Exports as an application uses them: several at once, by name, at other sizes, from Python and from C."""
+
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+import farm
+from farm import OnnxModel, SizeRange
+from farm.core.runs.workload import Workload
+from farm.exporting import destination
+from tests.compiler import onnx_models
+from tests.support import lab, tflite_models
+from tests.support.programs import need
+
+ENGINES = ["onnxruntime", "openvino"]
+POSITIVE = """(float[n, 4] x) => (int64[2, ?] places, float[n, 4] doubled) {
+    r = Relu(x) places = NonZero(r) doubled = Add(x, x) }"""
+PROGRAM = r"""
+#include <pthread.h>
+#include <stdio.h>
+#include "farm_model.h"
+
+static void* work(void* folder) {
+  FarmModel* model = farm_open(folder);
+  for (int64_t rows = 0; rows <= 9; rows++) {
+    float x[9][4] = {{0}}, doubled[9][4];
+    for (int row = 0; row < rows; row++) x[row][1] = row;
+    size_t size = rows * sizeof *x;
+    if (!model || !farm_write(farm_resize(model, "x", 2, (int64_t[]){rows, 4}), x, size) ||
+        !farm_call(model) || !farm_read(farm_output_named(model, "doubled"), doubled, size)) {
+      return (void*)(long)printf("%s\n", farm_error());
+    }
+    if (rows && (doubled[rows - 1][1] != 2 * (rows - 1) || farm_output(model, 0)->shape[1] != rows - 1)) {
+      printf("%s is wrong at %d\n", (char*)folder, (int)rows);
+    }
+  }
+  if (!farm_input_named(model, "y")) printf("%s\n", farm_error());
+  farm_close(model);
+  return NULL;
+}
+
+int main(int count, char** folders) {
+  pthread_t threads[count];
+  for (int i = 1; i < count; i++) pthread_create(&threads[i], NULL, work, folders[i]);
+  for (int i = 1; i < count; i++) pthread_join(threads[i], NULL);
+}
+"""
+
+
+@pytest.fixture(scope="module")
+def exports(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("exports")
+    workload = Workload(
+        "m", OnnxModel(onnx_models.write(folder / "m.onnx", POSITIVE), {"n": SizeRange(0, 9)})
+    )
+    return [farm.export(workload, "llvm", folder / engine, engine=engine).folder for engine in ENGINES]
+
+
+def in_python(code, *folders):
+    """It runs in a process that has only the first folder's `farm_model.py`."""
+    start = (
+        "import sys, numpy as np, pytest\nfrom farm_model import Model, ModelError\nfolders = sys.argv[1:]\n"
+    )
+    command = [sys.executable, "-c", start + textwrap.dedent(code), *folders]
+    done = subprocess.run(command, env={"PYTHONPATH": folders[0]}, cwd="/", capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def test_python_calls_every_engine_at_once_at_every_size(exports):
+    code = """
+        from concurrent.futures import ThreadPoolExecutor
+
+        def work(folder):
+            with Model(folder) as model:
+                for rows in [*range(10), 3, 0, 9] * 3:
+                    x = np.random.normal(size=(rows, 4)).astype("float32")
+                    found = model.run({"x": x})
+                    assert list(found) == ["places", "doubled"]
+                    np.testing.assert_array_equal(found["places"], np.nonzero(x > 0), strict=True)
+                    np.testing.assert_array_equal(found["doubled"], 2 * x, strict=True)
+
+        list(ThreadPoolExecutor(8).map(work, folders * 3))
+    """
+    in_python(code, *exports)
+
+
+def test_a_bad_call_fails_with_its_reason_and_the_next_one_works(exports):
+    code = """
+        for model in map(Model, folders):
+            for inputs, reason in [
+                ({"x": np.ones((10, 4))}, 'axis 0 of "x" was exported for a size of 0..9, not 10'),
+                ({"x": np.ones((2, 5))}, "size of 4, not 5"),
+                ({"x": np.ones(4)}, "has 2 axes, not 1"),
+                ({"y": np.ones((2, 4))}, 'takes "x", but was given "y"'),
+                ({"x": [["a"] * 4]}, "takes float32"),
+            ]:
+                with pytest.raises(ModelError, match=reason):
+                    model.run(inputs)
+            assert model.run({"x": np.arange(8).reshape(4, 2).T})["doubled"][0].tolist() == [0, 4, 8, 12]
+            model.reset()
+            assert model.run({"x": np.ones((1, 4))})["places"].shape == (2, 4)
+            model.close()
+            with pytest.raises(ModelError, match="closed"):
+                model.run({"x": np.ones((2, 4))})
+        with pytest.raises(ModelError, match="model.txt"):
+            Model("/")
+    """
+    in_python(code, *exports)
+
+
+def test_c_calls_them_on_threads_by_the_models_own_names(exports, tmp_path):
+    (source := tmp_path / "main.c").write_text(PROGRAM)
+    build = [need("cc", "gcc"), "-Iinclude", "-Isrc", source, "src/farm_model.c", "-ldl", "-pthread"]
+    subprocess.run([*build, "-Wall", "-Werror", "-o", tmp_path / "main"], cwd=exports[0], check=True)
+    said = subprocess.check_output([tmp_path / "main", *exports, *exports], env={}, text=True)
+    assert said.splitlines() == ['the model has no input "y", but "x"'] * 2 * len(exports)
+
+
+def test_a_folder_that_python_has_called_can_be_exported_to_again(exports):
+    in_python("", *exports)
+    assert (exports[0] / "__pycache__").exists()
+    destination.check(exports[0])
+
+
+def test_the_readme_lists_the_inputs_and_outputs(exports):
+    text = (exports[0] / "README.md").read_text()
+    for line in ("`x` | float32 | n × 4", "`places` | int64 | 2 × varies", "`n` can be any size from 0 to 9"):  # noqa: RUF001
+        assert line in text
+
+
+def test_a_folder_that_was_exported_again_gives_the_new_model_beside_the_old(tmp_path):
+    folders = []
+    for operator in ("Neg", "Abs"):
+        file = onnx_models.write(tmp_path / "m.onnx", f"(float[4] x) => (float[4] y) {{ y = {operator}(x) }}")
+        folders.append(farm.export(file, "llvm", tmp_path / operator).folder)
+    code = """
+        import os
+        old = Model(folders[0])
+        os.rename(folders[0], folders[0] + "-old")
+        os.rename(folders[1], folders[0])
+        for _ in range(2):
+            with Model(folders[0]) as new:
+                assert [model.run({"x": np.ones(4)})["y"][0] for model in (old, new)] == [-1, 1]
+    """
+    in_python(code, *folders)
+
+
+def test_litert_gives_outputs_that_grow_and_shrink(tmp_path):
+    file = tflite_models.places_without(tmp_path / "m.tflite", 0)
+    code = """
+        model = Model(folders[0])
+        for x in ([0, 0, 1, 0, 0, 0], [1] * 6, [0] * 6, [0, 1] * 3):
+            (found,) = model.run({"x": x}).values()
+            assert found.tolist() == (-np.argwhere(x)).tolist()
+    """
+    in_python(code, farm.export(file, "llvm", tmp_path / "out", engine="litert").folder)
+
+
+def test_a_variant_is_named_as_the_ranking_shows_it(tmp_path):
+    file = onnx_models.write(
+        tmp_path / "m.onnx", "(float[2, 8] x) => (float[2, 4] y) { y = MatMul(x, w) }", w=(8, 4)
+    )
+    arguments = ("export", file, "--target", "llvm", "-o", tmp_path / "out")
+    for options, name in [
+        (("--variant", "onnxruntime+int8+1thread"), "onnxruntime+int8+1thread"),
+        (("--threads", "1"), "default+1thread"),
+    ]:
+        lab.cli(*arguments, *options)
+        said = subprocess.check_output([tmp_path / "out/run", "--seconds", "0"], env={}, text=True)
+        assert f"m ({name})" in said and "threads: 1\n" in said and "verified: yes" in said
+    assert '"openvino+int8"?' in lab.cli(*arguments, "--variant", "openvino+in8", status=2).stderr
