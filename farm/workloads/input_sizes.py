@@ -9,7 +9,7 @@ import onnx
 
 from farm.core.errors import InputError, suggestion
 from farm.core.runs.model_file import ModelFile
-from farm.core.runs.sizes import Point, Size, SizeRange
+from farm.core.runs.sizes import Point, Size, SizeRange, with_ranges
 from farm.core.runs.workload import size_text
 from farm.workloads import dimensions
 
@@ -48,8 +48,12 @@ def resolve(graph: onnx.GraphProto, definition: ModelFile, given: Mapping[str, S
         if name in whole and not _holds(whole[name], shape):
             said = f"[{', '.join(map(str, whole[name]))}]"
             raise InputError(f'{definition.inputs}: "{name}" is {list(shape)}, but shapes says {said}')
-    for name, stated in whole.items():
-        declared[name] = _bound(f'input "{name}" of {model}', name, declared[name], stated, sizes, False)
+    ranged = with_ranges(whole)
+    given = {
+        name: tuple(_ends(size)[0] for size in whole[name]) for name in whole if name not in ranged
+    } | dict(given)
+    for name in ranged:
+        declared[name] = _bound(f'input "{name}" of {model}', name, declared[name], whole[name], sizes, False)
     for name, shape in given.items():
         declared[name] = _bound(f'input "{name}" of {model}', name, declared[name], shape, sizes, True)
     found = _completed(model, declared, sizes)
@@ -114,7 +118,8 @@ def _bound(
 ) -> list[int | str | None]:
     """Learn the symbols' sizes from a whole shape, and return the input's dimensions with none unknown.
 
-    An array is one input among those that a range allows, and says nothing of a dimension that follows one.
+    An array, or a shape without a range, is one input among those that a range allows, and says
+    nothing of a dimension that follows one.
     """
     found: list[int | str | None] = []
     wanted: list[Size] = []

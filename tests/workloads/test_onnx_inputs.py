@@ -54,6 +54,11 @@ def test_a_dimension_that_is_arithmetic_follows_the_others(tmp_path, past, lengt
         inputs(tmp_path, DECODER, {"new": 1})
 
 
+def test_a_whole_shape_can_be_one_size_of_a_range(tmp_path):
+    shapes = {"new": 1, "past": SizeRange(0, 9), "cache": (1, 7)}
+    assert inputs(tmp_path, DECODER, shapes)["mask"].shape == (1, 8)
+
+
 def test_only_ranges_and_what_follows_them_stay_open(tmp_path):
     file = onnx_models.write(tmp_path / "m.onnx", DECODER)
     graph = onnx_file.read(file).graph
