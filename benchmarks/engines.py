@@ -78,7 +78,9 @@ def compare(fleet, name, engine, rounds):
             if not result.verified:
                 sys.exit(f"{name}, {engine}: {result.status}: {result.error}")
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                own = process.submit(own_time, engine, case.model, [*case.inputs.values()], result.threads)
+                own = process.submit(
+                    own_time, engine, case.original or case.model, [*case.inputs.values()], result.threads
+                )
             pairs.append((result.median_seconds, own.result()))
     ours, theirs = (statistics.median(side) * 1e3 for side in zip(*pairs, strict=True))
     ratio = statistics.median(through / own for through, own in pairs)

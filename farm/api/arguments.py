@@ -109,7 +109,7 @@ def _shaped(workload: Workload, sizes: dict[str, dict[SizeOrShape, None]]) -> li
     for values in itertools.product(*sizes.values()):
         chosen = dict(zip(sizes, values, strict=True))
         labels = [f"{name}{size_text(size)}" for name, size in chosen.items() if len(sizes[name]) > 1]
-        shaped = type(model)(model.file, chosen, model.inputs)
+        shaped = model.changed(model.file, chosen, model.inputs)
         found.append(replace(workload, name="-".join([workload.name, *labels]), definition=shaped))
     return found
 

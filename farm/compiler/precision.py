@@ -12,7 +12,7 @@ from farm.compiler.inspection import operator_name
 from farm.core.errors import Unsupported
 from farm.core.lab.device import Backend
 from farm.core.runs.artifact import BuildRequest
-from farm.core.runs.model_file import ONNX, ModelFile
+from farm.core.runs.model_file import ModelFile
 from farm.core.runs.workload import Compute, Network, Schedule
 
 _NEEDED = {
@@ -25,10 +25,6 @@ def refuse_impossible(request: BuildRequest) -> None:
     compute, definition, platform = request.variant.compute, request.workload.definition, request.platform
     if compute == Compute.FLOAT32:
         return
-    if isinstance(definition, ModelFile) and definition.language != ONNX:
-        raise Unsupported(
-            f"a {definition.language} file runs in the types that it has; convert it again for others"
-        )
     if not isinstance(definition, Network | ModelFile):
         raise Unsupported("--compute is for whole models; an operator or a kernel states its own types")
     if isinstance(definition, Network) and definition.dtype != "float32":

@@ -6,6 +6,7 @@ import contextlib
 import json
 import math
 import re
+from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -233,6 +234,7 @@ class FileModel(WholeModel):
 
 def _file_model(kind: type[ModelFile]) -> type[WorkloadModel]:
     keys: dict[str, Any] = {kind.key: (File, ...)}
+    keys |= {each.name: (str, Field("", **each.metadata)) for each in fields(kind) if each.default == ""}  # type: ignore[arg-type]
     model = create_model(f"{kind.key.title()}FileModel", __base__=FileModel, **keys)
     model.defines = kind
     return model

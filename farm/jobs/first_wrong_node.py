@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from farm.core.errors import JobError, WrongResult
 from farm.core.runs.artifact import BuildRequest, Reuse
-from farm.core.runs.workload import Compute, Network, is_in_onnx
+from farm.core.runs.model_file import ModelFile
+from farm.core.runs.workload import Compute, Network
 from farm.jobs.session import DeviceSession
 from farm.measure.tasks import TimingTask
 from farm.registry import Engine
@@ -28,7 +29,11 @@ def _has_nodes(request: BuildRequest) -> bool:
     if request.variant.engine != Engine.TVM or request.variant.compute != Compute.FLOAT32:
         return False
     # A built-in network's graph is in float32, whatever its own type.
-    return definition.dtype == "float32" if isinstance(definition, Network) else is_in_onnx(definition)
+    return (
+        definition.dtype == "float32"
+        if isinstance(definition, Network)
+        else isinstance(definition, ModelFile)
+    )
 
 
 async def _search(session: DeviceSession, request: BuildRequest) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from farm.core.errors import BuildFailed
+from farm.core.errors import BuildFailed, Unsupported
 from farm.core.runs.artifact import Check, Reference, Signature
 from farm.core.runs.workload import Tensor
 from farm.workloads import tensors
@@ -36,7 +36,7 @@ class Case:
     warnings: tuple[str, ...] = ()
     reference_failure: str = ""
     model: Path | None = None
-    """An ONNX or TFLite file with the inputs' shapes fixed, for a workload that is a model."""
+    """An ONNX file with the inputs' shapes fixed, for a workload that is a model."""
     unsigned: bool = False
     """Whether the inputs are the absolute values of the seeded ones."""
     stand_in: Case | None = None
@@ -45,6 +45,10 @@ class Case:
     """The least and the most of each open dimension. The `model` names them, alone or in arithmetic."""
     further: Sequence[Further] = ()
     signature: Signature | None = None
+    original: Path | None = None
+    """The file that `model` was translated from, where its own runtime is the reference and an engine."""
+    untranslated: str = ""
+    """Why `model` has only the inputs."""
 
     @classmethod
     def on(cls, inputs: Sequence[Array], model: Path | None = None) -> Case:
@@ -59,6 +63,10 @@ class Case:
         }
         return cls(tuple(args), inputs, outputs, updated)
 
+    def on_other(self, inputs: Sequence[Array]) -> Case:
+        """Return the same model on other inputs, without a reference."""
+        return replace(Case.on(inputs, self.model), original=self.original, untranslated=self.untranslated)
+
     @property
     def written(self) -> tuple[int, ...]:
         return tuple(sorted(self.outputs + self.updated))
@@ -66,6 +74,10 @@ class Case:
     @property
     def checks(self) -> tuple[Check, ...]:
         return tuple(each.check for each in self.further)
+
+    def require_graph(self) -> None:
+        if self.untranslated:
+            raise Unsupported(f"it cannot be translated into ONNX: {self.untranslated}")
 
     def refuse_nan(self) -> None:
         if self.reference and tensors.has_nan(self.expected):

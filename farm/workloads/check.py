@@ -66,7 +66,7 @@ def _check_model(workload: Workload, definition: ModelFile) -> None:
     read, given = definition.check(), onnx_inputs.given_arrays(definition.inputs)
     if read and _is_plain(workload):
         _, sample = next(iter(reading.Reader(workload, reading.declared_by(definition, read.model.graph))))
-        with_inputs = type(definition)(
+        with_inputs = definition.changed(
             definition.file, definition.shapes, definition.inputs or workload.samples
         )
         onnx_inputs.resolve(read.model.graph, with_inputs, given or sample)

@@ -73,6 +73,8 @@ def _describe(value: object, copies: Mapping[str, str]) -> object:
         return [value.function, each(with_imports(value.file))]
     if dataclasses.is_dataclass(type(value)):
         fields = {name: _describe(field, copies) for name, field in vars(value).items()}
+        if isinstance(value, ModelFile):  # An optional part counts only where it is set.
+            fields = {name: field for name, field in fields.items() if field != ""}
         if isinstance(value, ModelFile) and (named := _named_files(value)) is not None:
             fields["data"] = each(named)
         return [type(value).__name__, fields]

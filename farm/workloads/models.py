@@ -97,8 +97,8 @@ def plain_case(
     assert isinstance(definition, ModelFile)
     with snapshots.model_as_it_was(workload, definition, scratch) as model:
         if timed and model.inputs is None:
-            model = type(model)(model.file, model.shapes, scratch / "first-sample.npz")
+            model = model.changed(model.file, model.shapes, scratch / "first-sample.npz")
             np.savez(scratch / "first-sample.npz", allow_pickle=False, **timed)
         elif model.inputs is None:
-            model = type(model)(model.file, {**shapes, **model.shapes})
+            model = model.changed(model.file, {**shapes, **model.shapes})
         yield references.file_case(model, stages, with_reference, scratch)

@@ -21,6 +21,10 @@ _IR_WITH_PLAIN_INITIALISERS = 4
 
 CONVERSION_ERRORS = (RuntimeError, version_converter.ConvertError, onnx.shape_inference.InferenceError)
 
+REFERENCE_ERROR = "farm.reference_error"
+"""Under this key, a translated node's metadata says how far the reference may be off in its output, as a
+share of the largest magnitude there."""
+
 _EXPORT = "export it to ONNX first"
 _SIGNATURES = (
     (0, b"version https://git-lfs", "a Git LFS pointer, not the model; fetch it with `git lfs pull`"),

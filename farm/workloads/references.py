@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +11,7 @@ import onnx
 
 from farm.core.errors import BuildFailed
 from farm.core.runs.artifact import Reference
-from farm.core.runs.model_file import ONNX, ModelFile
+from farm.core.runs.model_file import ModelFile
 from farm.core.runs.stages import Stages
 from farm.core.runs.workload import Conv2d, Matmul, Network, Tensor, UserFunction
 from farm.workloads import (
@@ -73,18 +72,20 @@ def file_case(definition: ModelFile, stages: Stages, with_reference: bool, scrat
     """Return the case of a file in any format, with its model in `scratch`."""
     read = definition.read(stages)
     with stages("load"):
-        definition = type(definition)(definition.file, read.shapes or definition.shapes, definition.inputs)
+        definition = definition.changed(definition.file, read.shapes or definition.shapes, definition.inputs)
         model, given = read.model, onnx_inputs.given_arrays(definition.inputs)
+        given = {**read.initial, **given} if given else given
         shapes = onnx_inputs.resolve(model.graph, definition, given)
         ranges = onnx_inputs.fix_shapes(model.graph, definition, given)
         inputs = onnx_inputs.arrays(model.graph, shapes, given)
-        if definition.language == ONNX:
-            path = onnx_runtime.save(model := onnx_file.complete(model, definition.file), scratch)
-        else:
-            path = shutil.copyfile(definition.file, scratch / f"model{definition.suffix}")
+        path = onnx_runtime.save(model := onnx_file.complete(model, definition.file), scratch)
+        original = None if read.original is None else scratch / f"original{definition.suffix}"
+        if original and read.original:
+            original.write_bytes(read.original)
 
     def case(*warnings: str) -> Case:
-        return replace(Case.on([*inputs.values()], path), ranges=ranges, warnings=warnings)
+        made = replace(Case.on([*inputs.values()], path), ranges=ranges, warnings=read.warnings + warnings)
+        return replace(made, original=original, untranslated=read.untranslated)
 
     if not with_reference:
         return case()

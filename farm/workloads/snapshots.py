@@ -74,7 +74,7 @@ def model_as_it_was(workload: Workload, model: ModelFile, scratch: Path) -> Iter
         mirrored(file).parent.mkdir(parents=True, exist_ok=True)
         mirrored(file).symlink_to(copy_of(workload, file))
     try:
-        yield type(model)(mirrored(model.file), model.shapes, model.inputs and mirrored(model.inputs))
+        yield model.changed(mirrored(model.file), model.shapes, model.inputs and mirrored(model.inputs))
     except FarmError as error:
         error.args = (str(error).replace(str(root), ""),)
         raise

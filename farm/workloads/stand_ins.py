@@ -11,7 +11,6 @@ from farm.core.runs.artifact import StandIn
 from farm.core.runs.workload import Compute
 from farm.workloads import isolation, onnx_file, onnx_inputs, onnx_runtime, randomness, references, tensors
 from farm.workloads.case import Case
-from farm.workloads.formats import untranslated
 from farm.workloads.precision import cases
 from farm.workloads.tensors import Array
 
@@ -41,10 +40,9 @@ def seeded_inputs(case: Case) -> dict[str, Array]:
 def source(case: Case) -> str:
     """Return what computes the reference on inputs other than the case's own."""
     assert case.model is not None
-    if case.reference and case.reference.source == references.BY_DEFINITION:
+    if case.reference and (case.original or case.reference.source == references.BY_DEFINITION):
         return case.reference.source
-    read = untranslated(case.model)
-    return read.source if read else "onnxruntime"
+    return "onnxruntime"
 
 
 def runner(case: Case) -> randomness.Run:
@@ -68,4 +66,4 @@ def _on_seeded_inputs(case: Case, compute: Compute) -> Case:
             raise BuildFailed("its outputs are random")
         inputs, expected = quiet, run(quiet)
     reference = replace(case.reference, source=source(case), noise=())
-    return cases.with_noise(Case.on(inputs, case.model).expecting(expected, reference), compute)
+    return cases.with_noise(case.on_other(inputs).expecting(expected, reference), compute)

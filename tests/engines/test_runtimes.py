@@ -19,6 +19,8 @@ from tests.compiler import onnx_models
 from tests.support import lab, tflite_models
 from tests.support.lab import QUICK, kernel, write
 from tests.support.programs import need
+from tests.support.tflite_writer import Writer
+from tests.workloads.tflite.operator_cases import CASES
 
 OTHERS = ["onnxruntime", "openvino", "litert"]
 TWO_OUTPUTS = """(float[1,8,12,12] x, int64[3] picked) => (float[1,16,12,12] y, float[1,3,12,12] z) {
@@ -85,7 +87,7 @@ def test_each_engine_is_verified_on_the_formats_that_it_reads(fleet, onnx_file, 
         ("net", "openvino"): True,
         ("net", "litert"): "litert reads TFLite files, and this model is in ONNX",
         ("lite", "default"): True,
-        ("lite", "onnxruntime"): "onnxruntime reads ONNX files, and this model is in TFLite",
+        ("lite", "onnxruntime"): True,
         ("lite", "openvino"): True,
         ("lite", "litert"): True,
     }
@@ -165,6 +167,25 @@ def test_a_wrong_answer_on_the_other_branch_is_found(fleet, folder):
     suite = write(folder / "suite.yaml", workloads={"m": entry})
     (result,) = fleet.run(suite, "board", engines="openvino", options=QUICK).results
     assert result.status == "wrong_result" and result.error.startswith("with "), result.error
+
+
+def test_litert_runs_state_signatures_open_sizes_and_what_has_no_translation(fleet, folder):
+    workloads = {
+        "second": {"tflite": str(tflite_models.two_signatures(folder / "two.tflite")), "signature": "second"},
+        "open": {
+            "tflite": str(tflite_models.open_area(folder / "open.tflite")),
+            "shapes": {"image": [2, 7, 9, 3]},
+        },
+        "sum": {"tflite": str(tflite_models.running_sum(folder / "sum.tflite"))},
+        "hash": {"tflite": str(tflite_models.untranslatable(folder / "hash.tflite"))},
+    }
+    for name in ("UNIDIRECTIONAL_SEQUENCE_LSTM", "TFLite_Detection_PostProcess"):
+        writer = Writer(seed=2)
+        workloads[name] = {"tflite": str(writer.write(folder / f"{name}.tflite", CASES[name][0](writer)))}
+    run = fleet.run(
+        write(folder / "lite.yaml", workloads=workloads), "board", engines="litert", options=QUICK
+    )
+    assert outcomes(run) == {(name, "litert"): True for name in workloads}
 
 
 def test_a_suite_s_settings_reach_the_engine(fleet, folder, onnx_file):

@@ -1,113 +1,92 @@
-"""Small TensorFlow Lite files, written without TensorFlow."""
+"""Small TensorFlow Lite files that several tests share."""
 
-import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
+from tests.support.tflite_writer import Writer
+
 WEIGHTS = np.random.default_rng(0).uniform(-1, 1, (5, 3, 3, 4)).astype("float32")
+_STEP = {"strideW": 1, "strideH": 1}
+_RELU = {"fusedActivationFunction": schema.ActivationFunctionType.RELU}
 
 
 def convolution(path):
     """[1, 9, 8, 4] to [1, 7, 6, 5], with WEIGHTS and a bias of one."""
-    arrays = [None, WEIGHTS, np.ones(5, "float32"), None]
-    shapes = [(1, 9, 8, 4), WEIGHTS.shape, (5,), (1, 7, 6, 5)]
-    options = schema.Conv2DOptionsT(padding=schema.Padding.VALID, strideW=1, strideH=1)
-    operator = schema.OperatorT(
-        inputs=[0, 1, 2],
-        outputs=[3],
-        builtinOptionsType=schema.BuiltinOptions.Conv2DOptions,
-        builtinOptions=options,
-    )
-    tensors = [
-        schema.TensorT(shape=list(shapes[n]), buffer=n + 1, name=name) for n, name in enumerate("xwby")
+    w = Writer()
+    inputs = [
+        w.input(1, 9, 8, 4, name="x"),
+        w.constant(WEIGHTS, "float32"),
+        w.constant(np.ones(5), "float32"),
     ]
-    return _write(path, [schema.BuiltinOperator.CONV_2D], [operator], tensors, arrays)
+    return w.write(path, w.op("CONV_2D", inputs, None, "Conv2D", padding=schema.Padding.VALID, **_STEP))
 
 
 def in_int8(path):
     """A convolution, a depthwise one, a sum of the two, a pool and a dense layer, with scales by channel."""
-    generator, tensors, arrays = np.random.default_rng(0), [], []
-    kinds, relu = schema.BuiltinOptions, {"fusedActivationFunction": schema.ActivationFunctionType.RELU}
+    w = Writer("int8")
 
-    def tensor(shape, scale, zero=0, array=None, axis=0):
-        scales = np.float32(np.atleast_1d(scale))
-        parameters = schema.QuantizationParametersT(
-            scale=scales, zeroPoint=[zero] * len(scales), quantizedDimension=axis
-        )
-        is_bias = array is not None and array.dtype == np.int32
-        kind = schema.TensorType.INT32 if is_bias else schema.TensorType.INT8
-        number = len(tensors)
-        tensors.append(
-            schema.TensorT(
-                shape=list(shape), type=kind, buffer=number + 1, name=f"t{number}", quantization=parameters
-            )
-        )
-        arrays.append(array)
-        return number
+    def weighted(x, *shape, axis=0):
+        return [x, weights := w.weights(*shape, axis=axis), w.bias(x, weights, shape[axis])]
 
-    def weighted(x, shape, axis):
-        scales = generator.uniform(0.002, 0.004, shape[axis]).astype("float32")
-        weights = tensor(shape, scales, 0, generator.integers(-127, 128, shape, np.int8), axis)
-        bias = generator.integers(-2000, 2000, shape[axis], np.int32)
-        return [x, weights, tensor(bias.shape, scales * tensors[x].quantization.scale, 0, bias)]
-
-    window = {"padding": schema.Padding.SAME, "strideW": 1, "strideH": 1}
-    x, a = tensor((1, 12, 12, 6), 0.2, 3), tensor((1, 12, 12, 16), 0.02, -128)
-    b, c = tensor((1, 12, 12, 16), 0.03, 5), tensor((1, 12, 12, 16), 0.05, -20)
-    d, flat = tensor((1, 6, 6, 16), 0.05, -20), tensor((1, 576), 0.05, -20)
-    pool = schema.Pool2DOptionsT(schema.Padding.VALID, 2, 2, 2, 2)
-    steps = {
-        "CONV_2D": (weighted(x, (16, 3, 3, 6), 0), a, schema.Conv2DOptionsT(**window, **relu)),
-        "DEPTHWISE_CONV_2D": (
-            weighted(a, (1, 3, 3, 16), 3),
-            b,
-            schema.DepthwiseConv2DOptionsT(**window, depthMultiplier=1),
-        ),
-        "ADD": ([a, b], c, schema.AddOptionsT()),
-        "MAX_POOL_2D": ([c], d, pool),
-        "RESHAPE": ([d], flat, schema.ReshapeOptionsT([1, 576])),
-        "FULLY_CONNECTED": (
-            weighted(flat, (40, 576), 0),
-            tensor((1, 40), 0.3, 2),
-            schema.FullyConnectedOptionsT(),
-        ),
-    }
-    operators = [
-        schema.OperatorT(number, inputs, [output], getattr(kinds, type(options).__name__[:-1]), options)
-        for number, (inputs, output, options) in enumerate(steps.values())
-    ]
-    return _write(path, [getattr(schema.BuiltinOperator, name) for name in steps], operators, tensors, arrays)
+    a = w.op("CONV_2D", weighted(w.input(1, 12, 12, 6), 16, 3, 3, 6), w.result(3), "Conv2D", **_STEP, **_RELU)
+    b = w.op("DEPTHWISE_CONV_2D", weighted(a, 1, 3, 3, 16, axis=3), w.result(3), "DepthwiseConv2D", **_STEP)
+    pool = {"strideW": 2, "strideH": 2, "filterWidth": 2, "filterHeight": 2}
+    pooled = w.op("MAX_POOL_2D", [w.op("ADD", [a, b], w.result(4), "Add")], None, "Pool2D", **pool)
+    flat = w.op("RESHAPE", [pooled], None, "Reshape", newShape=[1, 576])
+    return w.write(path, w.op("FULLY_CONNECTED", weighted(flat, 40, 576), w.result(30), "FullyConnected"))
 
 
 def places_without(path, value):
     """An output with a row for each of its input's 6 values that is not this one."""
-    kinds, known = schema.TensorType, schema.BuiltinOperator
-    described = [([6], kinds.FLOAT32), ([1], kinds.FLOAT32), ([6], kinds.BOOL), *[([1, 1], kinds.INT64)] * 2]
-    tensors = [
-        schema.TensorT(shape=shape, type=kind, buffer=n + 1, name="xvepy"[n])
-        for n, (shape, kind) in enumerate(described)
-    ]
-    tensors[3].shapeSignature = tensors[4].shapeSignature = [-1, 1]
-    operators = [
-        schema.OperatorT(0, [0, 1], [2]),
-        schema.OperatorT(1, [2], [3]),
-        schema.OperatorT(2, [3], [4]),
-    ]
-    arrays = [None, np.float32([value]), None, None, None]
-    return _write(path, [known.NOT_EQUAL, known.WHERE, known.NEG], operators, tensors, arrays)
+    w = Writer()
+    differs = w.op("NOT_EQUAL", [w.input(6, name="x"), w.constant([value], "float32")], w.tensor([6], "bool"))
+    places, result = (w.tensor([1, 1], "int64", shapeSignature=[-1, 1]) for _ in range(2))
+    return w.write(path, w.op("NEG", [w.op("WHERE", [differs], places)], result), with_shapes=False)
 
 
-def _write(path, codes, operators, tensors, arrays):
-    model = schema.ModelT(
-        version=3,
-        operatorCodes=[schema.OperatorCodeT(deprecatedBuiltinCode=code, builtinCode=code) for code in codes],
-        subgraphs=[schema.SubGraphT(tensors, inputs=[0], outputs=operators[-1].outputs, operators=operators)],
-        buffers=[
-            schema.BufferT(data=None if array is None else array.view(np.uint8).ravel())
-            for array in (None, *arrays)
-        ],
-    )
-    builder = flatbuffers.Builder()
-    builder.Finish(model.Pack(builder), b"TFL3")
-    path.write_bytes(builder.Output())
-    return path
+def two_signatures(path):
+    """ "first" gives absolute values and "second" negates. They are listed in the other order."""
+    w = Writer()
+    result = w.op("ABS", [w.input(1, 8)])
+    second = w.start_graph()
+    w.end_graph(w.op("NEG", [w.input(1, 8)], w.tensor((1, 8))))
+    w.end_graph(result)
+    w.sign("second", second)
+    w.sign("first", 0)
+    return w.write(path, result)
+
+
+def open_area(path):
+    """A convolution that halves an image of any batch, height and width."""
+    w = Writer()
+    inputs = [
+        w.input(1, 1, 1, 3, name="image", shapeSignature=[-1, -1, -1, 3]),
+        w.floats(4, 3, 3, 3),
+        w.floats(4),
+    ]
+    return w.write(path, w.op("CONV_2D", inputs, None, "Conv2D", strideW=2, strideH=2))
+
+
+def running_sum(path):
+    """It adds its input to a resource variable, which starts at 10, and gives the square of that."""
+    w = Writer()
+
+    def handle():
+        return w.op(
+            "VAR_HANDLE", [], w.tensor(dtype="resource"), "VarHandle", container="", sharedName="total"
+        )
+
+    setup = w.start_graph()
+    w.op("ASSIGN_VARIABLE", [handle(), w.constant(np.full((1, 4), 10), "float32")], [])
+    w.end_graph([])
+    w.op("CALL_ONCE", [], [], "CallOnce", initSubgraphIndex=setup)
+    before = w.op("READ_VARIABLE", [variable := handle()], w.tensor((1, 4)))
+    w.op("ASSIGN_VARIABLE", [variable, w.op("ADD", [before, w.input(1, 4)], w.tensor((1, 4)), "Add")], [])
+    after = w.op("READ_VARIABLE", [variable], w.tensor((1, 4)))
+    return w.write(path, w.op("SQUARE", [after], w.tensor((1, 4))), with_shapes=False)
+
+
+def untranslatable(path):
+    w = Writer()
+    inputs = [w.floats(3, 2), w.input(5)]
+    return w.write(path, w.op("LSH_PROJECTION", inputs, w.tensor(dtype="int32"), "LSHProjection", type=2))

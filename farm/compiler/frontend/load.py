@@ -5,14 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 from pathlib import Path
 
-from farm.compiler.frontend import evaluation, onnx_model, operator, tflite_model, unscheduled
+from farm.compiler.frontend import evaluation, onnx_model, operator, unscheduled
 from farm.compiler.program import Program
-from farm.core.runs.artifact import SAME_NUMBERS
 from farm.core.runs.stages import Stages
 from farm.core.runs.workload import Compute, Conv2d, Library, Matmul, Network, PythonKernel, Workload
-from farm.workloads import inner_outputs, models, output_sizes, references, snapshots, tensors
-from farm.workloads.case import Case
-from farm.workloads.formats import Untranslated, untranslated
+from farm.workloads import inner_outputs, models, references, snapshots
 
 
 def load(
@@ -37,22 +34,10 @@ def load(
             with stages("reference"):
                 return unscheduled.with_reference(program)
     with models.model_case(workload, stages, with_reference, room, compute) as case:
-        if case.model and (read := untranslated(case.model)):
-            return tflite_model.load(_with_assumptions(case, read, stages), stages)
+        case.require_graph()
         if inner_from is not None:
             case = inner_outputs.exposed(case, inner_from)
         program = onnx_model.load(
             case, stages, isinstance(definition, Network) and definition.dtype == "float16"
         )
         return replace(program, compute=compute)
-
-
-def _with_assumptions(case: Case, read: Untranslated, stages: Stages) -> Case:
-    """TVM's TFLite front end takes some sizes from the file on trust, and seeds each random call alike."""
-    if case.expected is None:
-        return case
-    with stages("reference"):
-        sizes = list(map(tensors.describe, case.expected))
-        found = output_sizes.warnings(case, sizes, stages.seconds["reference"])
-    found += tuple(f"{title} {SAME_NUMBERS}" for title in read.random_nodes)
-    return replace(case, warnings=case.warnings + found)

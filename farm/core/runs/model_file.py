@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 import pkgutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import util
 from pathlib import Path
@@ -31,10 +31,19 @@ class Reading:
     """Computes the reference with `source`. Without it, onnxruntime computes that from `model`."""
     shapes: Shapes = field(default_factory=dict)
     """The shapes to use in place of the workload's."""
+    original: bytes | None = None
+    """The model in the format's own `language`, for an engine that reads that."""
+    untranslated: str = ""
+    """Why `model` has only the inputs. An engine can then run only the `original`."""
+    initial: Mapping[str, Any] = field(default_factory=dict)
+    """The inputs that carry state have these values beside the user's own inputs."""
+    warnings: tuple[str, ...] = ()
 
 
 class ModelFile:
-    """A format is a frozen dataclass of three fields: the file, under the suite's `key`, and the two below.
+    """A format is a frozen dataclass of the file, under the suite's `key`, and the two fields below.
+
+    A further field is a text that is empty by default, and is a key of the suite too.
 
     Every command imports the formats, so they import NumPy and all else that is slow only when they read.
     """
@@ -44,7 +53,7 @@ class ModelFile:
     needs: ClassVar[tuple[str, ...]] = ()
     """The optional packages that reading it takes."""
     language: ClassVar[str] = ONNX
-    """What an engine must read to run it."""
+    """What an engine reads to run the file without its translation into ONNX."""
 
     shapes: Shapes
     """Sizes or ranges by symbolic dimension, or whole shapes by input."""
@@ -59,6 +68,14 @@ class ModelFile:
     def file(self) -> Path:
         return Path(getattr(self, self.key))
 
+    @property
+    def own_keys(self) -> dict[str, str]:
+        """Return the fields that only this format has."""
+        return {name: value for name, value in vars(self).items() if isinstance(value, str)}
+
+    def changed(self, file: Path, shapes: Shapes, inputs: Path | None = None) -> ModelFile:
+        return type(self)(file, shapes, inputs, **self.own_keys)
+
     def read(self, stages: Stages) -> Reading:
         """Return the file's graph and reference, or raise an `InputError` that says what is wrong with it."""
         raise NotImplementedError
@@ -66,6 +83,11 @@ class ModelFile:
     def check(self) -> Reading | None:
         """Refuse a bad file before a run starts. A format that is slow to read can check less."""
         return self.read(Stages())
+
+    @staticmethod
+    def run(original: bytes, inputs: Sequence[Any]) -> list[Any]:
+        """Return the reference's outputs, for a format whose `Reading` has an `original`."""
+        raise NotImplementedError
 
     @staticmethod
     def named_files(file: Path) -> tuple[Path, ...] | None:

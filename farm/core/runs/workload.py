@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from farm.core.errors import Status
 from farm.core.runs.data import Data
-from farm.core.runs.model_file import ONNX, ModelFile
+from farm.core.runs.model_file import ModelFile
 from farm.core.runs.sizes import Point, Shapes, shapes_at, with_ranges
 from farm.registry import Engine
 
@@ -192,6 +192,7 @@ class Workload:
                 if self.point:
                     found |= {f"{name}_range": each for name, each in with_ranges(definition.shapes).items()}
                 found |= {"inputs": definition.inputs.name} if definition.inputs else {}
+                found |= {name: value for name, value in definition.own_keys.items() if value}
             case Library():
                 found = {"args": shapes_text(definition.args)} if definition.args else {}
             case PythonKernel():
@@ -235,13 +236,6 @@ class Workload:
     def _timed_shapes(self) -> Shapes:
         shapes = self.definition.shapes if isinstance(self.definition, ModelFile) else {}
         return shapes_at(shapes, self.point) if self.point else shapes
-
-
-def is_in_onnx(definition: Definition) -> bool:
-    """Say whether it is a whole model that the farm holds as an ONNX graph."""
-    return (
-        definition.language == ONNX if isinstance(definition, ModelFile) else isinstance(definition, Network)
-    )
 
 
 def size_text(value: object) -> str:

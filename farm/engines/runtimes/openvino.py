@@ -26,6 +26,7 @@ _IN_16_BITS = {
 
 
 def _wheel(arch: str) -> Wheel:
+    # The artifacts that earlier versions kept of a TFLite workload hold that file itself.
     libraries = (
         *(
             f"libopenvino{part}.{_SUFFIX}"
@@ -46,7 +47,6 @@ ENGINE = Shimmed(
     "openvino",
     VERSION,
     _wheel,
-    ("ONNX", "TFLite"),
     settings=lambda given, _: {**_FOR_LATENCY, **given},
     pins_threads=True,
     in_16_bits=_IN_16_BITS,

@@ -51,11 +51,15 @@ class Shimmed(Engine):
         precision.refuse_impossible(request)
         name, platform, definition = self.name, request.platform, request.workload.definition
         arch, backend, compute = platform.arch, platform.backend, request.variant.compute
-        needed = definition.language if isinstance(definition, ModelFile) else ONNX
+        own = definition.language if isinstance(definition, ModelFile) else ONNX
         if isinstance(definition, PythonKernel | Library):
             raise Unsupported(f"{name} runs models and the built-in operators, but not TVM's kernels")
-        if needed not in (known := self.languages):
-            raise Unsupported(f"{name} reads {' and '.join(known)} files, and this model is in {needed}")
+        if ONNX not in (known := self.languages) and own not in known:
+            raise Unsupported(f"{name} reads {' and '.join(known)} files, and this model is in {own}")
+        if ONNX not in known and compute != Compute.FLOAT32:
+            raise Unsupported(
+                f"{name} runs a {own} file in the types that it has; convert it again for others"
+            )
         if backend not in self.backends:
             raise Unsupported(f"{name} has no {backend} back end here; list the board as a CPU device too")
         can_narrow = backend is Backend.CPU and (compute, arch) in self.in_16_bits
@@ -73,7 +77,7 @@ class Shimmed(Engine):
 
     def build(self, request: BuildRequest, key: str, folder: Path) -> Artifact:
         stages, arch, definition = Stages(), request.platform.arch, request.workload.definition
-        case = _with_model(request, stages, folder)
+        case = _with_model(request, stages, folder, ONNX in self.languages)
         case.refuse_nan()
         assert case.model is not None
         with stages("link"):
@@ -122,7 +126,7 @@ class Shimmed(Engine):
         return {**self.when_quantized, **(self.without_vnni if saturates else {}), **own}
 
 
-def _with_model(request: BuildRequest, stages: Stages, folder: Path) -> Case:
+def _with_model(request: BuildRequest, stages: Stages, folder: Path, in_onnx: bool) -> Case:
     """Return the case, with its model in `folder`."""
     definition = request.workload.definition
     if isinstance(definition, Matmul | Conv2d):
@@ -132,6 +136,9 @@ def _with_model(request: BuildRequest, stages: Stages, folder: Path) -> Case:
         return replace(taken, expected=case.expected, reference=case.reference)
     with models.model_case(request.workload, stages, True, folder, request.variant.compute) as case:
         assert case.model is not None
+        if case.original and not in_onnx:
+            return replace(case, model=case.original.rename(folder / f"model{case.original.suffix}"))
+        case.require_graph()
         if isinstance(definition, Network) and definition.dtype == "float16":
             networks.to_float16(model := onnx.load(case.model))
             return replace(case, model=onnx_runtime.save(model, folder))

@@ -74,7 +74,7 @@ def completer(definition: Network | ModelFile, case: Case) -> Callable[[Item, Sa
             return [sample.get(name, array).astype(array.dtype) for name, array in own.items()]
         ranges = {name: SizeRange(*ends) for name, ends in case.ranges.items()}
         try:
-            sized = onnx_inputs.resolve(graph, type(definition)(definition.file, ranges), sample)
+            sized = onnx_inputs.resolve(graph, definition.changed(definition.file, ranges), sample)
         except InputError as error:
             raise BadSamples(f"{item.place}: {error}") from None
         fitting = {name: array for name, array in own.items() if array.shape == sized[name].shape}

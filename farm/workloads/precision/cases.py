@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,11 +11,11 @@ import onnx
 
 from farm.core.errors import Unsupported
 from farm.core.runs.artifact import Reference
+from farm.core.runs.model_file import formats
 from farm.core.runs.stages import Stages
 from farm.core.runs.workload import Compute
 from farm.workloads import onnx_file, tolerance
 from farm.workloads.case import Case
-from farm.workloads.formats import untranslated
 from farm.workloads.precision import noise, quantizing
 from farm.workloads.precision.editing import PRODUCTS, all_nodes
 from farm.workloads.tensors import Array
@@ -33,6 +34,7 @@ def computed_in(case: Case, compute: Compute, calibrating: Samples, lacking: str
     """`lacking` is what the user must give before the accuracy of a lower precision can be measured."""
     assert case.model is not None
     if compute != Compute.FLOAT32:
+        case.require_graph()
         require_float(case.model)
         case = _lowered(case, compute, calibrating, lacking, stages)
     with stages("reference"):
@@ -67,12 +69,13 @@ def require_float(model: Path) -> None:
 def _quantized(case: Case, samples: Samples) -> Case:
     assert case.model is not None
     model = quantizing.quantized(quantizing.prepared(case.model), samples)
+    case = replace(case, original=None)
     if case.reference is None:
         return replace(case, model=model)
     reference: Reference = replace(
         case.reference, source="onnxruntime", tolerance=tolerance.for_user_code(())
     )
-    return replace(case, model=model).expecting(_run(model)([*case.inputs.values()]), reference)
+    return replace(case, model=model).expecting(noise.onnx_run(model)([*case.inputs.values()]), reference)
 
 
 def with_noise(case: Case, compute: Compute) -> Case:
@@ -80,12 +83,10 @@ def with_noise(case: Case, compute: Compute) -> Case:
     assert case.model is not None
     if case.reference is None or case.expected is None:
         return case
-    if read := untranslated(case.model):
-        if not read.is_quantized:
-            return case
-        disturbed = noise.through_inputs(_run(case.model))
-    elif compute in (Compute.FLOAT16, Compute.BFLOAT16):
+    if compute in (Compute.FLOAT16, Compute.BFLOAT16):
         disturbed = noise.narrowed_onnx(case.model, compute)
+    elif case.original:
+        return _with_noise_of_original(case)
     elif case.reference.source == "onnxruntime" and any(
         map(noise.rounds_to_integers, graph_of(case.model).node)
     ):
@@ -96,10 +97,31 @@ def with_noise(case: Case, compute: Compute) -> Case:
     return replace(case, reference=replace(case.reference, noise=limits))
 
 
+def _with_noise_of_original(case: Case) -> Case:
+    """The noise is measured on the translation alone, so that a fault in it cannot widen the limits."""
+    assert case.model is not None and case.reference is not None and case.expected is not None
+    model, inputs = onnx.load(case.model, load_external_data=False), [*case.inputs.values()]
+    if case.untranslated and any(each.key == onnx_file.REFERENCE_ERROR for each in model.metadata_props):
+        limits = noise.limits(noise.through_inputs(runner(case)), inputs, case.expected)
+    elif any(noise.rounds_to_integers(node) or noise.reference_error(node) for node in model.graph.node):
+        try:
+            undisturbed = noise.onnx_run(case.model)(inputs)
+        except Exception:  # onnxruntime's errors share no narrower base. Another engine may still run it.
+            limits = noise.limits(noise.through_inputs(runner(case)), inputs, case.expected)
+        else:
+            limits = noise.limits(noise.quantized_onnx(case.model), inputs, undisturbed)
+    else:
+        return case
+    return replace(case, reference=replace(case.reference, noise=limits))
+
+
 def runner(case: Case) -> noise.Run:
     """Return what runs the case's model on this machine, in the types of the case's own tensors."""
     assert case.model is not None
-    run = _run(case.model)
+    # A random model's own runtime may be seeded, and would then seem to give outputs that can be compared.
+    if case.original and not onnx_file.draws_numbers(graph_of(case.model)):
+        return functools.partial(formats()[case.original.suffix].run, case.original.read_bytes())
+    run = noise.onnx_run(case.model)
     if all(arg.dtype != "float16" for arg in case.args):
         return run
     # A built-in network's model is in float32, whatever the network's own type.
@@ -113,13 +135,6 @@ def runner(case: Case) -> noise.Run:
     return converting
 
 
-def _run(model: Path) -> noise.Run:
-    read = untranslated(model)
-    return read.outputs if read and read.outputs else noise.onnx_run(model)
-
-
 def graph_of(model: Path) -> onnx.GraphProto:
     """Return the graph of a case's model, without its external data."""
-    read = untranslated(model)
-    whole: onnx.ModelProto = read.model if read else onnx.load(model, load_external_data=False)
-    return whole.graph
+    return onnx.load(model, load_external_data=False).graph

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from farm.core.errors import InputError
 from farm.core.runs.artifact import unmeasurable
 from farm.core.runs.model_file import ModelFile
-from farm.core.runs.workload import Compute, Cosine, Workload, is_in_onnx
+from farm.core.runs.workload import Compute, Cosine, Network, Workload
 
 _GIVE = "give `samples` of real inputs"
 _GIVE_FOR_INT8 = (
@@ -28,7 +28,11 @@ def lacking(compute: Compute, generated: Sequence[str], held_out: int) -> str:
 def check(workload: Workload, computes: Sequence[Compute]) -> None:
     """Refuse a required accuracy that plainly cannot be measured, before anything is compiled."""
     definition, tolerance = workload.definition, workload.tolerance
-    if workload.samples or not isinstance(tolerance, Cosine) or not is_in_onnx(definition):
+    if (
+        workload.samples
+        or not isinstance(tolerance, Cosine)
+        or not isinstance(definition, ModelFile | Network)
+    ):
         return
     has_inputs = isinstance(definition, ModelFile) and definition.inputs is not None
     for compute in computes:

@@ -10,7 +10,7 @@ import onnx
 
 from farm.core.runs.deviations import deviations
 from farm.core.runs.workload import Compute
-from farm.workloads import onnx_runtime
+from farm.workloads import onnx_file, onnx_runtime
 from farm.workloads.precision.editing import PRODUCTS, Editor
 from farm.workloads.tensors import Array
 
@@ -43,6 +43,10 @@ def rounds_to_integers(node: onnx.NodeProto) -> bool:
     return node.op_type == "QuantizeLinear" or _rounds_its_input(node) or _rounds_its_output(node)
 
 
+def reference_error(node: onnx.NodeProto) -> float:
+    return sum(float(each.value) for each in node.metadata_props if each.key == onnx_file.REFERENCE_ERROR)
+
+
 def quantized_onnx(path: Path) -> Run:
     editor = Editor(path)
     for node in editor.nodes:
@@ -66,6 +70,14 @@ def quantized_onnx(path: Path) -> Run:
             result, node.output[0] = node.output[0], editor.name()
             editor.keep(node)
             _flip(editor, node.output[0], result, kinds[-1])  # The type of the output's zero point.
+        elif share := reference_error(node):
+            result, node.output[0] = node.output[0], editor.name()
+            editor.keep(node)
+            largest = editor.add("ReduceMax", editor.add("Abs", node.output[0]), keepdims=0)
+            shifted = editor.add(
+                "Add", node.output[0], editor.add("Mul", _uniform(editor, largest, share / 2), largest)
+            )
+            editor.add("Identity", _moved(editor, shifted, largest, share), output=result)
         else:
             editor.keep(node)
     return onnx_run(editor.saved())

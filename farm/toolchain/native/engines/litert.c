@@ -1,12 +1,18 @@
 /* LiteRT on a CPU, with XNNPACK. Its C API still changes, so these declarations are for the pinned version. */
+#include <fcntl.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 #include "engine.h"
 
 enum { LAYOUT_AXES = 8, ON_CPU = 1, ALIGNMENT = 64, SPARE_BYTES = 128 };
+/* These are the numbers of fields in TFLite's schema. */
+enum { MODEL_SUBGRAPHS = 2, SUBGRAPH_TENSORS = 0, TENSOR_IS_VARIABLE = 5 };
 
 typedef int Status; /* 0 where all went well. */
 typedef struct {
@@ -21,7 +27,7 @@ typedef struct {
 
 #define FUNCTIONS(X)                                                                                   \
   X(Status, LiteRtCreateEnvironment, (int, const void*, void**))                                       \
-  X(Status, LiteRtCreateModelFromFile, (void*, const char*, void**))                                   \
+  X(Status, LiteRtCreateModelFromBuffer, (void*, const void*, size_t, void**))                         \
   X(Status, LiteRtCreateOptions, (void**))                                                             \
   X(Status, LiteRtSetOptionsHardwareAccelerators, (void*, int))                                        \
   X(Status, LiteRtCreateOpaqueOptions, (const char*, void*, void (*)(void*), void**))                  \
@@ -71,6 +77,8 @@ static struct {
   FUNCTIONS(DECLARE)
 } api;
 static void *environment, *loaded, *options, *compiled, *signature, *graph;
+static uint8_t* content; /* The model's file, mapped. */
+static size_t content_size;
 static Port* ports;    /* The inputs, and then the outputs. */
 static void** buffers; /* One for each port. */
 static size_t input_count, output_count;
@@ -103,12 +111,62 @@ static bool find_ports(TensorAt in_signature, TensorAt in_graph, Port* found, si
   return true;
 }
 
+static uint8_t* followed(uint8_t* offset) { return offset + *(uint32_t*)offset; }
+
+/* Returns a field of a flatbuffer's table, or NULL if it is left out. The controller has checked the file. */
+static uint8_t* field(uint8_t* table, int number) {
+  const uint16_t* places = (const uint16_t*)(table - *(int32_t*)table);
+  int entry = 2 + number;
+  return entry * (int)sizeof *places < places[0] && places[entry] ? table + places[entry] : NULL;
+}
+
+/* Returns a table in a field that is a vector of them, or NULL past its end. */
+static uint8_t* item(uint8_t* vector, uint32_t index) {
+  uint32_t* length = vector == NULL ? NULL : (uint32_t*)followed(vector);
+  return length != NULL && index < *length ? followed((uint8_t*)(length + 1 + index)) : NULL;
+}
+
+/* Finds the flag of each tensor that is a recurrent layer's state. `flags` may be NULL, to count them. */
+static size_t find_variables(uint8_t** flags) {
+  size_t count = 0;
+  uint8_t *subgraph, *tensor;
+  for (uint32_t i = 0; (subgraph = item(field(followed(content), MODEL_SUBGRAPHS), i)) != NULL; i++) {
+    for (uint32_t j = 0; (tensor = item(field(subgraph, SUBGRAPH_TENSORS), j)) != NULL; j++) {
+      uint8_t* flag = field(tensor, TENSOR_IS_VARIABLE);
+      if (flag == NULL || !*flag) continue;
+      if (flags != NULL) flags[count] = flag;
+      count++;
+    }
+  }
+  return count;
+}
+
+/* LiteRT's description of a model cannot express such tensors, and refuses them. Its interpreter can, and is made
+ * from the same memory later, so their flags are cleared only while the description is read. */
+static bool load(const char* path) {
+  struct stat status;
+  int file = open(path, O_RDONLY | O_CLOEXEC);
+  if (file < 0) return fail("cannot open %s", path);
+  content_size = fstat(file, &status) == 0 ? (size_t)status.st_size : 0;
+  void* mapped = mmap(NULL, content_size, PROT_READ | PROT_WRITE, MAP_PRIVATE, file, 0);
+  close(file);
+  if (mapped == MAP_FAILED) return fail("cannot map %s", path);
+  content = mapped;
+  uint8_t** flags = calloc(find_variables(NULL) + 1, sizeof *flags);
+  if (flags == NULL) return fail_for_memory();
+  size_t count = find_variables(flags);
+  for (size_t i = 0; i < count; i++) *flags[i] = false;
+  bool done = OK(LiteRtCreateModelFromBuffer, environment, content, content_size, &loaded);
+  for (size_t i = 0; i < count; i++) *flags[i] = true;
+  free(flags);
+  return done;
+}
+
 bool engine_open(const Model* model) {
   if (!open_library(model, "libLiteRt.so")) return false;
   FUNCTIONS(LOOK_UP)
   void* for_cpu;
-  if (!(OK(LiteRtCreateEnvironment, 0, NULL, &environment) &&
-        OK(LiteRtCreateModelFromFile, environment, model->path, &loaded) && OK(LiteRtCreateOptions, &options) &&
+  if (!(OK(LiteRtCreateEnvironment, 0, NULL, &environment) && load(model->path) && OK(LiteRtCreateOptions, &options) &&
         OK(LiteRtSetOptionsHardwareAccelerators, options, ON_CPU) &&
         OK(LiteRtCreateOpaqueOptions, CPU_OPTIONS, cpu_options(model), free, &for_cpu) &&
         OK(LiteRtAddOpaqueOptions, options, for_cpu) && engine_reset() &&
@@ -220,6 +278,7 @@ void engine_close(void) {
   free(buffers);
   if (options != NULL) api.LiteRtDestroyOptions(options);
   if (loaded != NULL) api.LiteRtDestroyModel(loaded);
+  if (content != NULL) munmap(content, content_size);
   if (environment != NULL) api.LiteRtDestroyEnvironment(environment);
 }
 
