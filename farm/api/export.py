@@ -274,6 +274,10 @@ def _title(workload: str, variant: str, place: str, parameters: Mapping[str, str
 
 def _write(subject: contents.Subject, trial: trials.Trial, folder: Path | str, *warnings: str) -> Export:
     folder = Path(folder).absolute()
+    if trial.reference and not any(array.size for array in trial.expected):
+        warnings += (
+            "its outputs are empty on the input that `run` verifies; give `inputs` and --with-inputs",
+        )
     with destination.replacing(folder) as draft:
         warnings += subject.artifact.warnings + contents.write(subject, trial, draft)
     size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())

@@ -27,9 +27,26 @@ def settings(signature: Signature) -> Iterator[tuple[object, ...]]:
         yield "input", port.name
         ends = (dimensions.bounds(str(size), signature.ranges) for size in port.shape)
         yield "sizes", len(port.shape), *(end for pair in ends for end in pair)
+    yield from _relations(signature)
     yield from (("output", port.name) for port in signature.outputs)
     if signature.is_random:
         yield "random", 1
+
+
+def _relations(signature: Signature) -> Iterator[tuple[object, ...]]:
+    """Yield a line for each axis that is a sum of multiples of others, which some engines do not check.
+
+    It has the input and the axis, a constant, and then the input, the axis and the factor of each term.
+    """
+    axes = [
+        (n, axis, size) for n, port in enumerate(signature.inputs) for axis, size in enumerate(port.shape)
+    ]
+    firsts = {size: (n, axis) for n, axis, size in reversed(axes) if size in signature.ranges}
+    for number, axis, size in axes:
+        is_follower = isinstance(size, str) and firsts.get(size) != (number, axis)
+        if is_follower and (found := dimensions.as_sum(str(size), signature.ranges)):
+            terms = (word for name, factor in found[1].items() for word in (*firsts[name], factor))
+            yield "follows", number, axis, found[0], *terms
 
 
 def _numbered(side: str, described: Sequence[Tensor]) -> tuple[Port, ...]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import itertools
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 _OPERATORS: dict[type[ast.operator], Callable[[Any, Any], Any]] = {
@@ -36,6 +36,18 @@ def bounds(text: str, ranges: Mapping[str, tuple[int, int]]) -> tuple[int, int]:
     corners = itertools.product(*(ranges[name] for name in names))
     sizes = [evaluate(text, dict(zip(names, corner, strict=True))) for corner in corners]
     return min(sizes), max(sizes)
+
+
+def as_sum(text: str, names: Collection[str]) -> tuple[int, dict[str, int]] | None:
+    """Return a dimension as a constant and a factor for each of these names, or None if it is no such sum."""
+    zeros = dict.fromkeys(names, 0)
+    if text not in names and "/" in text:
+        return None
+    constant = evaluate(text, zeros)
+    factors = {name: evaluate(text, zeros | {name: 1}) - constant for name in names}
+    if evaluate(text, dict.fromkeys(names, 3)) != constant + 3 * sum(factors.values()):
+        return None
+    return constant, {name: factor for name, factor in factors.items() if factor}
 
 
 def with_sizes(text: str, sizes: Mapping[str, int]) -> str:

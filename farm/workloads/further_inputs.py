@@ -31,6 +31,7 @@ from farm.workloads.tensors import Array
 
 _SEARCH_CALLS = 8
 """The search for other branches may take this many times the usual work."""
+_ALL_EMPTY = "its outputs are empty on every input tried, which verifies little; give real `inputs`"
 
 
 def added_to(case: Case, given: Collection[str], compute: Compute, usual_seconds: float) -> Case:
@@ -40,6 +41,9 @@ def added_to(case: Case, given: Collection[str], compute: Compute, usual_seconds
     if maker.reference and (case.ranges or deciders.decisions(maker.graph)):
         with contextlib.suppress(BuildFailed):  # The search crashed or did not end, which shows nothing.
             found += isolation.in_child(lambda: [*maker.searched()], _SEARCH_CALLS * usual_seconds)
+    known = [*(case.expected or ()), *(array for each in found for array in each.expected)]
+    if case.reference and not any(array.size for array in known):
+        case = replace(case, warnings=(*case.warnings, _ALL_EMPTY))
     if case.reference or not maker.reference:
         return replace(case, further=found)
     if given and (quiet := maker.without_noise(stand_ins.seeded_inputs(case), "on seeded inputs", None)):

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import onnx
 
 from farm.core.runs.artifact import Port, Signature
-from farm.workloads import deciders, onnx_file, onnx_inputs
+from farm.workloads import deciders, input_sizes, onnx_file, onnx_inputs
 from farm.workloads.case import Case
 from farm.workloads.precision import cases
 from farm.workloads.tensors import Array
@@ -28,14 +29,23 @@ def of(case: Case) -> Signature:
         *((each.inputs, each.expected) for each in case.further),
     ]
     seen = [(_open_sizes(inputs, given), outputs) for given, outputs in calls if outputs]
-    outputs = []
+    is_decided, outputs = bool(deciders.decisions(graph)), []
+    inferred = _inferred(case.model) if is_decided else {}
     for number, value in enumerate(graph.output):
         arrays = [found[number] for _, found in seen]
         kind = value.type.tensor_type.elem_type or onnx.TensorProto.FLOAT
         dtype = arrays[0].dtype if arrays else onnx.helper.tensor_dtype_to_np_dtype(kind)
-        outputs.append(Port(value.name, dtype.name, _shape(arrays, [sizes for sizes, _ in seen])))
-    is_decided = bool(deciders.decisions(graph))
-    return Signature(inputs, tuple(outputs), case.ranges, is_decided, onnx_file.draws_numbers(graph))
+        shape = _shape(arrays, [sizes for sizes, _ in seen])
+        if is_decided:  # Other values may give other sizes than those that were seen.
+            known = dict(enumerate(inferred.get(value.name, ())))
+            shape = tuple(size if known.get(axis) == size else VARIES for axis, size in enumerate(shape))
+        outputs.append(Port(value.name, dtype.name, shape))
+    return Signature(inputs, tuple(outputs), case.ranges, onnx_file.draws_numbers(graph))
+
+
+def _inferred(model: Path) -> dict[str, list[int | str | None]]:
+    whole = onnx.shape_inference.infer_shapes(onnx.load(model, load_external_data=False), data_prop=True)
+    return {value.name: input_sizes.declared_in(value) or [] for value in whole.graph.output}
 
 
 def _open_sizes(ports: Sequence[Port], arrays: Sequence[Array]) -> dict[str, int]:

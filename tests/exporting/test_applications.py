@@ -4,6 +4,7 @@ import subprocess
 import sys
 import textwrap
 
+import numpy as np
 import pytest
 
 import farm
@@ -11,6 +12,7 @@ from farm import OnnxModel, SizeRange
 from farm.core.runs.workload import Workload
 from farm.exporting import destination
 from tests.compiler import onnx_models
+from tests.gpu.sessions import need_pocl
 from tests.support import lab, tflite_models
 from tests.support.programs import need
 
@@ -58,13 +60,15 @@ def exports(tmp_path_factory):
     return [farm.export(workload, "llvm", folder / engine, engine=engine).folder for engine in ENGINES]
 
 
-def in_python(code, *folders):
+def in_python(code, *folders, **variables):
     """It runs in a process that has only the first folder's `farm_model.py`."""
     start = (
         "import sys, numpy as np, pytest\nfrom farm_model import Model, ModelError\nfolders = sys.argv[1:]\n"
     )
     command = [sys.executable, "-c", start + textwrap.dedent(code), *folders]
-    done = subprocess.run(command, env={"PYTHONPATH": folders[0]}, cwd="/", capture_output=True, text=True)
+    done = subprocess.run(
+        command, env={"PYTHONPATH": folders[0], **variables}, cwd="/", capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
 
 
@@ -110,6 +114,22 @@ def test_a_bad_call_fails_with_its_reason_and_the_next_one_works(exports):
     in_python(code, *exports)
 
 
+def test_sizes_that_must_follow_each_other_are_checked(tmp_path):
+    graph = """(float[past] a, float[past] b, float[new] x, float["2*past + new + 1"] mask) => (float[?] y) {
+        y = Concat <axis = 0> (a, b, x, mask) }"""
+    file = onnx_models.write(tmp_path / "m.onnx", graph)
+    workload = Workload("m", OnnxModel(file, {"past": SizeRange(0, 9), "new": SizeRange(1, 4)}))
+    code = """
+        model = Model(folders[0])
+        run = lambda *sizes: model.run(dict(zip(model.inputs, map(np.ones, sizes))))["y"].size
+        assert (run(0, 0, 1, 2), run(9, 9, 4, 23)) == (3, 45)
+        for sizes, reason in [((2, 3, 1, 6), '"b".* 3.* 2'), ((2, 2, 1, 7), '"mask".* 7.* 6')] * 2:
+            with pytest.raises(ModelError, match=reason):
+                run(*sizes)
+    """
+    in_python(code, farm.export(workload, "llvm", tmp_path / "out", engine="openvino").folder)
+
+
 def test_c_calls_them_on_threads_by_the_models_own_names(exports, tmp_path):
     (source := tmp_path / "main.c").write_text(PROGRAM)
     build = [need("cc", "gcc"), "-Iinclude", "-Isrc", source, "src/farm_model.c", "-ldl", "-pthread"]
@@ -145,6 +165,26 @@ def test_a_folder_that_was_exported_again_gives_the_new_model_beside_the_old(tmp
                 assert [model.run({"x": np.ones(4)})["y"][0] for model in (old, new)] == [-1, 1]
     """
     in_python(code, *folders)
+
+
+def test_models_on_one_gpu_share_it_with_one_on_the_cpu(tmp_path):
+    folders = []
+    for number, target in enumerate(["llvm", "opencl", "opencl"]):
+        graph = "(float[64] x) => (float[64] y) { y = Mul(x, w) }"
+        file = onnx_models.write(tmp_path / "m.onnx", graph, w=np.float32(number + 2))
+        folders.append(farm.export(file, target, tmp_path / str(number)).folder)
+    code = """
+        from concurrent.futures import ThreadPoolExecutor
+
+        def work(number):
+            for _ in range(3):
+                with Model(folders[number]) as model:
+                    for x in np.random.normal(size=(20, 64)).astype("float32"):
+                        np.testing.assert_array_equal(model.run({"x": x})["y"], x * (number + 2))
+
+        list(ThreadPoolExecutor(6).map(work, [0, 1, 2] * 2))
+    """
+    in_python(code, *folders, PATH="/usr/bin:/bin", **need_pocl())
 
 
 def test_litert_gives_outputs_that_grow_and_shrink(tmp_path):

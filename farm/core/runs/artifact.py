@@ -156,8 +156,6 @@ class Signature:
     outputs: tuple[Port, ...]
     ranges: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     """The least and the most of each dimension that the inputs name."""
-    values_decide: bool = False
-    """Whether the inputs' values decide a size, a branch or a loop's length."""
     is_random: bool = False
 
 

@@ -39,7 +39,7 @@ struct FarmModel {
   char gpu_name[TEXT_SIZE];
   DLDevice device;
   const char* engine; /* NULL for TVM. */
-  bool is_network, has_graph;
+  bool is_network, has_graph, was_resized;
   int threads;
   int code; /* The descriptor of its own copy of library.so. */
   char code_path[TEXT_SIZE];
@@ -476,9 +476,36 @@ static void drop_outputs(FarmModel* model) {
   if (model->is_network) model->outputs.count = 0;
 }
 
+/* Reads an input's number and one of its axes, and gives that size. */
+static int64_t next_size(const FarmModel* model, char** text, int* index, int* axis) {
+  *index = (int)strtol(*text, text, 10);
+  *axis = (int)strtol(*text, text, 10);
+  const DLTensor* input = farm_input(model, *index);
+  return input != NULL && *axis >= 0 && *axis < input->ndim ? input->shape[*axis] : -1;
+}
+
+/* A line "follows" has an axis, a constant, and then each axis that is added to that, with its factor. */
+static bool sizes_agree(const FarmModel* model) {
+  char* next;
+  for (int line = 0; (next = (char*)farm_setting(model, "follows", line)) != NULL; line++) {
+    int index, axis, other, other_axis;
+    int64_t size = next_size(model, &next, &index, &axis), wanted = strtoll(next, &next, 10);
+    while (*next == ' ') {
+      int64_t term = next_size(model, &next, &other, &other_axis);
+      wanted += term * strtoll(next, &next, 10);
+    }
+    if (size == wanted) continue;
+    return fail("axis %d of \"%s\" has a size of %" PRId64 ", but the other sizes make that %" PRId64, axis,
+                farm_input_name(model, index), size, wanted);
+  }
+  return true;
+}
+
 static bool call_entry(FarmModel* model) {
   TVMFFIAny result;
   drop_outputs(model);
+  if (model->was_resized && !sizes_agree(model)) return false;
+  model->was_resized = false;
   if (!use_threads(model) ||
       !call(&model->results, &result, model->entry, model->arguments.items, model->arguments.count)) {
     return false;
@@ -599,6 +626,7 @@ DLTensor* farm_resize(FarmModel* model, const char* name, int rank, const int64_
   if (is_same) return old;
   if (!allocate(model, NULL, &tensor, old->dtype, sizes, rank)) return NULL;
   model->has_graph = false;
+  model->was_resized = true;
   ffi.TVMFFIObjectDecRef(model->inputs.items[index].v_obj);
   /* Only a network has ranges, and its arguments start with its inputs. */
   model->inputs.items[index] = model->arguments.items[index] = tensor;
