@@ -20,11 +20,15 @@ from farm.devices.console import Console, ScriptFailed
 from farm.devices.install import file_name, install, sensing
 from farm.devices.local import LocalTransport
 from farm.devices.shell import Transport
+from farm.devices.slots import Slots
 
 DEFAULT_CACHE_MB = 2048
 ENGINE_CACHE_BYTES = 256 * 1024 * 1024
 """For each engine's versions."""
 POLL_SECONDS = 10.0
+
+# A machine's devices would otherwise each send it the runtime, and keep it too busy for the others' logins.
+_installs = Slots(at_once=2, longest_seconds=10.0)
 
 
 async def open_transport(device: Device) -> Transport:
@@ -53,9 +57,10 @@ class ManagedDevice:
         self._transport = await open_transport(self._device)
         self._opened.push_async_callback(self._transport.close)
         self._console = self._opened.enter_context(contextlib.closing(Console(self._transport)))
-        self._installation = await install(self._console, self._device)
-        self._standby = self._start_agent()
-        return replace(self._installation.facts, niceness=(await self._standby).niceness)
+        async with _installs.taken(self._device.address):
+            self._installation = await install(self._console, self._device)
+            self._standby = self._start_agent()
+            return replace(self._installation.facts, niceness=(await self._standby).niceness)
 
     async def lost(self) -> Unreachable:
         return await self._transport.lost()

@@ -9,8 +9,6 @@ import random
 import socket
 import time
 import warnings
-import weakref
-from collections.abc import AsyncIterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -28,6 +26,7 @@ from farm.core.errors import Unreachable
 from farm.core.lab.device import Ssh
 from farm.devices.host_keys import HostKey, UntrustedHost, read_known_hosts
 from farm.devices.shell import Pipes
+from farm.devices.slots import Slots
 
 CONNECT_SECONDS = 10.0
 KEEPALIVE_SECONDS = 4.0
@@ -45,7 +44,7 @@ _MATCHED = {"version": "asyncssh", "sessiontype": "exec", "command": "exec sh"}
 _match_value = SSHClientConfig._match_val
 SSHClientConfig._match_val = lambda self, match: _MATCHED.get(match) or _match_value(self, match)  # type: ignore[method-assign]
 
-_logins: weakref.WeakValueDictionary[tuple[object, ...], asyncio.Semaphore] = weakref.WeakValueDictionary()
+_logins = Slots(LOGINS_AT_ONCE, longest_seconds=1.0)
 _refused_at: dict[Ssh, float] = {}
 
 
@@ -140,7 +139,7 @@ class SshTransport:
         except OSError as error:
             raise Unreachable("host key", f"cannot read {files[0]}: {error}") from None
         try:
-            async with _login_slot(where), asyncio.timeout(CONNECT_SECONDS):
+            async with _logins.taken(where), asyncio.timeout(CONNECT_SECONDS):
                 if time.monotonic() - _refused_at.get(hop, -math.inf) < REFUSAL_SECONDS:
                     raise _refusal(hop, options)
                 return await asyncssh.connect(
@@ -201,18 +200,6 @@ def _known_hosts(text: str) -> asyncssh.SSHKnownHosts:
         with contextlib.suppress(ValueError):
             known.load(line)
     return known
-
-
-@contextlib.asynccontextmanager
-async def _login_slot(where: str) -> AsyncIterator[None]:
-    loop = asyncio.get_running_loop()
-    slots = _logins.setdefault((loop, where), asyncio.Semaphore(LOGINS_AT_ONCE))
-    await slots.acquire()
-    with contextlib.ExitStack() as held:
-        held.callback(slots.release)
-        # Thirty devices behind a dead address must not wait out one another's time-outs.
-        held.callback(loop.call_later(1.0, held.close).cancel)
-        yield
 
 
 def _settings(hop: Ssh) -> dict[str, Any]:
