@@ -3,12 +3,14 @@
 python -m benchmarks.soak
 
 Kernels' processes, agents and SSH sessions are killed throughout. Actors are killed only in the
-first quarter, since a restart would hide a leak in them.
+first quarter, since a restart would hide a leak in them, and only so many in one run: a new
+Coordinator begins its unfinished jobs again, so on a slow machine endless kills would let none finish.
 """
 
 import collections
 import contextlib
 import json
+import math
 import random
 import subprocess
 import tempfile
@@ -27,15 +29,17 @@ DEVICES = 8
 WORKLOADS = 8
 PROCESSES = 4
 KILL_EVERY_SECONDS = 0.7
+ACTOR_KILLS_A_RUN = 12
 
 
-def kill_at_random(candidates, stop, seconds, kills):
-    while not stop.wait(random.uniform(0, 2 * seconds)):
+def kill_at_random(candidates, stop, seconds, most, kills):
+    while most and not stop.wait(random.uniform(0, 2 * seconds)):
         with contextlib.suppress(psutil.Error, IndexError):
             victim = random.choice(candidates())
             name = victim.name().partition(".")[0]
             victim.kill()
             kills[name] += 1
+            most -= 1
 
 
 def usage(served, sshd):
@@ -51,7 +55,7 @@ def usage(served, sshd):
 
 def one_run(served, suite, killers, kills):
     stop = threading.Event()
-    threads = [threading.Thread(target=kill_at_random, args=(c, stop, s, kills)) for c, s in killers]
+    threads = [threading.Thread(target=kill_at_random, args=(c, stop, *rest, kills)) for c, *rest in killers]
     command = lab.command("run", suite, "--processes", PROCESSES, "--json")
     with subprocess.Popen(command, env=served.env, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as run:
         for thread in threads:
@@ -80,7 +84,8 @@ def main():
 
             print("| Leases | Controller (MB) | Descriptors | Processes |\n|---|---|---|---|")
             while leases < LEASES:
-                killers = [(sshd.processes, KILL_EVERY_SECONDS)] + [(actors, 3)] * (leases < LEASES / 4)
+                killers = [(sshd.processes, KILL_EVERY_SECONDS, math.inf)]
+                killers += [(actors, 3, ACTOR_KILLS_A_RUN)] * (leases < LEASES / 4)
                 results = one_run(served, suite, killers, kills)
                 faults += [(result["device"], result["workload"]) for result in results] != expected
                 statuses.update(result["status"] for result in results)
