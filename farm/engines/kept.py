@@ -25,6 +25,7 @@ from farm.core.runs.job import Job, Plan
 from farm.core.runs.workload import Snapshot
 from farm.core.system import folders, locks
 from farm.core.system.drafts import write_whole
+from farm.core.system.eviction import evict, size_of
 
 FORMAT = 1
 LIMIT_VARIABLE = "FARM_KEPT_LIMIT_GB"
@@ -155,36 +156,51 @@ def prune(limit: float, find_needs: Callable[[], Needs]) -> None:
     """Remove runs that are no baseline first, and then the least recently used of those that may go."""
     with locks.locked(folders.kept()):
         needs = find_needs()  # Under the lock, so that no run keeps anything in between.
-        used_at = {folder.name: folder.stat().st_mtime for folder in (folders.kept() / "runs").glob("*")}
-        recent = [run for run in used_at if used_at[run] > time.time() - IDLE_SECONDS]
-        spared = {*needs.in_use, *(r for r in recent if r in needs.baselines and r not in needs.proposals)}
-        by_worth = sorted(used_at, key=lambda run: (run in spared, run in needs.baselines, used_at[run]))
-        staying: dict[str, int] = {}
-        for place, run in enumerate(reversed(by_worth)):
-            sizes = _sizes(_run_folder(run))
-            if run in spared or (place < MOST_RUNS and sum((staying | sizes).values()) <= limit):
-                staying |= sizes
-            else:
-                shutil.rmtree(_run_folder(run))
-        for file in (folders.kept() / "files").glob("*"):
-            if file.name not in staying:
-                file.unlink()
+
+        def is_spared(run: Path) -> bool:
+            gates = run.name in needs.baselines and run.name not in needs.proposals
+            return run.name in needs.in_use or (gates and run.stat().st_mtime > time.time() - IDLE_SECONDS)
+
+        def remove_run(run: Path) -> bool:
+            if going := not is_spared(run):
+                shutil.rmtree(run)
+            return going
+
+        evict(
+            _runs(),
+            limit,
+            remove_run,
+            files_of=_sizes,
+            worth=lambda run: run.name in needs.baselines,
+            most=MOST_RUNS,
+            recent_seconds=0,
+        )
+        for file in _needed_only_by(()):
+            file.unlink()
 
 
 def remove(run_ids: Collection[str], dry_run: bool) -> int:
-    """How many bytes that frees. A file stays for as long as any run keeps it."""
+    """Return how many bytes that frees. A file stays for as long as any run keeps it."""
     if not folders.kept().exists():
         return 0
     with locks.locked(folders.kept()):
-        runs = {folder: _sizes(folder) for folder in (folders.kept() / "runs").glob("*")}
-        staying = {name for folder, sizes in runs.items() if folder.name not in run_ids for name in sizes}
-        going = {name: size for sizes in runs.values() for name, size in sizes.items() if name not in staying}
+        freed = size_of(files := _needed_only_by(run_ids))
         if not dry_run:
-            for folder in (folder for folder in runs if folder.name in run_ids):
-                shutil.rmtree(folder)
-            for name in going:
-                _file(name).unlink()
-        return sum(going.values())
+            for run in (run for run in _runs() if run.name in run_ids):
+                shutil.rmtree(run)
+            for file in files:
+                file.unlink()
+        return freed
+
+
+def _runs() -> list[Path]:
+    return list((folders.kept() / "runs").glob("*"))
+
+
+def _needed_only_by(run_ids: Collection[str]) -> list[Path]:
+    """Return the files that no other run keeps."""
+    staying = {name for run in _runs() if run.name not in run_ids for name in _sizes(run)}
+    return [file for file in (folders.kept() / "files").glob("*") if file.name not in staying]
 
 
 def _sizes(folder: Path) -> dict[str, int]:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import time
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 RECENT_SECONDS = 3600
@@ -12,18 +14,39 @@ RECENT_SECONDS = 3600
 
 
 def size_of(paths: Iterable[Path]) -> int:
-    files = (file for path in paths for file in (path, *path.rglob("*")))
-    return sum(file.lstat().st_size for file in files if file.is_file())
+    return sum(size for path in paths for size in _files_in(path).values())
 
 
-def evict(paths: Iterable[Path], limit_bytes: float, remove: Callable[[Path], bool]) -> None:
-    """Remove the least recently used until the rest fit. `remove` returns False for one that must stay."""
+def _files_in(path: Path) -> dict[str, int]:
+    return {str(file): file.lstat().st_size for file in (path, *path.rglob("*")) if file.is_file()}
+
+
+def evict(
+    paths: Iterable[Path],
+    limit_bytes: float,
+    remove: Callable[[Path], bool],
+    *,
+    files_of: Callable[[Path], Mapping[str, int]] = _files_in,
+    worth: Callable[[Path], int] = lambda _: 0,
+    most: float = math.inf,
+    recent_seconds: float = RECENT_SECONDS,
+) -> None:
+    """Remove by worth, and then the least recently used, until the rest fit and are at `most` that many.
+
+    `remove` returns False for one that must stay. `files_of` gives the sizes of the files that one holds, by
+    name, and a file that several hold counts once.
+    """
     entries = []
     for path in paths:
         with contextlib.suppress(OSError):  # Another process has removed it.
-            entries.append((path.stat().st_mtime, size_of([path]), path))
-    total = sum(size for _, size, _ in entries)
-    for used_at, size, path in sorted(entries):
-        if total <= limit_bytes * (2 if time.time() - used_at < RECENT_SECONDS else 1):
+            entries.append((worth(path), path.stat().st_mtime, path, files_of(path)))
+    holders = Counter(name for *_, files in entries for name in files)
+    total = sum({name: size for *_, files in entries for name, size in files.items()}.values())
+    count = len(entries)
+    for _, used_at, path, files in sorted(entries):
+        if count <= most and total <= limit_bytes * (2 if time.time() - used_at < recent_seconds else 1):
             return
-        total -= size if remove(path) else 0
+        if remove(path):
+            holders.subtract(files.keys())
+            total -= sum(size for name, size in files.items() if not holders[name])
+            count -= 1
