@@ -3,14 +3,13 @@
 python -m benchmarks.soak
 
 Kernels' processes, agents and SSH sessions are killed throughout. Actors are killed only in the
-first quarter, since a restart would hide a leak in them, and only so many in one run: a new
-Coordinator begins its unfinished jobs again, so on a slow machine endless kills would let none finish.
+first quarter, since a restart would hide a leak in them. A run gets only so many kills. Each costs
+work that must be done again, so on a slow machine endless ones would let hardly any job finish.
 """
 
 import collections
 import contextlib
 import json
-import math
 import random
 import subprocess
 import tempfile
@@ -29,6 +28,7 @@ DEVICES = 8
 WORKLOADS = 8
 PROCESSES = 4
 KILL_EVERY_SECONDS = 0.7
+DEVICE_KILLS_A_RUN = 25
 ACTOR_KILLS_A_RUN = 12
 
 
@@ -84,7 +84,7 @@ def main():
 
             print("| Leases | Controller (MB) | Descriptors | Processes |\n|---|---|---|---|")
             while leases < LEASES:
-                killers = [(sshd.processes, KILL_EVERY_SECONDS, math.inf)]
+                killers = [(sshd.processes, KILL_EVERY_SECONDS, DEVICE_KILLS_A_RUN)]
                 killers += [(actors, 3, ACTOR_KILLS_A_RUN)] * (leases < LEASES / 4)
                 results = one_run(served, suite, killers, kills)
                 faults += [(result["device"], result["workload"]) for result in results] != expected
