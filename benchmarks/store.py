@@ -3,7 +3,7 @@
     python benchmarks/store.py [--results 100000] [--devices 200] [--home DIR]
 
 Fills a store with made-up results of a realistic size, then times each command as a new process, start-up
-included, and a scrape over HTTP. With --home, the store is kept and a later call reuses it.
+included, and the pages over HTTP. With --home, the store is kept and a later call reuses it.
 """
 
 from __future__ import annotations
@@ -36,6 +36,11 @@ from farm.results.storage.store import new_run_id
 from farm.web.server import serve_http
 
 PROCESSES, SAMPLES, REPEATS = 8, 10, 7
+PAGES = (
+    *("/metrics", "/", "/runs", "/runs?workload=resnet18&page=2", "/runs?device=absent", "/api/runs"),
+    *("/history", "/history?workload=resnet18&device=pi-000", "/history?label=absent"),
+    "/compare/latest~1/latest",
+)
 TARGET = {"kind": "llvm", "mtriple": "aarch64-linux-gnu", "mcpu": "cortex-a76"}
 READING = Telemetry(
     temperature_celsius={"soc": 51.5, "cpu": 53.0, "gpu": 48.0},
@@ -109,8 +114,8 @@ def time_pages(devices: list[str]) -> None:
     )
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     with serve_http("127.0.0.1", 0, lambda: status) as (host, port):
-        measure("GET /metrics", lambda: direct.open(f"http://{host}:{port}/metrics").read())
-        measure("GET /", lambda: direct.open(f"http://{host}:{port}/").read())
+        for path in PAGES:
+            measure(f"GET {path}", lambda url=f"http://{host}:{port}{path}": direct.open(url).read())
 
 
 def main() -> None:

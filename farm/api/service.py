@@ -75,10 +75,7 @@ class Standing:
         self._service = service
         self._stopping = threading.Event()
         self._status = FarmStatus(
-            tuple(
-                DeviceStatus(d.name, d.backend, d.pool, d.labels, DeviceState.STARTING, site=d.site)
-                for d in _enabled(service.inventory)
-            )
+            tuple(DeviceStatus.of(device, DeviceState.STARTING) for device in _enabled(service.inventory))
         )
         self._inventory_error: str | None = None
 

@@ -16,6 +16,7 @@ from farm.cli.tables import print_json, print_line, print_table
 from farm.config.addresses import parse_ssh
 from farm.config.editing import append_device, preview_device, remove_devices
 from farm.config.inventory import inventory_file
+from farm.core import wording
 from farm.core.errors import FarmError, InputError
 from farm.core.lab.device import Backend, Device, Ssh
 from farm.core.lab.status import DeviceState, DeviceStatus, FarmStatus
@@ -48,7 +49,8 @@ def devices(
         return print_json(document)
     rows = [
         (
-            *(entry[key] for key in ("name", "backend", "pool", "state", "model")),
+            *(entry[key] for key in ("name", "backend", "pool", "state")),
+            wording.marked(entry["model"] or "", ["emulated"] * entry.get("emulated", False)).strip() or None,
             " ".join(f"{key}={value}" for key, value in entry["labels"].items()) or None,
             "; ".join(filter(None, (entry.get("hold") or entry["holder"], entry["reason"]))) or None,
         )
@@ -235,9 +237,7 @@ def _approve(key: "farm.HostKey", trust: bool) -> bool:
 def _from_file(device: Device, drained: str | None) -> DeviceStatus:
     state = DeviceState.DRAINED if drained else DeviceState.UNKNOWN
     reason = drained if device.enabled else "disabled in the inventory"
-    return DeviceStatus(
-        device.name, device.backend, device.pool, device.labels, state, reason, site=device.site
-    )
+    return DeviceStatus.of(device, state, reason)
 
 
 def _readings(telemetry: Telemetry | None) -> dict[str, Any]:

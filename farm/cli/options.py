@@ -1,13 +1,13 @@
 """Options that several commands share."""
 
+import contextlib
+import re
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from farm.core.system.parsing import seconds_of
-
-OLDEST_DAYS = 10_000
+from farm.core.system.parsing import OLDEST_DAYS, seconds_of
 
 
 def seconds(text: str, most_days: float = 365) -> float:
@@ -15,6 +15,16 @@ def seconds(text: str, most_days: float = 365) -> float:
         return seconds_of(text, most_days)
     except ValueError as error:
         raise typer.BadParameter(str(error)) from None
+
+
+def percentage(text: str) -> float:
+    """Parse `--precision`, which people also take for the option that chooses a number type."""
+    if re.fullmatch(r"(b?float|u?int|[bf][fp]|q)[0-9]+|half|mixed", str(text).lower()):
+        raise typer.BadParameter(f"it is how sure a median must be, in percent; for {text}, use --compute")
+    with contextlib.suppress(ValueError):
+        if 0 <= float(text) <= 100:
+            return float(text)
+    raise typer.BadParameter(f'"{text}" is no percentage from 0 to 100')
 
 
 def duration(help: str, *names: str) -> typer.models.OptionInfo:
@@ -78,6 +88,9 @@ MaxWait = Annotated[float, duration("The longest wait for a device that someone 
 Address = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Use this Ray cluster.")]
 Timeout = Annotated[float, duration("The limit for each process on a device. Waiting does not count.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document and nothing else.")]
+Verbose = Annotated[
+    bool, typer.Option("--verbose", "-v", help="Also print each job's variant, sampling and own warnings.")
+]
 WorkloadName = Annotated[
     str,
     typer.Argument(

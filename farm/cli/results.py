@@ -1,12 +1,9 @@
 """The commands that read stored results. They need no running farm."""
 
-import contextlib
 import fnmatch
 import math
 import sys
-import time
 from collections.abc import Iterator, Sequence
-from datetime import datetime
 from pathlib import Path
 from typing import Annotated
 
@@ -14,16 +11,15 @@ import typer
 
 import farm
 from farm import results
-from farm.cli.options import OLDEST_DAYS, AllowUndecided, AsJson, FailOnRegression
+from farm.cli.options import AllowUndecided, AsJson, FailOnRegression, Verbose
 from farm.cli.progress import note
 from farm.cli.tables import print_comparison, print_json, print_line, print_run, print_table
 from farm.core import wording
 from farm.core.errors import FarmError, InputError, suggestion
 from farm.core.runs.model_file import formats
-from farm.core.runs.result import Run
-from farm.core.system.parsing import seconds_of
+from farm.core.system.parsing import moment_of
 from farm.results import Comparison, Store, layout
-from farm.results.analysis.gate import gate_of
+from farm.results.analysis.comparison import earlier_run
 from farm.results.analysis.series import Series
 from farm.results.report import json_forms
 from farm.results.report.json_forms import comparison_json, history_json, run_json, runs_json
@@ -47,12 +43,10 @@ Baseline = Annotated[
 
 
 def _moment(text: str) -> float:
-    with contextlib.suppress(ValueError):
-        return datetime.fromisoformat(text).timestamp()
     try:
-        return time.time() - seconds_of(text, OLDEST_DAYS)
-    except ValueError:
-        raise typer.BadParameter(f'"{text}" is no date such as 2026-03-01, and no age such as 7d') from None
+        return moment_of(text)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
 
 
 DeviceNames = Annotated[list[str] | None, typer.Option("--device", "-d", help="A name or a glob.")]
@@ -68,6 +62,7 @@ def runs(
     labels: Annotated[list[str] | None, typer.Option("--label", help="A label or a glob.")] = None,
     since: Moment = None,
     until: Moment = None,
+    commit: Annotated[str, typer.Option(help="A commit, or its start.", show_default=False)] = "",
     limit: Limit = 20,
     as_csv: Annotated[
         bool, typer.Option("--csv", help="Print every result of all such runs as CSV.")
@@ -77,28 +72,18 @@ def runs(
     """List the stored runs, newest first."""
     if as_csv and as_json:
         raise InputError("give --csv or --json, not both")
-    only = RunFilter(devices or (), workloads or (), labels or (), since or 0.0, until or math.inf)
+    only = RunFilter(devices or (), workloads or (), labels or (), since or 0.0, until or math.inf, commit)
     with Store() as store:
         if as_csv:
             sys.stdout.write(times_csv(store, only))
             return
         found = store.runs(limit, only)
-        gated = [run.id for run in found if run.regression_percent is not None and run.finished_at]
-        gates = {
-            each: gate.outcome.value
-            for each in gated
-            if (gate := gate_of(results.compare_kept(store.run(each))))
-        }
     if as_json:
-        print_json(runs_json(found, gates))
+        print_json(runs_json(found))
     elif found:
-        _print(layout.runs_table(found, gates))
+        print_table(*layout.runs_table(found))
     else:
-        print_line(
-            "No run matches."
-            if devices or workloads or labels or since or until
-            else "No runs yet. Start one with `farm run`."
-        )
+        print_line("No run matches." if only != RunFilter() else "No runs yet. Start one with `farm run`.")
 
 
 def logs(
@@ -137,14 +122,14 @@ def log_lines(found: Sequence[JobLog]) -> Iterator[str]:
             yield from (wording.printable(line.expandtabs()) for line in (lines if text else ()))
 
 
-def show(run: RunReference = "latest", as_json: AsJson = False) -> None:
+def show(run: RunReference = "latest", as_json: AsJson = False, verbose: Verbose = False) -> None:
     """Show the results of a run."""
     with Store() as store:
         found = store.run(run)
     if as_json:
         print_json(run_json(found))
     else:
-        print_run(found)
+        print_run(found, verbose)
 
 
 def report(
@@ -160,7 +145,7 @@ def report(
         found = store.run(run)
         comparison = None
         if against is not None:
-            comparison = results.compare(_earlier(store, against, found), found, store)
+            comparison = results.compare(earlier_run(store, against, found), found, store)
         elif baseline is not None:
             comparison = results.compare_variants(found, baseline)
         results.write_report(output, store, found, comparison)
@@ -187,7 +172,7 @@ def compare(
     with Store() as store:
         if second is not None and baseline is None:
             later = store.run(second)
-            comparison = results.compare(_earlier(store, first, later), later, store, fraction)
+            comparison = results.compare(earlier_run(store, first, later), later, store, fraction)
         elif second is None and baseline is not None:
             comparison = results.compare_variants(store.run(first), baseline, fraction)
         else:
@@ -231,25 +216,13 @@ def history(
         print_line(layout.job_title(series), "bold")
         for step in layout.step_notes(series):
             print_line(step, "yellow")
-        _print(layout.history_table(series))
+        print_table(*layout.history_table(series))
 
 
 def metrics() -> None:
     """Print the stored results as Prometheus text, for node_exporter's textfile collector."""
     with Store() as store:
         sys.stdout.buffer.write(metrics_text(store, None))
-
-
-def _earlier(store: Store, reference: str, later: Run) -> Run:
-    """A label may have moved on since `later` was timed against it."""
-    with contextlib.suppress(InputError):  # It has been pruned.
-        if later.against and (timed_against := store.run(later.against)).label == reference:
-            return timed_against
-    return store.run(reference)
-
-
-def _print(table: layout.Table) -> None:
-    print_table(table.headers, table.rows)
 
 
 def enforce_gate(comparison: Comparison, percent: float, allow_undecided: bool) -> None:

@@ -76,7 +76,9 @@ def run(
     budget: Annotated[float, options.duration("Device time to spend on each job.")] = Sampling.budget_seconds,
     precision: Annotated[
         float,
-        typer.Option(min=0, max=100, metavar="PERCENT", help="Stop once the median is known this well."),
+        typer.Option(
+            parser=options.percentage, metavar="PERCENT", help="Stop once the median is known this well."
+        ),
     ] = Sampling.precision * 100,
     processes: Annotated[
         int | None,
@@ -91,6 +93,7 @@ def run(
     rebuild: Annotated[bool, typer.Option("--rebuild", help="Compile again what the cache has.")] = False,
     address: options.Address = None,
     as_json: options.AsJson = False,
+    verbose: options.Verbose = False,
 ) -> None:
     """Verify and time every workload on every selected device."""
     farm.check_label(label)
@@ -130,6 +133,7 @@ def run(
         loaded,
         address,
         as_json,
+        verbose,
         allow_undecided,
         lambda fleet, display: fleet.run(
             suite,
@@ -152,6 +156,7 @@ def resume(
     allow_undecided: options.AllowUndecided = False,
     address: options.Address = None,
     as_json: options.AsJson = False,
+    verbose: options.Verbose = False,
 ) -> None:
     """Do the jobs of a run that are missing, cut short or unreachable."""
     with farm.Store() as store:
@@ -163,6 +168,7 @@ def resume(
         loaded,
         address,
         as_json,
+        verbose,
         allow_undecided or plan.options.allow_undecided,
         lambda fleet, display: fleet.resume(run_id, on_progress=display.on_run),
     )
@@ -187,6 +193,7 @@ def _carry_out(
     inventory: Inventory,
     address: str | None,
     as_json: bool,
+    verbose: bool,
     allow_undecided: bool,
     start: "Callable[[farm.Fleet, Display], Run]",
 ) -> None:
@@ -201,7 +208,7 @@ def _carry_out(
         except Interrupted as interrupted:
             done, status = interrupted.run, 130
         # Before the farm stops, which takes a moment.
-        print_json(run_json(done)) if as_json else print_run(done)
+        print_json(run_json(done)) if as_json else print_run(done, verbose)
         sys.stdout.flush()
         if failed := [result.job for result in done.results if result.status in _WITH_OUTPUT]:
             if os.environ.get("FARM_DEBUG"):

@@ -12,7 +12,6 @@ from farm.core import wording
 from farm.core.errors import Status
 from farm.core.runs.result import Run
 from farm.results import Comparison, compare_kept, layout
-from farm.results.analysis.ranking import rankings
 from farm.results.report.json_forms import Json, json_text
 
 if TYPE_CHECKING:
@@ -21,7 +20,7 @@ if TYPE_CHECKING:
 _NUMERIC = re.compile(r"[-+±]?[0-9][0-9.,]*(%| [nµm]?s| [kMG]B)?( [(+].*)?")
 _STYLES = {
     **dict.fromkeys((*Status, "slower", "down", "quarantined"), "red"),
-    **dict.fromkeys(("ok", "yes", "faster", "idle"), "green"),
+    **dict.fromkeys(("ok", "verified", "faster", "idle"), "green"),
     **dict.fromkeys(("cancelled", "unverified", "inconclusive", "different work", "drained"), "yellow"),
 }
 _GAP = "  "
@@ -45,7 +44,8 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
     """A line for each row, never cut short. None shows as a dash, and columns of numbers align right."""
     body = [[wording.ABSENT if cell is None else _writable(str(cell)) for cell in row] for row in rows]
     columns = [_padded(column) for column in zip(map(_writable, headers), *body, strict=True)]
-    lines = list(zip(*columns, strict=True))
+    if not (lines := list(zip(*columns, strict=True))):
+        return
     if not _styled():
         print("\n".join(_GAP.join(line).rstrip() for line in lines))
         return
@@ -60,38 +60,34 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
         console.print(text, soft_wrap=True)
 
 
-def print_run(run: Run) -> None:
-    for ranking in rankings(run):
-        table = layout.ranking_table(ranking)
-        print_line(layout.ranking_headline(ranking), "bold")
-        print_table(table.headers, table.rows)
-        print_line()
-    table = layout.results_table(run)
-    print_table(table.headers, table.rows)
-    _print_section("Over the duration", layout.sustained_notes(run), "")
-    _print_section("Sampling (95% interval of the median)", layout.sampling_notes(run), "dim")
-    _print_section("Marks", layout.mark_notes(run), "yellow")
-    _print_section("Warnings", layout.warning_notes(run), "yellow")
-    errors = []
-    for result in run.results:
-        if result.status is not Status.OK:
-            first, *rest = layout.failure(result).splitlines()
-            errors += [f"{layout.job_name(result)}: {first}", *(f"  {line}" for line in rest)]
-    _print_section("Errors", errors, "red")
-    print_line()
+def print_run(run: Run, verbose: bool = False) -> None:
+    """Print one table and what went wrong. A run against another has the comparison for its table."""
+    name = layout.job_name if run.against and not verbose else layout.row_names(run)
+    if run.results and (verbose or not run.against):
+        print_line(layout.results_headline(run), "bold")
+        print_table(*layout.results_table(run, variants=verbose))
     if run.against:
-        print_comparison(compare_kept(run))
-        print_line()
+        if verbose:
+            print_line()
+        print_comparison(compare_kept(run), verbose)
+    _print_section("Over the duration", layout.sustained_notes(run), "")
+    if verbose:
+        _print_section("Sampling (95% interval of the median)", layout.sampling_notes(run, name), "dim")
+    warnings = layout.mark_notes(run, name) + layout.warning_notes(run, name, each_figure=verbose)
+    _print_section("Warnings", warnings, "yellow")
+    errors = [note.replace("\n", "\n  ").split("\n") for note in layout.failure_notes(run)]
+    _print_section("Errors", [line for lines in errors for line in lines], "red")
+    print_line()
     at = f", at commit {wording.short_commit(run.commit)}" if run.commit else ""
     print_line(layout.run_headline(run) + at, "bold")
 
 
-def print_comparison(comparison: Comparison) -> None:
-    table = layout.comparison_table(comparison)
+def print_comparison(comparison: Comparison, method: bool = True) -> None:
     print_line(layout.comparison_headline(comparison), "bold")
-    print_table(table.headers, table.rows)
-    print_line()
-    for note in layout.comparison_notes(comparison):
+    print_table(*layout.comparison_table(comparison))
+    if notes := layout.comparison_notes(comparison, method):
+        print_line()
+    for note in notes:
         print_line(note)
 
 

@@ -46,7 +46,10 @@ def farm_status(
     known = {status.name: status for status in heard}
     reports = trackers.values()
     return FarmStatus(
-        tuple(known.get(name) or _silent(post.device, unheard) for name, post in roster.posts.items()),
+        tuple(
+            known.get(name) or DeviceStatus.of(post.device, unheard, str(silence(post.device)))
+            for name, post in roster.posts.items()
+        ),
         tuple(request for report in reports for request in report.queue),
         tuple(sum(report.wait_counts[index] for report in reports) for index in range(len(WAIT_BUCKETS) + 1)),
         sum(report.wait_seconds for report in reports),
@@ -59,9 +62,3 @@ def silence(device: Device) -> Unreachable:
     if device.site:
         return Unreachable("site", f'no Ray node with the resource "site:{device.site}" answers')
     return Unreachable("farm", "the actor that looks after it is starting")
-
-
-def _silent(device: Device, state: DeviceState) -> DeviceStatus:
-    return DeviceStatus(
-        device.name, device.backend, device.pool, device.labels, state, str(silence(device)), site=device.site
-    )

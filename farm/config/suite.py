@@ -162,6 +162,12 @@ def _whole(argument: str | Path) -> _Loaded:
 
     path = users_file(argument, Path())
     suffix = path.suffix.lower()
+    if os.path.isdir(path):  # noqa: PTH112 (never raises)
+        inside = sorted(str(file) for ending in (*formats(), ".yaml") for file in path.glob(f"*{ending}"))
+        such_as = f", such as {inside[0]}" if inside else ""
+        raise InputError(
+            f"{path} is a folder; name a model file ({', '.join(formats())}) or a suite{such_as}"
+        )
     if not suffix and len(path.parts) <= 1 and not os.path.isfile(path):  # noqa: PTH113 (never raises)
         raise InputError(f'unknown workload "{argument}"; {suggestion(word, [*_BUILT_IN, *suites], most=20)}')
     if suffix in UNEXPORTED:

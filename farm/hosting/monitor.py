@@ -96,17 +96,13 @@ class Monitor:
 
     def status(self) -> DeviceStatus:
         state, reason = self._state()
-        device, lease = self.device, self.lease
-        return DeviceStatus(
-            device.name,
-            device.backend,
-            device.pool,
-            device.labels,
+        lease = self.lease
+        return DeviceStatus.of(
+            self.device,
             state,
             reason or None,
             up=self._endpoint is not None,
             holder=lease.user if lease else ANOTHER_CLIENT if state is DeviceState.BUSY else None,
-            site=device.site,
             facts=self._facts,
             telemetry=self.telemetry,
             busy_seconds=self._busy_seconds + (time.monotonic() - lease.since if lease else 0.0),

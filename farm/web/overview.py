@@ -31,7 +31,9 @@ def overview(status: FarmStatus) -> str:
         runs, store_error = [], str(error)
     stale = 0 < status.taken_at < time.time() - STALE_SECONDS
     template = templates("farm.web").get_template("overview.html")
-    return template.render(status=status, stale=stale, runs=runs, store_error=store_error, heat=_heat)
+    return template.render(
+        root="./", status=status, stale=stale, runs=runs, store_error=store_error, heat=_heat
+    )
 
 
 def _heat(device: DeviceStatus) -> Heat | None:

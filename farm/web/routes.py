@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import time
 from collections.abc import Callable, Collection
 from typing import TypeVar
@@ -18,6 +19,8 @@ from farm.results import Store
 from farm.results.report.json_forms import json_text, run_json, status_json
 from farm.results.report.metrics import metrics_text
 from farm.results.report.page import html_report, templates
+from farm.web import browsing
+from farm.web.listing import BadQuery
 from farm.web.overview import STALE_SECONDS, overview
 
 Answer = TypeVar("Answer")
@@ -45,8 +48,16 @@ def application(status: Callable[[], FarmStatus], hosts: Collection[str] | None 
     app.router.add_get("/metrics", _metrics)
     app.router.add_get("/healthz", _health)
     app.router.add_get("/api/devices", _devices)
-    app.router.add_get("/api/runs/{run}", _run)
-    app.router.add_get("/runs/{run}", _report)
+    for path, answer in {
+        "/runs": browsing.runs,
+        "/runs/{run}": _report,
+        "/history": browsing.history,
+        "/compare": browsing.choose_runs,
+        "/compare/{first}/{second}": browsing.comparison,
+        "/api/runs": browsing.runs_document,
+        "/api/runs/{run}": _run,
+    }.items():
+        app.router.add_get(path, functools.partial(_reporting, answer))
     return app
 
 
@@ -66,8 +77,8 @@ async def _known_host(request: web.Request, handler: Handler) -> web.StreamRespo
 async def _guarded(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         response = await handler(request)
-    except FarmError as error:
-        code = 404 if isinstance(error, InputError) else 500
+    except (FarmError, BadQuery) as error:
+        code = 400 if isinstance(error, BadQuery) else 404 if isinstance(error, InputError) else 500
         response = web.Response(status=code, text=wording.printable(str(error)) + "\n")
     response.headers.update(_HEADERS)
     return response
@@ -100,18 +111,20 @@ async def _devices(request: web.Request) -> web.Response:
     return web.json_response(status_json(_status(request)), dumps=json_text)
 
 
-async def _run(request: web.Request) -> web.Response:
-    async with request.app[_REPORTING]:
-        document = await _from_store(lambda store: run_json(store.run(request.match_info["run"])))
-    return web.json_response(document, dumps=json_text)
-
-
-async def _report(request: web.Request) -> web.Response:
+async def _reporting(
+    answer: Callable[[Store, web.Request], web.Response], request: web.Request
+) -> web.Response:
     # One at a time, so that a crawler cannot take every thread and leave a scrape waiting.
     async with request.app[_REPORTING]:
-        page = await _from_store(
-            lambda store: html_report(store, store.run(request.match_info["run"]), home="../")
-        )
+        return await _from_store(lambda store: answer(store, request))
+
+
+def _run(store: Store, request: web.Request) -> web.Response:
+    return web.json_response(run_json(store.run(request.match_info["run"])), dumps=json_text)
+
+
+def _report(store: Store, request: web.Request) -> web.Response:
+    page = html_report(store, store.run(request.match_info["run"]), root="../")
     return web.Response(text=page, content_type="text/html")
 
 

@@ -38,7 +38,9 @@ def test_devices_lists_the_file_without_contacting_anything(tmp_path):
     )
     (listed,) = cli_json("devices")["devices"]
     assert (listed["name"], listed["backend"], listed["state"]) == ("pi", "cpu", "unknown")
-    assert "rack=[red]" in cli("devices").stdout
+    assert "rack=[red]" in cli("devices").stdout and "emulated" not in cli("devices").stdout
+    write("inventory.yaml", devices={"arm": {"local": True, "arch": "aarch64", "emulator": "qemu-aarch64"}})
+    assert "(emulated)" in cli("devices").stdout
 
 
 @pytest.mark.parametrize(
@@ -57,6 +59,9 @@ def test_devices_lists_the_file_without_contacting_anything(tmp_path):
         (["run", "--timeout", "400d"], "too long"),
         (["run", "--max-wait", "5h"], "4 hours"),
         (["resume"], "no run"),
+        (["run", "--precision", "int8"], "for int8, use --compute"),
+        (["run", "--precision", "101"], "from 0 to 100"),
+        (["run", "."], "is a folder; name a model file"),
         (["explain", "matmul", "-t", "mali"], "opencl -device=mali"),
         (["explain", "matmul", "-t", "llvm -mtriple=x86_64-linux-gnu -mcpu=cortex-a76"], "mtriple aarch64"),
         (["probe", "--from", "absent"], "absent"),

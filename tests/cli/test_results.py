@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import re
 import subprocess
 import sys
 from contextlib import suppress
@@ -16,6 +17,7 @@ from farm.core import wording
 from farm.core.errors import FarmError, InputError, Status
 from farm.core.runs.result import RunState
 from farm.results import Store
+from farm.results.analysis.disturbances import timing_warnings
 from tests.results import made
 
 app = typer.Typer()
@@ -38,28 +40,17 @@ def test_show():
         made.result(2.0, 1, "qemu", emulated=True, verified=False),
         made.failure(Status.CRASHED, 2, "orin", error="SIGSEGV\nin kernel"),
     )
-    sampled = "±0.4% from 7 processes, 21 single calls; stopped because the interval was tight"
     assert farm("show", "latest").splitlines() == [
         "mm, fastest first",
-        "#  device  variant               time  95% interval        memory  load  accuracy    beaten by",
-        "1  pi      default            12.3 ms  12.3 ms to 12.3 ms  -       -     verified",
-        "2  qemu    default  2.00 s (emulated)  1.99 s to 2.01 s    -       -     unverified",
-        "",
-        "device  workload  variant             median  spread  GFLOP/s  verified",
-        "pi      mm        default            12.3 ms    0.3%     81.3  yes",
-        "qemu    mm        default  2.00 s (emulated)    0.3%        -  unverified",
-        "orin    mm        default            crashed       -        -  -",
-        "",
-        "Sampling (95% interval of the median)",
-        f"  pi / mm / default: {sampled}",
-        f"  qemu / mm / default: {sampled}",
-        "",
-        "Marks",
-        "  qemu / mm / default: ran under an emulator, so the time says nothing about real hardware",
-        "  qemu / mm / default: has no reference, so its output was not checked",
+        "#  device  engine  precision  threads               time  95% interval        GFLOP/s  accuracy",
+        "1  pi      tvm     original         4            12.3 ms  12.3 ms to 12.3 ms     81.3  verified",
+        "2  qemu    tvm     original         4  2.00 s (emulated)  1.99 s to 2.01 s          -  unverified",
+        "3  orin    tvm     original         -            crashed  -                         -  -",
         "",
         "Warnings",
-        "  pi / mm / default: too warm",
+        "  #2: ran under an emulator, so the time says nothing about real hardware",
+        "  #2: has no reference, so its output was not checked",
+        "  #1: too warm",
         "",
         "Errors",
         "  orin / mm / default: crashed: SIGSEGV",
@@ -67,7 +58,68 @@ def test_show():
         "",
         f"Run {run_id}, finished: 2 of 3 jobs ok",
     ]
+    verbose = farm("show", "--verbose")
+    assert "#1: 12.3 ms to 12.3 ms from 7 processes, 21 single calls; stopped because the" in verbose
+    assert "  variant  " in verbose
     assert json.loads(farm("show", run_id[:5], "--json"))["run"] == run_id
+
+
+def noisy(job, scatter, **fields):
+    made_up = made.result(job=job, processes=made.processes([1 - scatter, 1, 1 + scatter] * 2), **fields)
+    return replace(made_up, warnings=timing_warnings(made_up))
+
+
+def test_a_warning_is_given_once_for_all_the_jobs_that_it_concerns():
+    stored(*(noisy(job, 0.1 + job / 50, device=f"pi-{job}") for job in range(3)), made.result(2.0, 3))
+    (warning,) = (line for line in farm("show").splitlines() if "noisy" in line)
+    assert warning.startswith("  #1, #2, #3: noisy: the processes disagree.")
+    assert farm("show", "-v").count("processes spread by") == 3
+    stored(noisy(0, 0.1), *(made.failure(Status.UNREACHABLE, n, "off", f"w{n}") for n in (1, 2)))
+    assert "#1: noisy: the 6 processes spread by 15%" in farm("show")
+    assert farm("show").count("it broke") == 1
+
+
+def test_each_workload_is_ranked_within_the_one_table():
+    light = {"peak_memory_bytes": 10**7, "load_seconds": 0.1}
+    other = {"variant": "openvino+int8", "engine": "openvino", "compute": "int8", "threads": 2}
+    stored(
+        made.result(2.0, workload="a", parameters={"n": "1"}),
+        made.result(2.0, 1, workload="b", variant="naive", **light),
+        made.result(1.0, 2, workload="a", parameters={"n": "1"}, **other),
+        made.result(1.0, 3, workload="b", **light),
+    )
+    rows = [re.split(r"\s\s+", line) for line in farm("show").splitlines()[2:6]]
+    assert [[*row[:2], *row[3:6], row[-1]] for row in rows] == [
+        ["1", "a", "openvino", "int8", "2", "n=1"],
+        ["2", "a", "tvm", "original", "4", "n=1"],
+        ["3", "b", "tvm", "original", "4", "verified"],
+        ["4", "b", "tvm (naive)", "original", "4", "#3"],
+    ]
+
+
+def test_a_gated_run_has_one_table_which_also_holds_its_new_jobs():
+    earlier = stored(made.result(1.0))
+    with Store() as store:
+        store.create_run(replace(made.plan(3), against=earlier), "gated")
+        store.add_result("gated", made.result(2.0, workload_digest="1421"))
+        store.add_result("gated", made.result(1.0, 1, variant=f"default@{earlier}", workload_digest="f6e0"))
+        store.add_result("gated", made.result(0.125, 2, workload="added"))
+    text = farm("show")
+    assert text.count("precision") == 1 and farm("show", "-v").count("precision") == 2
+    assert "1.00 s  2.00 s   2.00" in text and "125 ms" in text
+    assert "the model, kernel or inputs changed" in text and "f6e0" not in text
+
+
+def test_a_ratio_or_an_interval_that_seems_to_contradict_the_times_is_explained():
+    def compared(naive, default):
+        sides = enumerate({"naive": naive, "default": default}.items())
+        stored(*(made.result(job=n, variant=name, processes=made.processes(its)) for n, (name, its) in sides))
+        return farm("compare", "latest", "--baseline", "naive")
+
+    assert "2 processes cannot give a narrow interval" in compared([1.0, 1.004], [0.9, 0.93])
+    assert "need not be the quotient" in compared([1.0, 1.0, 1.0, 1.3, 1.3], [0.9, 0.9, 1.1, 1.1, 1.1])
+    steady = compared(made.STEADY, made.STEADY)
+    assert "narrow" not in steady and "quotient" not in steady
 
 
 def test_runs():
@@ -158,7 +210,7 @@ def test_history():
         stored(made.result(seconds, tvm_build=build), made.result(job=1, device="orin"))
     lines = farm("history", "mm", "-d", "p*").splitlines()
     assert lines[0] == "pi / mm / default"
-    assert lines[-1].endswith("1.50 s     ±0.4%  +50.0%  -       -     tvm_build: old -> new")
+    assert lines[-1].endswith("1.50 s  1.49 s to 1.51 s  +50.0%  -       -     tvm_build: old -> new")
     _, pi = json.loads(farm("history", "mm", "--json"))["series"]
     assert pi["points"][1]["changes"] == [{"condition": "tvm_build", "first": "old", "second": "new"}]
 
@@ -212,7 +264,7 @@ def test_on_a_narrow_terminal_names_stay_whole_and_stay_text(coloured):
         while chunk := os.read(ours, 4096):
             output += chunk
     os.close(ours)
-    assert output.decode().count(wording.printable(name)) == 5
+    assert output.decode().count(wording.printable(name)) == 4
     assert b"\x1b[31m" not in output
     assert (b"\x1b[" in output) == coloured
 

@@ -38,6 +38,7 @@ def result(seconds=0.01, job=0, device="pi", workload="mm", variant="default", *
     """Each process gets those of the `fields` that a result derives from its processes."""
     readings = {name: fields.pop(name) for name in fields.keys() & _OF_PROCESSES}
     usual = {
+        "schedule": variant if variant in ("naive", "tuned") else None,
         "kept": variant.partition("@")[2] or None,
         "processes": processes(seconds * factor for factor in STEADY),
         "stopped": Stopped.PRECISE,
@@ -74,6 +75,17 @@ def stored(store, *results, label=None, commit=None):
         store.add_result(run_id, each)
     store.set_state(run_id, RunState.FINISHED)
     return run_id
+
+
+def stepping_history(store):
+    """Return twelve runs of `main`, of which the seventh is half as slow again, and one has a failure."""
+    runs = []
+    for number in range(12):
+        seconds, digest = (0.01, "f6e0") if number < 6 else (0.015, "1421")
+        other = failure(Status.CRASHED, 1, workload="net") if number == 3 else result(0.2, 1, workload="net")
+        timed = result(seconds, workload_digest=digest)
+        runs.append(stored(store, timed, other, label="main", commit=f"{number:x}" * 40))
+    return runs
 
 
 def device(name="pi", **fields):

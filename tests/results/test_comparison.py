@@ -166,4 +166,4 @@ def test_a_change_of_compiler_is_a_condition_and_no_drift():
         (steady,) = compare(store.run("latest~1"), store.run("latest"), store).pairs
         (across,) = compare(store.run("latest~4"), store.run("latest"), store).pairs
     assert (steady.drift.source, steady.verdict) == ("history", "same")
-    assert [str(difference) for difference in across.differences] == ["compiler_build: old -> new"]
+    assert [str(difference) for difference in across.differences] == ["the farm's compiler changed"]

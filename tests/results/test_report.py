@@ -48,7 +48,7 @@ def test_markdown_renders_names_as_text(store, tmp_path):
     assert {"500 ms (emulated)", "faster", "Failures", "Conditions", "pi / mm / default: too warm"} <= set(
         texts
     )
-    assert "Differs for every job: threads: 2 -> 4" in texts
+    assert "For every job: threads: 2 -> 4" in texts
 
 
 def test_html_is_self_contained_and_has_every_chart(store, tmp_path):

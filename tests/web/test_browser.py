@@ -5,13 +5,17 @@ import itertools
 import os
 import re
 import subprocess
+from dataclasses import replace
+
+from aiohttp import web
 
 from farm.core import wording
 from farm.core.errors import FarmError, Status
 from farm.core.lab.status import DeviceState, WaitingRequest
 from farm.core.lab.telemetry import Telemetry
-from farm.core.runs.result import Process, Window
+from farm.core.runs.result import Process, RunState, Window
 from farm.results import Store, write_report
+from farm.web import routes, server
 from farm.web.server import serve_http
 from tests.results import made
 from tests.support.programs import need
@@ -89,3 +93,53 @@ def test_a_report_leads_with_its_ranking_and_plots_a_long_run(tmp_path):
     charts = re.findall(r'<svg class="(\w+)-chart', page)
     assert charts[0] == "ranking" and charts.count("trace") == 3  # Time, temperature and clock.
     assert "beaten by" in page.lower() and NAME in page
+
+
+ON_A_PHONE = """<!doctype html><iframe style="width: 360px; border: 0"></iframe><script>
+const frame = document.querySelector("iframe"), seen = [];
+const loaded = (act) => new Promise((done) => { frame.onload = done; act(); });
+const note = () => {
+  const page = frame.contentDocument, boxes = [page.documentElement, ...page.querySelectorAll(".card")];
+  const fits = boxes.every((box) => box.scrollWidth <= box.clientWidth);
+  seen.push(`${frame.contentWindow.location.pathname} ${fits ? "fits" : "overflows"}`);
+  return page;
+};
+(async () => {
+  await loaded(() => { frame.src = "/runs"; });
+  let page = note();
+  for (const box of [...page.querySelectorAll("[type=checkbox]")].slice(6, 8)) box.click();
+  await loaded(() => page.querySelector("form[action] button").click());
+  note();
+  await loaded(() => { frame.src = "/history"; });
+  page = note();
+  const click = new MouseEvent("click", { bubbles: true });
+  await loaded(() => page.querySelector(".step line").dispatchEvent(click));
+  document.title = [...seen, frame.contentWindow.location.pathname].join(", ");
+})();
+</script>"""
+
+
+def test_on_a_phone_two_runs_are_ticked_and_compared_and_a_step_leads_to_its_run(tmp_path, monkeypatch):
+    with Store() as store:
+        runs = made.stepping_history(store)
+        store.create_run(
+            replace(made.plan(1, "pr/" + "long" * 20), against=runs[0], regression_percent=3), "gated"
+        )
+        store.add_result("gated", made.failure(Status.CRASHED, workload="whisper-decoder-merged"))
+        store.set_state("gated", RunState.FINISHED)
+
+    @web.middleware
+    async def driver(request, handler):
+        """Only a page of the same origin can look into the frame."""
+        ours = request.path == "/driver"
+        return web.Response(text=ON_A_PHONE, content_type="text/html") if ours else await handler(request)
+
+    def with_driver(*arguments):
+        app = routes.application(*arguments)
+        app.middlewares.insert(0, driver)
+        return app
+
+    monkeypatch.setattr(server, "application", with_driver)
+    with serve_http("127.0.0.1", 0, made.status) as (host, port):
+        page = rendered(f"http://{host}:{port}/driver", tmp_path)
+    assert f"/runs fits, /compare/{runs[5]}/{runs[6]} fits, /history fits, /runs/{runs[6]}<" in page

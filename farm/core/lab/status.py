@@ -6,8 +6,9 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import Any
 
-from farm.core.lab.device import Backend
+from farm.core.lab.device import Backend, Device
 from farm.core.lab.platform import Facts
 from farm.core.lab.telemetry import Telemetry
 
@@ -45,6 +46,12 @@ class DeviceStatus:
     """When its lease ends at the latest, once that is known."""
     draining: bool = False
     """Whether it will be drained once its lease ends."""
+    emulated: bool = False
+
+    @classmethod
+    def of(cls, device: Device, state: DeviceState, reason: str | None = None, **live: Any) -> DeviceStatus:
+        listed = (device.name, device.backend, device.pool, device.labels)
+        return cls(*listed, state, reason, site=device.site, emulated=bool(device.emulator), **live)
 
     @property
     def hold(self) -> str | None:

@@ -5,10 +5,13 @@ from __future__ import annotations
 import contextlib
 import math
 import re
+import time
 from collections.abc import Callable
+from datetime import datetime
 from typing import TypeVar
 
 T = TypeVar("T")
+OLDEST_DAYS = 10_000
 _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
 _RETRIES = 5
@@ -38,3 +41,13 @@ def seconds_of(text: object, most_days: float = 365) -> float:
     if value > most_days * 86400:
         raise ValueError(f'"{text}" is too long; the most is {most_days:g}d')
     return value
+
+
+def moment_of(text: str) -> float:
+    """Return the Unix time of a date, or of an age such as `7d`."""
+    with contextlib.suppress(ValueError):
+        return datetime.fromisoformat(text).timestamp()
+    try:
+        return time.time() - seconds_of(text, OLDEST_DAYS)
+    except ValueError:
+        raise ValueError(f'"{text}" is no date such as 2026-03-01, and no age such as 7d') from None

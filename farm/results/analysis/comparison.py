@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import operator
 import statistics
@@ -121,6 +122,14 @@ def compare(first: Run, second: Run, store: Store | None = None, drift: float | 
         _apart(a, b, miss, _given(drift) or _measured(a, b, store, first.label)) for a, b in couples
     )
     return Comparison(first, second, None, pairs, skipped, 1 - miss)
+
+
+def earlier_run(store: Store, reference: str, later: Run) -> Run:
+    """Return the run to compare `later` with. A label may have moved on since that was timed against it."""
+    with contextlib.suppress(InputError):  # It has been pruned.
+        if later.against and (timed_against := store.run(later.against)).label == reference:
+            return timed_against
+    return store.run(reference)
 
 
 def compare_kept(run: Run) -> Comparison:

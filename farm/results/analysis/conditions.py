@@ -21,6 +21,12 @@ MARKS = {
     "cold_cache": "was timed with the caches flushed before each call",
 }
 _SCENARIO = ("rate_hz", "duration_seconds", "copies")
+_HASHED = {
+    "workload_digest": "the model, kernel or inputs",
+    "evaluation_digest": "what the workload's Python returns",
+    "compiler_build": "the farm's compiler",
+}
+"""What each hash among the conditions stands for."""
 _SAME_WORK = ("algorithm", "inputs")
 """Parameters that change how, or on which values, the same thing is computed."""
 
@@ -32,6 +38,8 @@ class Difference:
     second: str | None
 
     def __str__(self) -> str:
+        if self.condition in _HASHED and self.first and self.second:
+            return f"{_HASHED[self.condition]} changed"
         return f"{self.condition}: {self.first or 'none'} -> {self.second or 'none'}"
 
 

@@ -22,13 +22,29 @@ GAP_SPREADS = 4
 """The gap between groups is also this many times the spread within them."""
 BUSY_CORES = 0.5
 STEADY_GOVERNORS = ("performance", "userspace")
+_STOP_THEM = "Stop them, or set `cores` to ones they do not use."
+_SET_PERFORMANCE = (
+    "Set it to `performance`: `cpupower frequency-set -g performance` for a CPU, "
+    "/sys/class/devfreq/*/governor for a GPU, `jetson_clocks` on a Jetson."
+)
+_COOL_IT = "Improve the device's cooling or power supply."
+_NO_NICE = "Start the farm, or the device's sshd, without `nice`."
 
 
 def timing_warnings(result: Result) -> tuple[str, ...]:
-    if not result.processes:
-        return ()
-    checks = (_noise, _other_load, _governor, _throttling, _niceness)
-    return tuple(warning for check in checks if (warning := check(result)))
+    return tuple(general_warnings(result))
+
+
+def general_warnings(result: Result) -> dict[str, str]:
+    """Return each warning, and what it says without this job's figures."""
+    checks = {
+        _noise: "noisy: the processes disagree. Quieten the device, pin `cores`, or sample for longer.",
+        _other_load: f"other programs kept cores busy. {_STOP_THEM}",
+        _governor: f"power-saving governor. {_SET_PERFORMANCE}",
+        _throttling: f"throttled. {_COOL_IT}",
+        _niceness: f"ran at a positive niceness. {_NO_NICE}",
+    }
+    return {own: general for check, general in checks.items() if result.processes and (own := check(result))}
 
 
 def _noise(result: Result) -> str | None:
@@ -79,7 +95,7 @@ def _other_load(result: Result) -> str | None:
     loads = [p.other_load_cores for p in result.processes if p.other_load_cores is not None]
     if not loads or (load := statistics.median(loads)) < BUSY_CORES:
         return None
-    return f"other programs kept {load:.1f} cores busy. Stop them, or set `cores` to ones they do not use."
+    return f"other programs kept {load:.1f} cores busy. {_STOP_THEM}"
 
 
 def _governor(result: Result) -> str | None:
@@ -96,8 +112,7 @@ def _governor(result: Result) -> str | None:
     seen = f", seen at {min(clocks):.0f} to {max(clocks):.0f} MHz" if clocks else ""
     return (
         f"power-saving governor ({', '.join(sorted(set(saving.values())))}) on "
-        f"{counted(len(saving), 'clock')}{seen}. Set it to `performance`: `cpupower frequency-set -g "
-        "performance` for a CPU, /sys/class/devfreq/*/governor for a GPU, `jetson_clocks` on a Jetson."
+        f"{counted(len(saving), 'clock')}{seen}. {_SET_PERFORMANCE}"
     )
 
 
@@ -114,14 +129,11 @@ def _throttling(result: Result) -> str | None:
     why = f" ({', '.join(causes)})" if causes else ""
     return (
         f"throttled{why} during {kept} of the {len(result.processes)} processes kept, and "
-        f"{result.retaken} more that were retaken. Improve the device's cooling or power supply."
+        f"{result.retaken} more that were retaken. {_COOL_IT}"
     )
 
 
 def _niceness(result: Result) -> str | None:
     if result.niceness is None or result.niceness <= 0:
         return None
-    return (
-        f"ran at niceness {result.niceness}, so any other program came first. "
-        "Start the farm, or the device's sshd, without `nice`."
-    )
+    return f"ran at niceness {result.niceness}, so any other program came first. {_NO_NICE}"

@@ -48,6 +48,7 @@ class Series:
     points: tuple[Point, ...]
     """Oldest first."""
     parameters: Mapping[str, str] = field(default_factory=dict)
+    engine: str = "tvm"
 
     def steps(self) -> list[LevelChange | None]:
         """For each point, the step that led to it."""

@@ -2,30 +2,34 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
-from farm.core.runs.measurements.intervals import Interval
+from farm.core.runs.result import Result
 from farm.core.wording import (
     ABSENT,
     counted,
-    duration,
     marked,
     number,
     percent,
 )
-from farm.results.analysis.comparison import Comparison, Pair, Skipped
-from farm.results.analysis.conditions import marks
+from farm.results.analysis.comparison import Comparison, Pair, Skipped, Verdict
 from farm.results.layout.runs import (
+    JOB_COLUMNS,
     Table,
     gathered,
     job_name,
+    median_time,
     run_name,
-    with_columns,
+    table_of,
     work,
 )
 
 _DRIFT_SOURCES = {"given": "as given", "history": "measured from earlier runs", "assumed": "assumed"}
+_ROUNDING = 0.01
+"""How far the quotient of two times of three digits can lie from that of the exact ones."""
+_FEW_PROCESSES = 5
 
 
 def comparison_headline(comparison: Comparison) -> str:
@@ -34,36 +38,49 @@ def comparison_headline(comparison: Comparison) -> str:
         runs = " or ".join(comparison.baseline_runs)
         return f"The time of each new artifact divided by that of the one kept from run {runs}"
     if comparison.baseline is not None:
-        return f'Run {second}: each {comparison.varied}\'s time divided by that of "{comparison.baseline}"'
+        engines = {r.engine for r in comparison.second.results if r.variant == comparison.baseline}
+        baseline = marked(f'"{comparison.baseline}"', (e for e in engines if e not in comparison.baseline))
+        return f"Run {second}: each {comparison.varied}'s time divided by that of {baseline}"
     return f"The time in run {second} divided by that in run {run_name(comparison.first)}"
 
 
+def comparison_sides(comparison: Comparison) -> tuple[str, str]:
+    if comparison.against:
+        return "kept", "new"
+    return ("first", "second") if comparison.baseline is None else ("baseline", "compared")
+
+
 def comparison_table(comparison: Comparison) -> Table:
-    sides = ("first", "second") if comparison.baseline is None else ("baseline", "compared")
-    sides = ("kept", "new") if comparison.against else sides
-    rows = [
-        (
-            pair.second.device,
-            pair.second.workload,
-            pair.second.variant,
-            *(marked(duration(side.median_seconds), marks(side)) for side in (pair.first, pair.second)),
-            number(pair.ratio),
-            _between(pair.interval),
-            verdict_name(pair),
-        )
-        for pair in comparison.pairs
-    ]
-    headers = ("device", "workload", "variant", *sides, "ratio", "interval", "verdict")
-    return with_columns(
-        Table(headers, rows), [pair.second for pair in comparison.pairs], {"parameters": work}
-    )
+    """A run that timed kept artifacts also has rows for the jobs that were not compared."""
+    pairs = {pair.second.job: pair for pair in comparison.pairs}
+    results = [pair.second for pair in comparison.pairs]
+    if comparison.against:
+        results += [r for r in comparison.second.results if not r.is_kept and r.job not in pairs]
+
+    def of_pair(cell: Callable[[Pair], str]) -> Callable[[Result], str]:
+        return lambda result: cell(pairs[result.job]) if result.job in pairs else ABSENT
+
+    first, second = comparison_sides(comparison)
+    columns = {
+        first: of_pair(lambda pair: median_time(pair.first)),
+        second: median_time,
+        "ratio": of_pair(lambda pair: number(pair.ratio)),
+        "interval": of_pair(ratio_range),
+        "verdict": of_pair(verdict_name),
+    }
+    return table_of(results, {**JOB_COLUMNS, **columns, "parameters": work})
+
+
+def ratio_range(pair: Pair) -> str:
+    return " to ".join(map(number, pair.interval)) if pair.interval else ABSENT
 
 
 def verdict_name(pair: Pair) -> str:
     return "different work" if pair.different_work else pair.verdict.value
 
 
-def comparison_notes(comparison: Comparison) -> list[str]:
+def comparison_notes(comparison: Comparison, method: bool = True) -> list[str]:
+    """Without `method`, leave out the mean of the ratios and how their intervals were found."""
     pairs = comparison.pairs
     notes = [
         f"{job_name(pair.second)}: the two sides did different work ({pair.different_work}), so their ratio "
@@ -71,14 +88,15 @@ def comparison_notes(comparison: Comparison) -> list[str]:
         for pair in pairs
         if pair.different_work
     ]
-    if alike := len(pairs) - len(notes):
+    if method and (alike := len(pairs) - len(notes)):
         notes.append(
             f"Geometric mean of {counted(alike, 'ratio')}: {number(comparison.geometric_mean)}. "
             f"Each interval has {_confidence(comparison.confidence)} confidence."
         )
         notes += _method_notes(pairs)
+    notes += _surprises(pairs)
     changed = ((str(change), job_name(pair.second)) for pair in pairs for change in pair.differences)
-    notes += [f"Differs for {note}" for note in gathered(changed, len(pairs))]
+    notes += [f"For {note}" for note in gathered(changed, len(pairs))]
     return notes + [f"Not compared: {job_name(job)}: {skipped_reason(job)}" for job in comparison.skipped]
 
 
@@ -88,6 +106,24 @@ def skipped_reason(job: Skipped) -> str:
             "new: there is no earlier job of its name" if job.new else "vanished: this run does not have it"
         )
     return job.reason
+
+
+def _surprises(pairs: Sequence[Pair]) -> Iterator[str]:
+    """Explain the figures that seem to contradict those beside them."""
+    for pair in pairs:
+        quotient = (pair.second.median_seconds or 0) / (pair.first.median_seconds or math.inf)
+        if not math.isclose(pair.ratio, quotient, rel_tol=_ROUNDING):
+            source = "processes that ran back to back" if pair.drift is None else "the processes' times"
+            yield f"A ratio is an average over {source}, so it need not be the quotient of the two medians."
+            break
+    few = [
+        (counted(count, "process"), job_name(pair.second))
+        for pair in pairs
+        if pair.verdict is Verdict.INCONCLUSIVE and not pair.different_work
+        if (count := min(len(pair.first.processes), len(pair.second.processes))) < _FEW_PROCESSES
+    ]
+    advice = "cannot give a narrow interval, however steady the times; raise --budget or --processes."
+    yield from (f"For {note} {advice}" for note in gathered(few, len(pairs)))
 
 
 def _method_notes(pairs: Sequence[Pair]) -> list[str]:
@@ -117,7 +153,3 @@ def _method_notes(pairs: Sequence[Pair]) -> list[str]:
 def _confidence(level: float) -> str:
     """With as many nines as it takes to differ from 100%."""
     return f"{100 - float(f'{100 * (1 - level):.2g}'):.10g}%"
-
-
-def _between(interval: Interval | None) -> str:
-    return f"{number(interval[0])} to {number(interval[1])}" if interval else ABSENT

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from farm.core.runs.measurements import footprint
 from farm.core.wording import (
@@ -13,16 +13,13 @@ from farm.core.wording import (
     short_commit,
     size,
 )
-from farm.results.analysis.figures import reach
-from farm.results.analysis.series import Series
-from farm.results.layout.runs import (
-    Table,
-)
+from farm.results.analysis.series import LevelChange, Point, Series
+from farm.results.layout.runs import Table, time_range
 from farm.results.storage.store import RunSummary
 
 
-def runs_table(runs: Sequence[RunSummary], gates: Mapping[str, str] | None = None) -> Table:
-    """`gates` holds the outcome of each run that had a gate, by the run's id."""
+def runs_table(runs: Sequence[RunSummary]) -> Table:
+    gated = any(run.gate for run in runs)
     rows = [
         (
             run.id,
@@ -31,12 +28,12 @@ def runs_table(runs: Sequence[RunSummary], gates: Mapping[str, str] | None = Non
             ABSENT if run.finished_at is None else f"{run.finished_at - run.started_at:.0f} s",
             run.state.value,
             *map(str, (run.jobs, run.ok, run.failed, run.cancelled)),
-            *([gates.get(run.id, ABSENT)] if gates else []),
+            *([run.gate or ABSENT] if gated else []),
         )
         for run in runs
     ]
     headers = ("run", "label", "started", "took", "state", "jobs", "ok", "failed", "cancelled")
-    return Table((*headers, "gate") if gates else headers, rows)
+    return Table((*headers, "gate") if gated else headers, rows)
 
 
 def history_table(series: Series) -> Table:
@@ -51,7 +48,7 @@ def history_table(series: Series) -> Table:
                 point.label or ABSENT,
                 short_commit(point.commit) + (" <- stepped" if step else ""),
                 marked(duration(median), point.marks) if median else point.status.value,
-                f"±{reach(median, interval):.1%}" if median and interval else ABSENT,
+                time_range(interval),
                 f"{median / before - 1:+.1%}" if median and before else ABSENT,
                 size(point.measurements.get(footprint.MEMORY.name)),
                 duration(point.measurements.get(footprint.LOAD.name)),
@@ -65,7 +62,7 @@ def history_table(series: Series) -> Table:
         "label",
         "commit",
         "median",
-        "interval",
+        "95% interval",
         "change",
         "memory",
         "load",
@@ -75,13 +72,13 @@ def history_table(series: Series) -> Table:
 
 
 def step_notes(series: Series) -> list[str]:
-    notes = []
-    for point, step in zip(series.points, series.steps(), strict=True):
-        if step:
-            before, after = short_commit(step.from_commit), short_commit(step.to_commit)
-            where = f"runs {step.from_run} and {point.run}"
-            if step.from_commit and step.to_commit:
-                where = f"{where}, both at {after}" if before == after else f"commits {before} and {after}"
-            cause = "; the artifact is the same, so the device or its conditions changed" * step.same_artifact
-            notes.append(f"It stepped by {step.ratio - 1:+.1%} between {where}{cause}.")
-    return notes
+    return [step_note(step, point) for point, step in zip(series.points, series.steps(), strict=True) if step]
+
+
+def step_note(step: LevelChange, point: Point) -> str:
+    before, after = short_commit(step.from_commit), short_commit(step.to_commit)
+    where = f"runs {step.from_run} and {point.run}"
+    if step.from_commit and step.to_commit:
+        where = f"{where}, both at {after}" if before == after else f"commits {before} and {after}"
+    cause = "; the artifact is the same, so the device or its conditions changed" * step.same_artifact
+    return f"It stepped by {step.ratio - 1:+.1%} between {where}{cause}."

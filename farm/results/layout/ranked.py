@@ -1,19 +1,27 @@
-"""A workload's ranking."""
+"""A run's one table: each workload's jobs from the fastest down."""
 
 from __future__ import annotations
 
-from farm.core.runs.result import Result
+from collections.abc import Sequence
+
+from farm.core.runs.measurements import speed
+from farm.core.runs.result import Result, Run
 from farm.core.runs.workload import Compute
-from farm.core.wording import (
-    ABSENT,
-    duration,
-    with_parameters,
-)
-from farm.results.analysis.ranking import COSINE_DIGITS, Choice, Ranking
+from farm.core.wording import ABSENT, duration, number, with_parameters
+from farm.results.analysis.figures import percentiles, timing
+from farm.results.analysis.ranking import COSINE_DIGITS, Ranking, rankings
 from farm.results.layout.runs import (
+    JOB_COLUMNS,
+    Namer,
     Table,
+    job_name,
     median_time,
     memory,
+    missed,
+    score,
+    table_of,
+    time_range,
+    work,
 )
 
 
@@ -22,31 +30,78 @@ def ranking_headline(ranking: Ranking) -> str:
 
 
 def ranking_table(ranking: Ranking) -> Table:
-    places = {choice.result.job: place for place, choice in enumerate(ranking.choices, 1)}
-    rows = [
-        (
-            str(places[choice.result.job]),
-            *_choice_cells(choice),
-            f"#{places[choice.beaten_by.job]}" if choice.beaten_by else "",
-        )
-        for choice in ranking.choices
-    ]
-    return Table(
-        ("#", "device", "variant", "time", "95% interval", "memory", "load", "accuracy", "beaten by"), rows
+    return _table([choice.result for choice in ranking.choices], [ranking])
+
+
+def results_headline(run: Run) -> str:
+    """It names the workload if there is only one, which the table then leaves out."""
+    order = "fastest first" if rankings(run) else ""
+    if not _is_one_workload(run.results):
+        return f"Each workload's jobs, {order}" if order else "Results"
+    its_work = max(map(work, run.results))
+    return run.results[0].workload + f" [{its_work}]" * bool(its_work) + f", {order}" * bool(order)
+
+
+def results_table(run: Run, variants: bool = False) -> Table:
+    """With `variants` it also has the name by which commands select each."""
+    ranked = rankings(run)
+    return _table(_ordered(run, ranked), ranked, variants)
+
+
+def row_names(run: Run) -> Namer:
+    """Return what names a job by its row of `results_table`."""
+    places = _places(_ordered(run, rankings(run)))
+    return (lambda result: f"#{places[result.job]}") if len(places) > 1 else job_name
+
+
+def _ordered(run: Run, ranked: Sequence[Ranking]) -> list[Result]:
+    workloads = {name: place for place, name in enumerate(dict.fromkeys(r.workload for r in run.results))}
+    ranks = {choice.result.job: rank for each in ranked for rank, choice in enumerate(each.choices)}
+    return sorted(
+        run.results,
+        key=lambda r: (workloads[r.workload], not r.status.is_timed, r.is_kept, ranks.get(r.job, 0)),
     )
 
 
-def _choice_cells(choice: Choice) -> tuple[str, ...]:
-    result, interval = choice.result, choice.timing.interval_seconds
-    return (
-        result.device,
-        result.variant,
-        median_time(result),
-        " to ".join(map(duration, interval)) if interval else ABSENT,
-        memory(result),
-        duration(result.load_seconds),
-        _accuracy(result) + (", below its limit" if result.error else ""),
-    )
+def _places(results: Sequence[Result]) -> dict[int, int]:
+    return {result.job: place for place, result in enumerate(results, 1)}
+
+
+def _is_one_workload(results: Sequence[Result]) -> bool:
+    """A job that failed may not know its work."""
+    return len({result.workload for result in results}) == 1 and len({*map(work, results)} - {""}) <= 1
+
+
+def _table(results: Sequence[Result], ranked: Sequence[Ranking], variants: bool = False) -> Table:
+    places = _places(results)
+    timings = {result.job: timed for result in results if (timed := timing(result))}
+    beaten = {
+        c.result.job: f"#{places[c.beaten_by.job]}" for each in ranked for c in each.choices if c.beaten_by
+    }
+    batched = any((result.batch or 1) > 1 for result in results)
+    columns = {
+        "#": lambda r: str(places[r.job]) if len(results) > 1 else "",
+        **JOB_COLUMNS,
+        "variant": lambda r: r.variant if variants else "",
+        "time": lambda r: median_time(r, without="unverified"),  # The accuracy says so.
+        "95% interval": lambda r: time_range(timings[r.job].interval_seconds if r.job in timings else None),
+        "GFLOP/s": lambda r: number(timings[r.job].gflops if r.job in timings else None),
+        "items/s": lambda r: number(r.value(speed.THROUGHPUT) if batched else None),
+        "p90": lambda r: duration(percentiles(r).get(90) if r.rate_hz else None),
+        "p99": lambda r: duration(percentiles(r).get(99) if r.rate_hz else None),
+        "missed": missed,
+        "memory": memory,
+        "load": lambda r: duration(r.load_seconds),
+        "accuracy": lambda r: (
+            _accuracy(r) + ", below its limit" * bool(r.error) if r.job in timings else ABSENT
+        ),
+        "score": score,
+        "beaten by": lambda r: beaten.get(r.job, ""),
+        "parameters": work,
+    }
+    if _is_one_workload(results):
+        del columns["workload"], columns["parameters"]
+    return table_of(results, columns)
 
 
 def _accuracy(result: Result) -> str:

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from farm.core.errors import Status
+from farm.core.lab.device import Backend
 from farm.core.runs.measurements import QUANTITIES, speed
+from farm.core.runs.measurements.intervals import Interval
 from farm.core.runs.result import Result, Run, Stopped
-from farm.core.runs.workload import Compute
+from farm.core.runs.workload import Compute, Schedule
 from farm.core.wording import (
     ABSENT,
     amount,
     counted,
     duration,
     marked,
-    number,
     parameters_text,
     percent,
     size,
@@ -25,8 +26,8 @@ from farm.core.wording import (
 from farm.results.analysis import as_used
 from farm.results.analysis.comparison import Skipped
 from farm.results.analysis.conditions import MARKS, marks
-from farm.results.analysis.figures import percentiles, reach, timing
-from farm.results.analysis.ranking import rankings
+from farm.results.analysis.disturbances import general_warnings
+from farm.results.analysis.figures import timing
 from farm.results.analysis.series import Series
 from farm.results.storage.store import RunSummary
 
@@ -38,11 +39,13 @@ _STOPPED = {
     Stopped.DURATION: "its duration was over",
     Stopped.INTERRUPTED: "it was interrupted",
 }
-_MOST_NAMED = 3
+_MOST_NAMED, _ROOM_FOR_NAMES = 3, 60
+
+Columns = Mapping[str, Callable[[Result], str]]
+Namer = Callable[[Result], str]
 
 
-@dataclass(frozen=True)
-class Table:
+class Table(NamedTuple):
     headers: Sequence[str]
     rows: Sequence[Sequence[str]]
 
@@ -62,14 +65,38 @@ def work(result: Result) -> str:
     return parameters_text(result.parameters)
 
 
-def with_columns(
-    table: Table, results: Sequence[Result], columns: Mapping[str, Callable[[Result], str]]
-) -> Table:
-    """With those of the columns that say something about a result."""
+def engine_name(result: Result) -> str:
+    details = [result.schedule] * (result.schedule not in (None, Schedule.DEFAULT)) + [
+        "kept"
+    ] * result.is_kept
+    return marked(result.engine, filter(None, details))
+
+
+def precision_name(result: Result) -> str:
+    """Without a conversion a workload has its own types, which need not be float32."""
+    return "original" if result.compute == Compute.FLOAT32 else result.compute
+
+
+def variant_text(result: Result) -> str:
+    """Say in words how it was run."""
+    threads = [counted(result.threads, "thread")] if result.threads and result.backend is Backend.CPU else []
+    return ", ".join([engine_name(result), *[result.compute] * (result.compute != Compute.FLOAT32), *threads])
+
+
+JOB_COLUMNS: Columns = {
+    "workload": lambda result: result.workload,
+    "device": lambda result: result.device,
+    "engine": engine_name,
+    "precision": precision_name,
+    "threads": lambda result: str((result.backend is Backend.CPU and result.threads) or ABSENT),
+}
+
+
+def table_of(results: Sequence[Result], columns: Columns) -> Table:
+    """Return a row for each result, in those of the columns that say something about any."""
     cells = {header: [cell(result) for result in results] for header, cell in columns.items()}
     telling = {header: column for header, column in cells.items() if set(column) - {"", ABSENT}}
-    rows = [(*row, *more) for row, *more in zip(table.rows, *telling.values(), strict=True)]
-    return Table((*table.headers, *telling), rows)
+    return Table(tuple(telling), list(zip(*telling.values(), strict=True)))
 
 
 def run_name(run: Run | RunSummary) -> str:
@@ -81,21 +108,6 @@ def run_headline(run: Run) -> str:
     missing = run.jobs - len(run.results)
     rest = f", {missing} without a result" if missing else ""
     return f"Run {run_name(run)}, {run.state}: {ok} of {counted(run.jobs, 'job')} ok{rest}"
-
-
-def results_table(run: Run) -> Table:
-    rows = [(r.device, r.workload, r.variant, *_figures(r)) for r in run.results]
-    headers = ("device", "workload", "variant", "median", "spread", "GFLOP/s", "verified")
-    columns: dict[str, Callable[[Result], str]] = {}
-    if any((result.batch or 1) > 1 for result in run.results):
-        columns["items/s"] = lambda result: number(result.value(speed.THROUGHPUT))
-    if any(result.rate_hz for result in run.results):
-        columns["p90"] = lambda result: duration(percentiles(result).get(90))
-        columns["p99"] = lambda result: duration(percentiles(result).get(99))
-        columns["missed"] = _missed
-    if not rankings(run):  # Which would have these.
-        columns |= {"memory": memory, "load": lambda result: duration(result.load_seconds)}
-    return with_columns(Table(headers, rows), run.results, {**columns, "score": score, "parameters": work})
 
 
 def memory(result: Result) -> str:
@@ -112,7 +124,7 @@ def score(result: Result) -> str:
     return text if result.compute == Compute.FLOAT32 else f"{text}, loss {found.loss_points:.2f} points"
 
 
-def _missed(result: Result) -> str:
+def missed(result: Result) -> str:
     counts = as_used.deadlines(result)
     return f"{counts[0]} of {counts[1]}" if counts else ABSENT
 
@@ -120,24 +132,19 @@ def _missed(result: Result) -> str:
 def measurements_note(result: Result) -> str:
     """List all its measurements but the time."""
     parts = {q.title: amount(result.value(q), q.unit) for q in QUANTITIES if q is not speed.TIME}
-    parts["missed deadlines"] = _missed(result)
+    parts["missed deadlines"] = missed(result)
     return " · ".join(f"{name} {text}" for name, text in parts.items() if text != ABSENT)
 
 
-def median_time(result: Result) -> str:
-    return marked(duration(result.median_seconds), (m for m in marks(result) if m != "unverified"))
+def median_time(result: Result, without: str = "") -> str:
+    """A job that failed has its status in place of a time."""
+    if not result.status.is_timed:
+        return result.status.value
+    return marked(duration(result.median_seconds), (mark for mark in marks(result) if mark != without))
 
 
-def _figures(result: Result) -> tuple[str, str, str, str]:
-    timed = timing(result)
-    if timed is None:
-        return result.status.value, ABSENT, ABSENT, ABSENT
-    return (
-        median_time(result),
-        percent(timed.spread),
-        number(timed.gflops),
-        "yes" if result.verified else "unverified",
-    )
+def time_range(interval: Interval | None) -> str:
+    return " to ".join(map(duration, interval)) if interval else ABSENT
 
 
 def sampling_note(result: Result) -> str | None:
@@ -148,38 +155,52 @@ def sampling_note(result: Result) -> str | None:
     if result.same_as is not None:
         return "the same artifact as the new one, which alone was timed"
     interval = timed.interval_seconds
-    sure = f"±{reach(timed.median_seconds, interval):.1%}" if interval else "no interval"
+    sure = time_range(interval) if interval else "no interval"
     samples = counted(len(result.samples_seconds), "single call" if timed.single_calls else "batch mean")
     why = f"; stopped because {_STOPPED[result.stopped]}" if result.stopped else ""
     cooled = f"; waited {result.cooled_seconds:.0f} s to cool" if result.cooled_seconds >= 1 else ""
     return f"{sure} from {counted(len(result.processes), 'process')}, {samples}{why}{cooled}"
 
 
-def sampling_notes(run: Run) -> list[str]:
-    return [f"{job_name(result)}: {note}" for result in run.results if (note := sampling_note(result))]
+def sampling_notes(run: Run, name: Namer = job_name) -> list[str]:
+    return [f"{name(result)}: {note}" for result in run.results if (note := sampling_note(result))]
 
 
 def failure(result: Result) -> str:
     return f"{result.status}: {result.error}" if result.error else result.status.value
 
 
-def mark_notes(run: Run) -> list[str]:
+def mark_notes(run: Run, name: Namer = job_name) -> list[str]:
     timed = [result for result in run.results if result.status.is_timed]
-    return gathered(((MARKS[mark], job_name(r)) for r in timed for mark in marks(r)), len(timed))
+    return gathered(((MARKS[mark], name(r)) for r in timed for mark in marks(r)), len(timed))
 
 
-def warning_notes(run: Run) -> list[str]:
-    return gathered(((warning, job_name(r)) for r in run.results for warning in r.warnings), len(run.results))
+def warning_notes(run: Run, name: Namer = job_name, each_figure: bool = False) -> list[str]:
+    """Warnings of one kind that differ in their figures become one without them, unless `each_figure`."""
+    found = []
+    for result in run.results:
+        general = {} if each_figure or not result.warnings else general_warnings(result)
+        found += [(warning, general.get(warning, warning), name(result)) for warning in result.warnings]
+    wordings = Counter(kind for _, kind in {each[:2] for each in found})
+    return gathered(
+        ((kind if wordings[kind] > 1 else own, who) for own, kind, who in found), len(run.results)
+    )
+
+
+def failure_notes(run: Run) -> list[str]:
+    failed = (result for result in run.results if result.status is not Status.OK)
+    return gathered(((failure(result), job_name(result)) for result in failed), len(run.results))
 
 
 def gathered(remarks: Iterable[tuple[str, str]], jobs: int) -> list[str]:
-    """Each remark once, after the jobs that it is about."""
+    """Return each remark once, after the jobs that it is about."""
     about = defaultdict(list)
     for remark, name in remarks:
         about[remark].append(name)
     notes = []
     for remark, names in about.items():
-        more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-        who = "every job" if len(names) == jobs > 1 else ", ".join(names[:_MOST_NAMED]) + more
+        named = max(_MOST_NAMED, _ROOM_FOR_NAMES // len(f"{names[-1]}, "))
+        more = f" and {len(names) - named} more" if len(names) > named else ""
+        who = "every job" if len(names) == jobs > 1 else ", ".join(names[:named]) + more
         notes.append(f"{who}: {remark}")
     return notes

@@ -8,17 +8,18 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from farm.core.runs.result import Result
-from farm.core.wording import duration, marked, moment
+from farm.core.wording import duration, marked, moment, short_commit
 from farm.results.analysis.as_used import windows
 from farm.results.analysis.comparison import Comparison
 from farm.results.analysis.ranking import Ranking, memory_bytes
 from farm.results.analysis.series import Series
-from farm.results.layout import TRACES
+from farm.results.layout import TRACES, variant_text
 
 LEFT, RIGHT, TOP, BOTTOM = 62, 392, 10, 104
 SCATTER_RIGHT, SCATTER_BOTTOM = 700, 190
 RATIO_WIDTH = 240
 _MOST_DOTS = 400
+_MOST_DATES = 5
 _LEAST_TIME_SPAN = 1.1
 _LEAST_RATIO_SPAN = 1.15
 _TINY = 1e-12
@@ -61,7 +62,7 @@ class Chart:
 
 def samples_chart(result: Result) -> Chart:
     """A column for each process, in the order they ran: its samples, and a mark at their median."""
-    axis = _time_axis(result.samples_seconds)
+    axis = _padded(result.samples_seconds, BOTTOM, TOP, _LEAST_TIME_SPAN)
     places = _places(len(result.processes))
     width = min(16.0, (RIGHT - LEFT) / len(places) * 0.6)
     stride = math.ceil(len(result.samples_seconds) / _MOST_DOTS)
@@ -75,20 +76,34 @@ def samples_chart(result: Result) -> Chart:
     return Chart(axis, marks, dots)
 
 
-def history_chart(series: Series) -> Chart | None:
-    """None without a timing and something before it."""
+@dataclass(frozen=True)
+class Timeline:
+    """Its x runs from 0 to 100, so that it fills any width. The results are evenly spaced, oldest first."""
+
+    axis: Axis
+    marks: Sequence[Mark]
+    """One for each of the series' points."""
+    labelled: Sequence[int]
+    """The points whose date and commit are written below."""
+
+
+def history_chart(series: Series, bottom: float = BOTTOM) -> Timeline:
+    count = len(series.points)
     medians = [point.median_seconds for point in series.points if point.median_seconds]
-    if not medians or len(series.points) < 2:
-        return None
-    axis = _time_axis(medians)
+    axis = _padded(medians or [1.0], bottom, TOP, _LEAST_TIME_SPAN)
     marks = []
-    for x, point, changes in zip(_places(len(series.points)), series.points, series.changes(), strict=True):
+    for index, (point, changes) in enumerate(zip(series.points, series.changes(), strict=True)):
         median, interval = point.median_seconds, point.interval_seconds
         outcome = marked(duration(median), point.marks) if median else point.status.value
-        title = "; ".join([f"{moment(point.finished_at)}, run {point.run}: {outcome}", *map(str, changes)])
+        at = f" at {short_commit(point.commit)}" if point.commit else ""
+        title = "; ".join(
+            [f"{moment(point.finished_at)}, run {point.run}{at}: {outcome}", *map(str, changes)]
+        )
         span = (axis(interval[0]), axis(interval[1])) if interval else None
+        x = round(100 * (index + 0.5) / count, 2)
         marks.append(Mark(x, axis(median) if median else None, title, span, bool(changes)))
-    return Chart(axis, marks)
+    labelled = {round((count - 1) * place / (_MOST_DATES - 1)) for place in range(_MOST_DATES)}
+    return Timeline(axis, marks, sorted(labelled))
 
 
 @dataclass(frozen=True)
@@ -109,7 +124,7 @@ def ranking_chart(ranking: Ranking) -> Scatter:
     marks = []
     for choice, median, held in zip(ranking.choices, medians, sizes, strict=True):
         ends, result = choice.timing.interval_seconds, choice.result
-        title = f"{result.device} / {result.variant}"
+        title = f"{result.device}: {variant_text(result)}"
         marks.append(
             Mark(time(median), memory(held) if held else None, title, ends and (time(ends[0]), time(ends[1])))
         )
@@ -153,10 +168,6 @@ def ratio_axis(comparison: Comparison) -> Axis:
     reach = min(max(ends + reaches, default=0.0), max(reaches, default=0.0) + math.log(1.5))
     span = max(math.exp(reach * 1.05), _LEAST_RATIO_SPAN)
     return Axis(1 / span, span, 6, RATIO_WIDTH - 6)
-
-
-def _time_axis(seconds: Iterable[float]) -> Axis:
-    return _padded(seconds, BOTTOM, TOP, _LEAST_TIME_SPAN)
 
 
 def _padded(figures: Iterable[float], start: float, end: float, least_span: float) -> Axis:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from farm.core.runs.result import Result, Run
 from farm.core.wording import ABSENT, duration, moment, percent, with_parameters
 from farm.results.analysis.comparison import Comparison, compare, compare_kept, compare_variants
 from farm.results.analysis.conditions import conditions
 from farm.results.analysis.series import Series
-from farm.results.layout import Table, job_title
+from farm.results.layout import Table, job_title, variant_text
 from farm.results.storage.store import Store
 
 HISTORY_POINTS = 30
@@ -24,13 +24,19 @@ class Matrix:
     """Each a workload, with its parameters, and a variant."""
     rows: dict[str, list[Result | None]]
     """By device."""
+    titles: dict[str, str]
+    """Each variant in words."""
 
 
 def matrix(run: Run) -> Matrix:
     cells = {(r.device, with_parameters(r.workload, r.parameters), r.variant): r for r in run.results}
     columns = list(dict.fromkeys(key[1:] for key in cells))
     devices = dict.fromkeys(result.device for result in run.results)
-    return Matrix(columns, {device: [cells.get((device, *key)) for key in columns] for device in devices})
+    rows = {device: [cells.get((device, *key)) for key in columns] for device in devices}
+    # A column's devices differ in their threads. Variants that differ only in theirs keep their names.
+    texts = {r.variant: variant_text(replace(r, threads=None)) for r in run.results}
+    alike = Counter(texts.values())
+    return Matrix(columns, rows, {name: name if alike[text] > 1 else text for name, text in texts.items()})
 
 
 def histories(store: Store, run: Run) -> dict[int, Series]:

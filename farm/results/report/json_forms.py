@@ -88,10 +88,8 @@ def result_json(result: Result) -> Json:
     }
 
 
-def runs_json(runs: Sequence[RunSummary], gates: Mapping[str, str] | None = None) -> Json:
-    """`gates` holds the outcome of each run that had a gate, by the run's id."""
-    listed = [{"run": run.id, **_fields(run, "id"), "gate": (gates or {}).get(run.id)} for run in runs]
-    return {"format": FORMAT, "runs": listed}
+def runs_json(runs: Sequence[RunSummary]) -> Json:
+    return {"format": FORMAT, "runs": [{"run": run.id, **_fields(run, "id")} for run in runs]}
 
 
 def history_json(history: Sequence[Series]) -> Json:

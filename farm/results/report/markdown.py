@@ -9,12 +9,10 @@ from dataclasses import replace
 
 from farm.core.errors import Status
 from farm.core.runs.result import Result, Run
-from farm.core.wording import ABSENT, duration, marked, moment, printable, short_commit
+from farm.core.wording import moment, printable, short_commit
 from farm.results import layout
 from farm.results.analysis.comparison import Comparison, Verdict
-from farm.results.analysis.conditions import marks
 from farm.results.analysis.gate import gate_of
-from farm.results.analysis.ranking import rankings
 from farm.results.layout import Table
 from farm.results.report import contents
 from farm.results.storage.store import Store
@@ -39,15 +37,8 @@ def markdown_report(store: Store, run: Run, comparison: Comparison | None = None
     comparisons = (
         [comparison] if comparison else contents.usual_comparisons(store, run, contents.histories(store, run))
     )
-    grid = contents.matrix(run)
-    medians = Table(
-        ("device", *(f"{workload} ({variant})" for workload, variant in grid.columns)),
-        [(device, *map(_median, results)) for device, results in grid.rows.items()],
-    )
     blocks = [f"# {_text(layout.run_headline(run))}", f"Started {moment(run.started_at)}."]
-    for ranking in rankings(run):
-        blocks += _section(layout.ranking_headline(ranking), _table(layout.ranking_table(ranking)))
-    blocks += _section("Medians", _table(medians)) + _details(run, comparisons)
+    blocks += _details(run, comparisons)
     for headline, table, warnings in contents.profiles(store, run):
         blocks += _section(headline, _table(table), _list(warnings))
     return _within_a_comment(blocks)
@@ -84,12 +75,11 @@ def _at(commit: str | None) -> str:
 
 
 def _details(run: Run, comparisons: list[Comparison], tables: bool = True) -> list[str]:
-    blocks = _section("Results", _table(layout.results_table(run)))
+    blocks = _section(layout.results_headline(run), _table(layout.results_table(run)))
     for each in comparisons:
         table = _table(layout.comparison_table(each)) if tables else ""
         blocks += _section(layout.comparison_headline(each), table, _list(layout.comparison_notes(each)))
-    failed = [result for result in run.results if result.status is not Status.OK]
-    blocks += _section("Failures", _list(f"{layout.job_title(r)}: {layout.failure(r)}" for r in failed))
+    blocks += _section("Failures", _list(layout.failure_notes(run)))
     blocks += _section("Warnings", _list(layout.mark_notes(run) + layout.warning_notes(run)))
     blocks += _section("Over the duration", _notes(run, layout.sustained_note))
     blocks += _section("Other measurements", _notes(run, layout.measurements_note))
@@ -100,16 +90,6 @@ def _details(run: Run, comparisons: list[Comparison], tables: bool = True) -> li
 def _notes(run: Run, note_of: Callable[[Result], str | None]) -> str:
     timed = (result for result in run.results if result.status is Status.OK)
     return _list(f"{layout.job_name(result)}: {note}" for result in timed if (note := note_of(result)))
-
-
-def _median(result: Result | None) -> str:
-    if result is None:
-        return ABSENT
-    return (
-        marked(duration(result.median_seconds), marks(result))
-        if result.status is Status.OK
-        else result.status
-    )
 
 
 def _section(title: str, *blocks: str) -> list[str]:

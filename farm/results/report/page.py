@@ -20,20 +20,18 @@ if TYPE_CHECKING:
     from jinja2 import Environment
 
 
-def html_report(store: Store, run: Run, comparison: Comparison | None = None, home: str | None = None) -> str:
-    """`home` is the address of a page to link back to."""
+def html_report(store: Store, run: Run, comparison: Comparison | None = None, root: str | None = None) -> str:
+    """`root` is the address of the farm's pages, if it is served among them."""
     past = contents.histories(store, run)
     return (
         templates()
         .get_template("report.html")
         .render(
             run=run,
-            home=home,
+            root=root,
             past=past,
             comparisons=[comparison] if comparison else contents.usual_comparisons(store, run, past),
-            charts=charts,
             contents=contents,
-            gate_of=gate_of,
             marks=marks,
             percentiles=percentiles,
             profiles=contents.profiles(store, run),
@@ -57,7 +55,7 @@ def templates(*packages: str) -> Environment:
         # Autoescaping covers markup, but lets control characters through. Markup is a subclass of str.
         finalize=lambda value: wording.printable(value) if type(value) is str else value,
     )
-    environment.globals["layout"] = layout
+    environment.globals.update(layout=layout, charts=charts, gate_of=gate_of)
     filters = (
         wording.counted,
         wording.duration,
@@ -65,6 +63,7 @@ def templates(*packages: str) -> Environment:
         wording.moment,
         wording.number,
         wording.percent,
+        wording.short_commit,
         wording.size,
     )
     environment.filters.update({function.__name__: function for function in filters})

@@ -73,6 +73,19 @@ MIGRATIONS: tuple[tuple[str | Callable[[sqlite3.Connection], None], ...], ...] =
         """CREATE INDEX results_by_series
             ON results (workload, device, variant, parameters, finished_at, artifact, measurements)""",
     ),
+    (
+        "ALTER TABLE runs ADD COLUMN gate TEXT",
+        # Lists and histories filter on these without reading the rows, which hold the large documents.
+        "CREATE INDEX runs_in_order ON runs (number, id, label, git_commit, started_at)",
+        "DROP INDEX runs_by_id",
+        "CREATE INDEX runs_by_id ON runs (id, label, git_commit, started_at)",
+        "DROP INDEX results_by_status",
+        "CREATE INDEX results_by_run ON results (run, status, workload, device)",
+        "DROP INDEX results_by_series",
+        """CREATE INDEX results_by_series ON results
+            (workload, device, variant, parameters, finished_at, run, status, artifact, measurements)""",
+        upgrades.judge_gates,
+    ),
 )
 
 

@@ -18,10 +18,14 @@ class RunFilter:
     labels: Sequence[str] = ()
     since: float = 0.0
     until: float = math.inf
+    commit: str = ""
+    """The start of a commit's name."""
 
     def of_runs(self) -> tuple[str, list[object]]:
         """An SQL condition on `runs`, and its values."""
         labelled, values = _any("label", self.labels)
+        if self.commit:
+            labelled, values = f"{labelled} AND instr(git_commit, ?) = 1", [*values, storable(self.commit)]
         return f"started_at >= ? AND started_at < ? AND {labelled}", [self.since, self.until, *values]
 
     def of_results(self) -> tuple[str, list[object]]:

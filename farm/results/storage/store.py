@@ -10,20 +10,20 @@ import secrets
 import sqlite3
 import threading
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
 from farm.core.errors import FarmError, InputError, Status, suggestion
 from farm.core.runs.job import Plan
-from farm.core.runs.result import JobName, Result, Run, RunState, Unpaired
+from farm.core.runs.result import JobName, Result, Run, RunState
 from farm.core.system import folders
 from farm.results.analysis.conditions import conditions, marks
 from farm.results.analysis.figures import timing
 from farm.results.analysis.series import Point, Series
-from farm.results.storage import counters, schema
+from farm.results.storage import counters, schema, whole_runs
 from farm.results.storage.counters import Counters
 from farm.results.storage.documents import Unreadable, decode, encode, mapping, storable, word
 from farm.results.storage.profiles import StoredProfile, profile_key
@@ -42,6 +42,7 @@ TIME_COLUMNS = (
     *("run", "label", "commit", "finished_at", "device", "workload", "variant", "parameters", "status"),
     *("median_seconds", "low_seconds", "high_seconds", "marks", "artifact"),
 )
+_SERIES = "SELECT device, workload, variant, parameters, engine FROM series"
 _EARLIER = re.compile(r"(.+)~([0-9]{1,9})")
 
 
@@ -63,6 +64,11 @@ class RunSummary:
     """With `ok` and `failed`, the jobs that have a result."""
     regression_percent: float | None = None
     """The limit of its gate, if it had one."""
+    gate: str | None = None
+    """The outcome of that gate, once the run has ended."""
+    commit: str | None = None
+    workloads: tuple[str, ...] = ()
+    """Those that have a result."""
 
 
 @dataclass(frozen=True)
@@ -78,6 +84,10 @@ class LabelledJob:
 def new_run_id() -> str:
     # Random from the first character, so that a short prefix names a run.
     return secrets.token_hex(6)
+
+
+def _sorted(json_array: str) -> tuple[str, ...]:
+    return tuple(sorted(json.loads(json_array)))
 
 
 class Store:
@@ -168,35 +178,29 @@ class Store:
 
     def run(self, reference: str) -> Run:
         with self._transaction() as db:
-            run_id = self._resolve(storable(reference))
-            label, state, started_at, finished_at, jobs, commit, against, percent, unpaired = db.execute(
-                """SELECT label, state, started_at, finished_at, jobs, git_commit, against,
-                    regression_percent,
-                    CASE WHEN against IS NOT NULL THEN json_extract(plan, '$.unpaired') END
-                FROM runs WHERE id = ?""",
-                (run_id,),
-            ).fetchone()
-            rows = db.execute("SELECT result FROM results WHERE run = ? ORDER BY job", (run_id,))
-            results = tuple(decode(Result, row[0]) for row in rows)
-            gate = (commit, against, percent, decode(Unpaired, unpaired or "{}"))
-        return Run(run_id, label, word(RunState, state), started_at, finished_at, jobs, results, *gate)
+            return whole_runs.read(db, self._resolve(storable(reference)))
 
-    def runs(self, limit: int = 20, only: RunFilter | None = None) -> list[RunSummary]:
-        """Newest first."""
+    def runs(self, limit: int = 20, only: RunFilter | None = None, skip: int = 0) -> list[RunSummary]:
+        """Return the newest first, after leaving out the `skip` newest."""
         only = only or RunFilter()
         (of_runs, first), (of_results, second) = only.of_runs(), only.of_results()
-        having = f"EXISTS (SELECT 1 FROM results WHERE run = id AND {of_results})" if second else "TRUE"
+        having = f"id IN (SELECT run FROM results INDEXED BY results_by_run WHERE {of_results})"
         with self._transaction() as db:
             rows = db.execute(
                 f"""SELECT id, label, state, started_at, finished_at, jobs,
                     (SELECT count(*) FROM results WHERE run = id AND status = 'ok'),
                     (SELECT count(*) FROM results WHERE run = id AND status NOT IN ('ok', 'cancelled')),
                     (SELECT count(*) FROM results WHERE run = id AND status = 'cancelled'),
-                    regression_percent
-                FROM runs WHERE {of_runs} AND {having} ORDER BY number DESC LIMIT ?""",
-                (*first, *second, limit),
+                    regression_percent, gate, git_commit,
+                    (SELECT json_group_array(DISTINCT workload) FROM results WHERE run = id)
+                FROM runs INDEXED BY runs_in_order WHERE {of_runs} AND {having if second else "TRUE"}
+                ORDER BY number DESC LIMIT ? OFFSET ?""",
+                (*first, *second, limit, skip),
             )
-            return [RunSummary(id, label, word(RunState, state), *rest) for id, label, state, *rest in rows]
+            return [
+                replace(RunSummary(id, label, word(RunState, state), *rest), workloads=_sorted(names))
+                for id, label, state, *rest, names in rows
+            ]
 
     def times(self, only: RunFilter) -> list[tuple[Any, ...]]:
         """A row of `TIME_COLUMNS` for each result, oldest first."""
@@ -295,44 +299,54 @@ class Store:
         """A series for each device, variant and parameters, with its last `limit` results up to a time."""
         names = [name and storable(name) for name in (workload, device, variant)]
         column = None if parameters is None else counters.parameters_column(parameters)
+        of_runs = "label IS coalesce(?, label)", [label and storable(label)]
         with self._transaction() as db:
             keys = db.execute(
-                """SELECT device, workload, variant, parameters FROM series
-                WHERE workload = ? AND device = coalesce(?, device) AND variant = coalesce(?, variant)
-                    AND parameters = coalesce(?, parameters)
+                f"""{_SERIES} WHERE workload = ? AND device = coalesce(?, device)
+                    AND variant = coalesce(?, variant) AND parameters = coalesce(?, parameters)
                 ORDER BY device, variant, finished_at""",
                 (*names, column),
             ).fetchall()
-            found = [
-                Series(
-                    key[0],
-                    key[1],
-                    key[2],
-                    self._points(key, limit, until, label and storable(label)),
-                    mapping(key[3], str),
-                )
-                for key in keys
-            ]
-        return [series for series in found if series.points]
+            return [series for key in keys if (series := self._series(key, limit, until, of_runs)).points]
+
+    def histories(self, only: RunFilter, points: int, limit: int, skip: int = 0) -> list[Series]:
+        """Return the series that such runs have, each with its last `points` results in them.
+
+        The one that was timed last comes first, and the `skip` first are left out.
+        """
+        of_runs, (of_results, values) = only.of_runs(), only.of_results()
+        with self._transaction() as db:
+            keys = db.execute(
+                f"""{_SERIES} s WHERE {of_results} AND EXISTS (
+                    SELECT 1 FROM results r
+                    WHERE (r.workload, r.device, r.variant, r.parameters)
+                        = (s.workload, s.device, s.variant, s.parameters) AND r.status != 'cancelled'
+                        AND +run IN (SELECT id FROM runs INDEXED BY runs_in_order WHERE {of_runs[0]}))
+                ORDER BY finished_at DESC LIMIT ? OFFSET ?""",
+                (*values, *of_runs[1], limit, skip),
+            ).fetchall()
+            return [self._series(key, points, math.inf, of_runs) for key in keys]
 
     def counters(self) -> Counters:
         with self._transaction() as db:
             return counters.read(db)
 
-    def _points(self, key: tuple[str, ...], limit: int, until: float, label: str | None) -> tuple[Point, ...]:
+    def _series(
+        self, key: tuple[str, ...], limit: int, until: float, of_runs: tuple[str, Sequence[object]]
+    ) -> Series:
+        device, workload, variant, parameters, engine = key
         rows = self._db.execute(
-            """SELECT run, label, results.finished_at, status, median_seconds, low_seconds, high_seconds,
+            f"""SELECT run, label, results.finished_at, status, median_seconds, low_seconds, high_seconds,
                 marks, conditions, git_commit, artifact, measurements
-            FROM results JOIN runs INDEXED BY runs_by_id ON id = run
+            FROM results CROSS JOIN runs INDEXED BY runs_by_id ON id = run
             WHERE device = ? AND workload = ? AND variant = ? AND parameters = ? AND results.finished_at <= ?
-                AND status != 'cancelled' AND label IS coalesce(?, label)
+                AND status != 'cancelled' AND {of_runs[0]}
             ORDER BY results.finished_at DESC LIMIT ?""",
-            (*key, until, label, limit),
+            (device, workload, variant, parameters, until, *of_runs[1], limit),
         ).fetchall()
-        parsed = functools.cache(
-            functools.partial(mapping, values=str)
-        )  # Conditions seldom change along a series.
-        return tuple(
+        # Conditions seldom change along a series.
+        parsed = functools.cache(functools.partial(mapping, values=str))
+        points = tuple(
             Point(
                 run,
                 label,
@@ -348,6 +362,7 @@ class Store:
             )
             for run, label, at, status, median, low, high, names, text, commit, artifact, values in rows[::-1]
         )
+        return Series(device, workload, variant, points, mapping(parameters, str), engine)
 
     def _ids(self, clause: str, *values: object) -> list[str]:
         return [run_id for (run_id,) in self._db.execute(f"SELECT id FROM runs {clause}", values)]
@@ -385,6 +400,7 @@ class Store:
             "UPDATE runs SET state = ?, finished_at = ? WHERE id = ? AND state != ?",
             (state, None if state is RunState.RUNNING else time.time(), run_id, state),
         )
+        whole_runs.note_gate(self._db, run_id)
 
     @contextmanager
     def _transaction(self, write: bool = False) -> Iterator[sqlite3.Connection]:

@@ -1,6 +1,6 @@
 """The steps of the store's migrations that SQL alone cannot take.
 
-They take documents as version 4 and earlier wrote them.
+Each takes the documents as the version before its own wrote them.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from typing import Any
 from farm.core.runs.job import Plan
 from farm.core.runs.result import Result
 from farm.core.system.drafts import write_whole
-from farm.results.storage import counters
+from farm.results.storage import counters, whole_runs
 from farm.results.storage.documents import Unreadable, decode
 
 _NAME = re.compile(r"([^+@]*)(?:\+(b?float16|int8))?(?:\+([1-9][0-9]*)threads?)?(?:@(.+))?")
@@ -74,6 +74,12 @@ def rewrite_results(db: sqlite3.Connection) -> None:
                 (text, counters.measurements_column(result), number),
             )
             counters.update_series(db, result, finished_at)
+
+
+def judge_gates(db: sqlite3.Connection) -> None:
+    for (run_id,) in db.execute("SELECT id FROM runs WHERE regression_percent IS NOT NULL").fetchall():
+        with suppress(*_DAMAGE):
+            whole_runs.note_gate(db, run_id)
 
 
 def _parts(name: str) -> dict[str, Any]:

@@ -1,0 +1,32 @@
+"""Reading a run with all its results, and noting its gate's outcome so that a list of runs need not."""
+
+from __future__ import annotations
+
+import sqlite3
+
+from farm.core.runs.result import Result, Run, RunState, Unpaired
+from farm.results.storage.documents import decode, word
+
+
+def read(db: sqlite3.Connection, run_id: str) -> Run:
+    label, state, started_at, finished_at, jobs, commit, against, percent, unpaired = db.execute(
+        """SELECT label, state, started_at, finished_at, jobs, git_commit, against, regression_percent,
+            CASE WHEN against IS NOT NULL THEN json_extract(plan, '$.unpaired') END
+        FROM runs WHERE id = ?""",
+        (run_id,),
+    ).fetchone()
+    rows = db.execute("SELECT result FROM results WHERE run = ? ORDER BY job", (run_id,))
+    results = tuple(decode(Result, row[0]) for row in rows)
+    gate = (commit, against, percent, decode(Unpaired, unpaired or "{}"))
+    return Run(run_id, label, word(RunState, state), started_at, finished_at, jobs, results, *gate)
+
+
+def note_gate(db: sqlite3.Connection, run_id: str) -> None:
+    """Store the outcome if the run has a gate and has ended, and otherwise that it has none."""
+    # They import the store, for comparisons that read a series' history.
+    from farm.results.analysis.comparison import compare_kept
+    from farm.results.analysis.gate import gate_of
+
+    query = "SELECT finished_at AND against NOTNULL AND regression_percent NOTNULL FROM runs WHERE id = ?"
+    gate = gate_of(compare_kept(read(db, run_id))) if db.execute(query, (run_id,)).fetchone()[0] else None
+    db.execute("UPDATE runs SET gate = ? WHERE id = ?", (gate and gate.outcome, run_id))
