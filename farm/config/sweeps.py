@@ -13,7 +13,7 @@ from farm.config.document import LocatedMapping
 from farm.config.validation import Entry
 from farm.config.workload_models import FILE_KEYS, PAIRS
 
-NEVER_SWEPT = ("args", "in_place")
+NEVER_SWEPT = ("args", "in_place", "keep_float")
 _WORDS = ("op", "model", "algorithm", "dtype", "function")
 _FILES = (*FILE_KEYS, "inputs", "samples", "library")
 _PARAMETER = "params."

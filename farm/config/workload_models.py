@@ -37,7 +37,7 @@ _DTYPE_ALIASES = {
     "fp64": "float64",
     "double": "float64",
 }
-_OF_THE_WORKLOAD = ("tolerance", "params", "samples", "preprocess", "metric")
+_OF_THE_WORKLOAD = ("tolerance", "params", "samples", "preprocess", "metric", "keep_float")
 """These keys are no part of the definition."""
 _TIMES = re.compile(r"\s*[x\u00d7,]\s*", re.IGNORECASE)
 
@@ -76,6 +76,10 @@ def _metric(value: Any, info: ValidationInfo) -> str | core.UserFunction:
     if (name := str(value).strip().lower().replace("-", "")) not in TOP:
         raise ValueError(f'expected {", ".join(TOP)} or "file.py:function", not {describe(value)}')
     return name
+
+
+def _names(value: Any) -> Any:
+    return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
 
 
 def _numbers(value: Any) -> Any:
@@ -209,6 +213,9 @@ class WholeModel(WorkloadModel):
     metric: Annotated[Any, PlainValidator(_metric, json_schema_input_type=str)] = Field(
         None, description="top1, top5, or file.py:function of the outputs and the labels."
     )
+    keep_float: Annotated[
+        tuple[str, ...], BeforeValidator(_names, json_schema_input_type=str | list[str])
+    ] = Field((), description="The names or globs of the layers that int8 leaves in floats.")
 
 
 class NetworkModel(WholeModel):

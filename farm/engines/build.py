@@ -22,9 +22,7 @@ def build(request: BuildRequest) -> Artifact:
     try:
         if request.workload.snapshot is None:
             request = replace(request, workload=as_it_is_now(request.workload))
-        if (name := request.variant.engine) not in registry.engines():
-            raise Unsupported(f'the engine "{name}" is not installed')
-        engine: Engine = pkgutil.resolve_name(registry.engines()[name])
+        engine = engine_named(request.variant.engine)
         snapshots.raise_failure(request.workload)
         engine.refuse(request)
         runtime = engine.runtime(request.platform.arch)
@@ -35,6 +33,13 @@ def build(request: BuildRequest) -> Artifact:
         raise BuildFailed(
             f"cannot write to the cache ({error}); free some space, or set FARM_CACHE"
         ) from None
+
+
+def engine_named(name: str) -> Engine:
+    if name not in registry.engines():
+        raise Unsupported(f'the engine "{name}" is not installed')
+    engine: Engine = pkgutil.resolve_name(registry.engines()[name])
+    return engine
 
 
 def as_it_is_now(workload: Workload) -> Workload:

@@ -92,6 +92,7 @@ def key(request: BuildRequest) -> str:
     parts = [_source(request), variant.name, platform, toolset.tvm_build, toolset.compiler_build]
     parts += [records.fingerprint(request), variant.settings, versions.of_engine(variant.engine)]
     parts += [
+        request.workload.keep_float if variant.compute != Compute.FLOAT32 else (),
         str((request.per_kernel, request.inner_from)),
         versions.of_nvcc() if platform["backend"] == "cuda" else "",
     ]

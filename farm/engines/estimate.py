@@ -7,6 +7,7 @@ from farm.core.runs.data import Part
 from farm.core.runs.result import Accuracy
 from farm.core.runs.stages import Stages
 from farm.core.runs.workload import Compute
+from farm.engines.build import engine_named
 from farm.measure.accuracy import Tally
 from farm.workloads import models
 from farm.workloads.precision import cases, noise
@@ -15,7 +16,8 @@ from farm.workloads.precision import cases, noise
 def estimated(request: BuildRequest) -> tuple[Accuracy, Accuracy]:
     """Return the accuracy on the samples that count, and on those that calibrated the model."""
     compute, data = request.variant.compute, request.workload.data
-    with models.model_case(request.workload, Stages(), data is None, None, compute) as case:
+    rounds_results = engine_named(request.variant.engine).rounds_results
+    with models.model_case(request.workload, Stages(), data is None, None, compute, rounds_results) as case:
         assert case.model is not None
         run = cases.runner(case) if compute == Compute.INT8 else noise.rounded_onnx(case.model, compute)
         counting, calibrating = Tally(True), Tally(True)

@@ -48,15 +48,16 @@ class Deployer:
         options, variant = self._plan.options, replace(job.variant, threads=None)
         records = folders.records() if job.variant.schedule is Schedule.TUNED else None
         reuse = Reuse.NEVER if options.rebuild else Reuse.UNTOUCHED
+        workload = replace(job.workload, keep_float=job.workload.keep_float + variant.keep_float)
         request = BuildRequest(
-            job.workload,
+            workload,
             variant,
             facts.platform,
             records=records,
             reuse=reuse,
             log=logs.of_compiler(self._run_id, job.number),
         )
-        key = repr((job.workload.definition, job.workload.snapshot, variant, facts.platform))
+        key = repr((workload.definition, workload.snapshot, workload.keep_float, variant, facts.platform))
         shared = key in self._tasks
         if shared:
             logs.share_compiler(self._run_id, job.number, self._first_jobs[key])

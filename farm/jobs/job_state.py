@@ -11,7 +11,7 @@ from farm.core.lab.platform import Facts
 from farm.core.runs.artifact import Artifact
 from farm.core.runs.job import Job, RunOptions
 from farm.core.runs.result import Process, Result, Stopped
-from farm.core.runs.workload import ScenarioSettings
+from farm.core.runs.workload import Compute, ScenarioSettings
 from farm.engines.kept import Provenance
 from farm.jobs.rotation import Side
 from farm.jobs.scoring import Scored, can_score, of_verified_call
@@ -157,6 +157,9 @@ class JobState:
             compute=job.variant.compute,
             schedule=job.variant.schedule if job.variant.engine == Engine.TVM else None,
             kept=job.variant.kept,
+            keep_float=job.workload.keep_float + job.variant.keep_float
+            if job.variant.compute == Compute.INT8
+            else (),
             cold_cache=self.options.sampling.cold_cache,
             retaken=len(self._taken()) - len(self.processes),
             cooled_seconds=self.side.cooled_seconds if self.side else 0.0,

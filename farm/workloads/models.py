@@ -18,6 +18,7 @@ from farm.core.runs.workload import Compute, Network, Workload
 from farm.workloads import further_inputs, networks, onnx_inputs, references, signatures, snapshots, stand_ins
 from farm.workloads.case import Case
 from farm.workloads.precision import cases, holding_out, losses
+from farm.workloads.precision.quantizing import Recipe
 from farm.workloads.tensors import Array
 
 
@@ -28,14 +29,19 @@ def model_case(
     with_reference: bool,
     room: Path | None,
     compute: Compute = Compute.FLOAT32,
+    rounds_results: bool = False,
 ) -> Iterator[Case]:
-    """Give a model's case, whose file lies under `room` for as long as the context is open."""
+    """Give a model's case, whose file lies under `room` for as long as the context is open.
+
+    `rounds_results` is as in `Recipe`.
+    """
     with _as_given(workload, stages, with_reference, room) as case:
         data, own_inputs = workload.data, [[*case.inputs.values()]]
         held_out = data.count(HELD_OUT) if data else 0
         lacking = holding_out.lacking(compute, generated_inputs(workload, case, data), held_out)
         calibrating = data.calibration_samples() if data and compute == Compute.INT8 else own_inputs
-        case = cases.computed_in(case, compute, calibrating, lacking, stages)
+        recipe = Recipe(workload.keep_float, rounds_results)
+        case = cases.computed_in(case, compute, calibrating, lacking, recipe, stages)
         if (named := _timed_on_own_values(workload)) and case.reference:
             with stages("reference"):
                 case = stand_ins.added_to(case, compute, stages.seconds["reference"])
@@ -51,7 +57,9 @@ def layer_losses(workload: Workload, compute: Compute) -> tuple[LayerLoss, ...]:
         data = workload.data
         calibrating = data.calibration_samples() if data else [[*case.inputs.values()]]
         held_out = list(data.inputs(data.numbers(HELD_OUT)[: losses.MOST_SAMPLES])) if data else []
-        return losses.by_layer(case.model, compute, calibrating, held_out or calibrating)
+        return losses.by_layer(
+            case.model, compute, calibrating, held_out or calibrating, Recipe(workload.keep_float)
+        )
 
 
 def _timed_on_own_values(workload: Workload) -> set[str]:

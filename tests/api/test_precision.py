@@ -127,7 +127,7 @@ def test_every_engine_gets_the_same_quantised_model_and_held_out_samples(fleet, 
 
 
 def test_explain_names_the_layer_that_loses_most(tmp_path):
-    spike = np.float32([1000, *[1] * 31])
+    spike = np.float32([1e6, *[1] * 31])
     arrays = {"w": models.weights(32, 32), "spike": spike, "v": models.weights(32, 32) / spike[:, None]}
     path = onnx_models.write(tmp_path / "outlier.onnx", WITH_AN_OUTLIER, **arrays)
     worst, other = farm.explain(path, "llvm", compute="int8").losses

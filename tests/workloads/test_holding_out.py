@@ -44,7 +44,7 @@ def normal(*shape):
 def test_the_quantiser_never_sees_a_held_out_sample_or_its_repeat(tmp_path, monkeypatch):
     seen, quantized = [], quantizing.quantized
     monkeypatch.setattr(
-        quantizing, "quantized", lambda path, given: seen.extend(given) or quantized(path, given)
+        quantizing, "quantized", lambda path, given, how: seen.extend(given) or quantized(path, given, how)
     )
     repeats = [0, 1, 2, 3, 4] * 3
     samples = {"x": normal(5, 2, 32)[repeats], "z": normal(5, 2, 8)[repeats]}

@@ -59,7 +59,7 @@ def quantized(path):
     (declared,) = onnx.load(path).graph.input
     shape = [size.dim_value for size in declared.type.tensor_type.shape.dim]
     x = np.random.default_rng(0).uniform(-1, 1, shape).astype("float32")
-    result = quantizing.quantized(quantizing.prepared(path), [[x], [-x]])
+    result = quantizing.quantized(quantizing.prepared(path), [[x], [-x]], quantizing.Recipe())
     onnx.checker.check_model(result, full_check=True)
     for each in (x, -x):
         (got,), (want,) = (onnx_runtime.outputs(model, {"x": each}) for model in (result, path))
@@ -92,4 +92,6 @@ def test_onnxruntime_keeps_a_network_in_bytes_between_its_convolutions(tmp_path)
 def test_samples_without_a_finite_range_are_refused(tmp_path):
     path = onnx_models.write(tmp_path / "m.onnx", f"{ROWS} {{ y = MatMul(x, w) }}", **W)
     with pytest.raises(Unsupported, match="finite values"):
-        quantizing.quantized(quantizing.prepared(path), [[np.full((4, 16), np.inf, "float32")]])
+        quantizing.quantized(
+            quantizing.prepared(path), [[np.full((4, 16), np.inf, "float32")]], quantizing.Recipe()
+        )

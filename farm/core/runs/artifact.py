@@ -334,6 +334,8 @@ class LayerLoss:
     node: str
     operator: str
     sqnr_db: float
+    multiplications: int = 0
+    """How many it makes with its weights in a call."""
 
 
 @dataclass(frozen=True)

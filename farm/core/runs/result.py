@@ -153,6 +153,8 @@ class Result:
     """Which of TVM's schedules built it. Other engines have none."""
     kept: str | None = None
     """The run whose kept artifact it timed."""
+    keep_float: tuple[str, ...] = ()
+    """The layers that int8 left in floats."""
     score: Score | None = None
     scoring_seconds: float = 0.0
     """How long its samples held the device."""

@@ -22,6 +22,8 @@ class Variant:
     """The number of threads, in place of the device's own. The artifact is the same for all."""
     settings: Mapping[str, str] = field(default_factory=dict, hash=False)
     """The engine's own settings. They are conditions of a result, and no part of the name."""
+    keep_float: tuple[str, ...] = ()
+    """The layers that a search has int8 leave in floats, beside the workload's own."""
 
     @property
     def name(self) -> str:
@@ -29,6 +31,8 @@ class Variant:
         name = str(self.schedule if self.engine == Engine.TVM else self.engine)
         if self.compute != Compute.FLOAT32:
             name += f"+{self.compute}"
+        if self.keep_float:
+            name += f"+{len(self.keep_float)}float"
         if self.threads:
             name += f"+{self.threads}thread{'s' * (self.threads > 1)}"
         return f"{name}@{self.kept}" if self.kept else name

@@ -176,6 +176,8 @@ class Workload:
     """Makes the inputs by name from a sample's file or row."""
     metric: Literal["top1", "top5"] | UserFunction | None = None
     """What the samples are scored by. A function takes the outputs by name, and the labels."""
+    keep_float: tuple[str, ...] = ()
+    """The names or globs of the layers that int8 leaves in floats."""
 
     @property
     def data(self) -> Data | None:
@@ -202,6 +204,7 @@ class Workload:
                 found = {each.name: value for each, value in values if value not in (each.default, self.name)}
         found |= {"samples": self.samples.name} if self.samples else {}
         found |= {"metric": getattr(self.metric, "function", self.metric)} if self.metric else {}
+        found |= {"keep_float": ",".join(self.keep_float)} if self.keep_float else {}
         return {name: size_text(value) for name, value in found.items()}
 
     @property

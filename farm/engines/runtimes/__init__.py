@@ -9,6 +9,11 @@ from farm.core.runs.artifact import Artifact, BuildRequest, EngineRuntime
 
 
 class Engine(Protocol):
+    @property
+    def rounds_results(self) -> bool:
+        """Say whether a convolution runs in integers only if its result is rounded to 8 bits too."""
+        return False
+
     def refuse(self, request: BuildRequest) -> None:
         """Raise `Unsupported`, with the reason, for what the engine cannot run."""
 

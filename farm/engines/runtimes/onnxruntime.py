@@ -38,4 +38,5 @@ ENGINE = Shimmed(
     in_16_bits=_IN_16_BITS,
     when_quantized=_WHEN_QUANTIZED,
     without_vnni={"session.x64quantprecision": "1"},
+    rounds_results=True,
 )

@@ -46,6 +46,7 @@ class Shimmed(Engine):
     """It starts with these for a quantised model."""
     without_vnni: Settings = field(default_factory=dict)
     """These keep its integer products from saturating on an x86 CPU that lacks those instructions."""
+    rounds_results: bool = False
 
     def refuse(self, request: BuildRequest) -> None:
         precision.refuse_impossible(request)
@@ -77,7 +78,7 @@ class Shimmed(Engine):
 
     def build(self, request: BuildRequest, key: str, folder: Path) -> Artifact:
         stages, arch, definition = Stages(), request.platform.arch, request.workload.definition
-        case = _with_model(request, stages, folder, ONNX in self.languages)
+        case = _with_model(request, stages, folder, ONNX in self.languages, self.rounds_results)
         case.refuse_nan()
         assert case.model is not None
         with stages("link"):
@@ -126,7 +127,9 @@ class Shimmed(Engine):
         return {**self.when_quantized, **(self.without_vnni if saturates else {}), **own}
 
 
-def _with_model(request: BuildRequest, stages: Stages, folder: Path, in_onnx: bool) -> Case:
+def _with_model(
+    request: BuildRequest, stages: Stages, folder: Path, in_onnx: bool, rounds_results: bool
+) -> Case:
     """Return the case, with its model in `folder`."""
     definition = request.workload.definition
     if isinstance(definition, Matmul | Conv2d):
@@ -134,7 +137,9 @@ def _with_model(request: BuildRequest, stages: Stages, folder: Path, in_onnx: bo
         model = operators.as_onnx(definition, case.inputs[1])
         taken = Case.on([*case.inputs.values()][: len(model.graph.input)], onnx_runtime.save(model, folder))
         return replace(taken, expected=case.expected, reference=case.reference)
-    with models.model_case(request.workload, stages, True, folder, request.variant.compute) as case:
+    with models.model_case(
+        request.workload, stages, True, folder, request.variant.compute, rounds_results
+    ) as case:
         assert case.model is not None
         if case.original and not in_onnx:
             return replace(case, model=case.original.rename(folder / f"model{case.original.suffix}"))

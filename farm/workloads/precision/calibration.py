@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -17,24 +18,55 @@ Range = tuple[float, float]
 _OPSET_WITH_AXES_AS_INPUT = 18
 
 
-def ranges(path: Path, names: Collection[str], samples: Sequence[Sequence[Array]]) -> dict[str, Range]:
-    """Return the mean of the samples' ranges for each tensor that had a finite one in some sample.
+@dataclass(frozen=True)
+class Calibration:
+    """A tensor is absent from it unless some sample gave it finite values."""
+
+    ranges: Mapping[str, Range]
+    ends: Mapping[str, Array]
+    """The least and the greatest values by sample and channel, in the shape [samples, 2, channels]."""
+
+
+def range_of(ends: Array) -> Range:
+    """Return the range halfway between the samples' mean one and the widest, so an outlier counts less."""
+    lows, highs = ends[:, 0].min(axis=1), ends[:, 1].max(axis=1)
+    return float(lows.mean() + lows.min()) / 2, float(highs.mean() + highs.max()) / 2
+
+
+def measured(
+    path: Path,
+    names: Collection[str],
+    by_channel: Mapping[str, int | None],
+    samples: Sequence[Sequence[Array]],
+) -> Calibration:
+    """Measure the ranges of `names`, and the channels of `by_channel`, as `equalizing.channels` gives those.
 
     No two tensors of the model may share a name.
     """
     model = onnx.load(path, load_external_data=False)
-    writer = Writer(model)
-    order, ends = _measure(writer, model.graph, names)
-    del model.graph.output[:]
-    model.graph.output.append(_declared(ends, order))
+    writer, graph = Writer(model), model.graph
+    order, ends = _measure(writer, graph, names)
+    del graph.output[:]
+    graph.output.append(_declared(ends, order))
+    for name, last in by_channel.items():
+        rows = writer.add(graph, "Reshape", name, np.array([-1, last, 1] if last else [0, 0, -1]))
+        both = (_reduced(writer, graph, kind, rows, [0, 2]) for kind in ("ReduceMin", "ReduceMax"))
+        graph.output.append(onnx.ValueInfoProto(name=writer.add(graph, "Concat", *both, axis=0)))
     (measuring := path.with_name("measuring.onnx")).write_bytes(model.SerializeToString())
-    inputs = [value.name for value in model.graph.input]
-    run = onnx_runtime.runner(measuring)
-    seen = np.array([run(dict(zip(inputs, sample, strict=True)))[0] for sample in samples], np.float64)
+    inputs, run = [value.name for value in graph.input], onnx_runtime.runner(measuring)
+    outputs = [run(dict(zip(inputs, sample, strict=True))) for sample in samples]
+    whole, *channels = (np.array(each, np.float64) for each in zip(*outputs, strict=True))
+    pairs = (whole.reshape(len(samples), -1, 2) * [-1, 1]).swapaxes(0, 1)
+    ranges = {name: range_of(each) for name, each in _finite(order, pairs).items()}
+    return Calibration(ranges, _finite(by_channel, channels))
+
+
+def _finite(names: Iterable[str], seen: Iterable[Array]) -> dict[str, Array]:
+    """Return each tensor's ends, without the samples in which any is not finite."""
     found = {}
-    for name, pairs in zip(order, seen.reshape(len(samples), -1, 2).swapaxes(0, 1), strict=True):
-        if len(finite := pairs[np.isfinite(pairs).all(1)]):
-            found[name] = (-float(finite[:, 0].mean()), float(finite[:, 1].mean()))
+    for name, ends in zip(names, seen, strict=True):
+        if len(finite := ends[np.isfinite(ends).all(axis=1)]):
+            found[name] = finite.reshape(len(finite), 2, -1)
     return found
 
 
@@ -67,9 +99,13 @@ def _of_all_rounds(writer: Writer, graph: onnx.GraphProto, loop: onnx.NodeProto,
         if attribute.name in ("scan_output_axes", "scan_output_directions"):
             attribute.ints.append(0)
     rounds = writer.add(graph, "Concat", loop.output[-1], _unseen(names)[None], axis=0)
+    return _reduced(writer, graph, "ReduceMax", rounds, [0])
+
+
+def _reduced(writer: Writer, graph: onnx.GraphProto, kind: str, value: str, axes: list[int]) -> str:
     if writer.opset < _OPSET_WITH_AXES_AS_INPUT:
-        return writer.add(graph, "ReduceMax", rounds, axes=[0], keepdims=0)
-    return writer.add(graph, "ReduceMax", rounds, np.array([0]), keepdims=0)
+        return writer.add(graph, kind, value, axes=axes, keepdims=0)
+    return writer.add(graph, kind, value, np.array(axes), keepdims=0)
 
 
 def _unseen(names: Sequence[str]) -> Array:

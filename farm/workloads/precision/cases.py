@@ -18,6 +18,7 @@ from farm.workloads import onnx_file, tolerance
 from farm.workloads.case import Case
 from farm.workloads.precision import noise, quantizing
 from farm.workloads.precision.editing import PRODUCTS, all_nodes
+from farm.workloads.precision.quantizing import Recipe
 from farm.workloads.tensors import Array
 
 Samples = Sequence[Sequence[Array]]
@@ -30,18 +31,26 @@ def input_names(case: Case) -> list[str]:
     return [value.name for value in graph_of(case.model).input]
 
 
-def computed_in(case: Case, compute: Compute, calibrating: Samples, lacking: str, stages: Stages) -> Case:
+def computed_in(
+    case: Case, compute: Compute, calibrating: Samples, lacking: str, recipe: Recipe, stages: Stages
+) -> Case:
     """`lacking` is what the user must give before the accuracy of a lower precision can be measured."""
     assert case.model is not None
     if compute != Compute.FLOAT32:
         case.require_graph()
         require_float(case.model)
-        case = _lowered(case, compute, calibrating, lacking, stages)
+        case = _lowered(case, compute, calibrating, lacking, recipe, stages)
     with stages("reference"):
         return with_noise(case, compute)
 
 
-def _lowered(case: Case, compute: Compute, calibrating: Samples, lacking: str, stages: Stages) -> Case:
+def _lowered(
+    case: Case, compute: Compute, calibrating: Samples, lacking: str, recipe: Recipe, stages: Stages
+) -> Case:
+    if recipe.keep_float and compute != Compute.INT8:
+        raise Unsupported(
+            f"`keep_float` works in int8 alone, since engines choose for themselves in {compute}"
+        )
     if lacking:
         warnings = (_UNCALIBRATED,) if compute == Compute.INT8 and len(calibrating) == 1 else ()
         case = replace(case, warnings=(*case.warnings, *warnings, f"its accuracy is not measured: {lacking}"))
@@ -49,7 +58,7 @@ def _lowered(case: Case, compute: Compute, calibrating: Samples, lacking: str, s
         case = replace(case, reference=replace(case.reference, from_float=True, lacking=lacking))
     if compute == Compute.INT8:
         with stages("quantize"):
-            case = _quantized(case, calibrating)
+            case = _quantized(case, calibrating, recipe)
     return case
 
 
@@ -66,9 +75,9 @@ def require_float(model: Path) -> None:
         raise Unsupported("it has no convolution or matrix product to compute in another precision")
 
 
-def _quantized(case: Case, samples: Samples) -> Case:
+def _quantized(case: Case, samples: Samples, recipe: Recipe) -> Case:
     assert case.model is not None
-    model = quantizing.quantized(quantizing.prepared(case.model), samples)
+    model = quantizing.quantized(quantizing.prepared(case.model), samples, recipe)
     case = replace(case, original=None)
     if case.reference is None:
         return replace(case, model=model)

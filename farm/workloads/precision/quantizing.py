@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import fnmatch
+import shutil
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
 
-from farm.core.errors import BuildFailed, Unsupported
+from farm.core.errors import BuildFailed, Unsupported, suggestion
 from farm.workloads import onnx_file, onnx_runtime
-from farm.workloads.precision import calibration
+from farm.workloads.precision import calibration, equalizing
+from farm.workloads.precision.calibration import Calibration
 from farm.workloads.precision.editing import Writer, all_nodes, bodies, drop_unread, name_uniquely
 from farm.workloads.tensors import Array
 
@@ -26,6 +30,14 @@ _BETWEEN_CONVOLUTIONS = (*_ACTIVATIONS, "Add", "MaxPool", "AveragePool", "Global
 _WEIGHT_STEPS, _ACTIVATION_STEPS, _BIAS_STEPS = 127, 255, 2**30
 _LEAST_SCALE = 2.0**-60
 """The product of two such scales is still a normal float32."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    keep_float: tuple[str, ...] = ()
+    """The layers that these names or globs match stay in floats."""
+    rounds_results: bool = False
+    """Whether a convolution's result is rounded even where only floats are computed from it."""
 
 
 def prepared(path: Path) -> Path:
@@ -45,35 +57,84 @@ def prepared(path: Path) -> Path:
     return onnx_runtime.save(model, folder)
 
 
-def quantized(path: Path, samples: Sequence[Sequence[Array]]) -> Path:
+def quantized(path: Path, samples: Sequence[Sequence[Array]], recipe: Recipe) -> Path:
     """Return the int8 form of a `prepared` model, whose nodes keep their names.
 
-    Weights have a scale for each channel. Any other tensor has one for the mean of its samples' ranges, so
-    that a rare outlier is clipped. A layer that no sample reaches has no range, and stays in floats.
+    Weights have a scale for each channel, and any other tensor has one. A layer that no sample reaches has
+    no range, and stays in floats.
     """
-    model = onnx.load(path)
+    return written(path, calibrated(path, samples), recipe)
+
+
+def calibrated(path: Path, samples: Sequence[Sequence[Array]]) -> Calibration:
+    model = onnx.load(path, load_external_data=False)
     if onnx_file.opset(model) < _OPSET_WITH_BYTES:
         raise Unsupported(f"int8 needs opset {_OPSET_WITH_BYTES} or later; export it again with one")
-    weights = {each.name: each for graph in onnx_file.graphs(model.graph) for each in graph.initializer}
-    if not (nodes := list(_chosen(model.graph, weights))):
+    weights = _weights(model)
+    if not (nodes := list(_chosen(model.graph, weights, ()))):
         raise Unsupported("it has no convolution or matrix product with float32 weights to quantise")
-    needed = {node.name: [*_operands(node, weights), *_results(node)] for node in nodes}
+    needed = {name for node in nodes for name in (*_operands(node, weights), *_results(node))}
     try:
-        ranges = calibration.ranges(path, {name for names in needed.values() for name in names}, samples)
+        return calibration.measured(path, needed, equalizing.channels(model.graph, weights), samples)
     except BuildFailed as error:
         raise Unsupported(f"int8 cannot be calibrated, because {error}") from None
-    chosen = {node for node, names in needed.items() if all(name in ranges for name in names)}
-    if not any(node.op_type in _WITH_WEIGHTS for node in nodes if node.name in chosen):
-        raise Unsupported("no sample gives any of its products finite values, so int8 cannot be calibrated")
-    _Quantizer(model, weights, ranges, chosen).rewrite(model.graph)
+
+
+def written(path: Path, measured: Calibration, recipe: Recipe) -> Path:
+    """Write the int8 form beside the `prepared` model, in place of any earlier one, and return its path."""
+    model, chosen, ranges = equalized(path, measured, recipe)
+    _Quantizer(model, _weights(model), ranges, chosen).rewrite(model.graph)
+    return saved_beside(path, model, "int8")
+
+
+def saved_beside(path: Path, model: onnx.ModelProto, name: str) -> Path:
     drop_unread(model.graph)
-    (folder := path.parent.with_name("int8")).mkdir()
+    shutil.rmtree(folder := path.parent.with_name(name), ignore_errors=True)
+    folder.mkdir()
     return onnx_runtime.save(model, folder)
 
 
-def _chosen(graph: onnx.GraphProto, weights: Mapping[str, onnx.TensorProto]) -> Iterator[onnx.NodeProto]:
+def equalized(
+    path: Path, measured: Calibration, recipe: Recipe
+) -> tuple[onnx.ModelProto, set[str], dict[str, calibration.Range]]:
+    """Return the float model as it is rounded, the nodes to quantise, and each rounded tensor's range."""
+    model = onnx.load(path)
+    weights = _weights(model)
+    nodes = list(_chosen(model.graph, weights, _matched(model.graph, recipe.keep_float)))
+    if not any(node.op_type in _WITH_WEIGHTS for node in nodes):
+        raise Unsupported("`keep_float` leaves it no layer to quantise")
+    nodes = [node for node in nodes if {*_operands(node, weights), *_results(node)} <= measured.ranges.keys()]
+    if not any(node.op_type in _WITH_WEIGHTS for node in nodes):
+        raise Unsupported("no sample gives any of its products finite values, so int8 cannot be calibrated")
+    chosen = {node.name for node in nodes}
+    rounded = {name for node in nodes for name in _operands(node, weights)}
+    rounded.update(
+        name for node in nodes if recipe.rounds_results or node.op_type != "Conv" for name in _results(node)
+    )
+    ends = {name: each for name, each in measured.ends.items() if name in rounded}
+    ranges = {name: measured.ranges[name] for name in rounded}
+    return model, chosen, ranges | equalizing.Equalizer(model, chosen, ends).equalize()
+
+
+def _weights(model: onnx.ModelProto) -> dict[str, onnx.TensorProto]:
+    return {each.name: each for graph in onnx_file.graphs(model.graph) for each in graph.initializer}
+
+
+def _matched(graph: onnx.GraphProto, patterns: Collection[str]) -> set[str]:
+    names, found = [node.name for node in all_nodes(graph)], set[str]()
+    for pattern in patterns:
+        if not (matching := [pattern] if pattern in names else fnmatch.filter(names, pattern)):
+            layers = [node.name for node in all_nodes(graph) if node.op_type in _WITH_WEIGHTS]
+            raise BuildFailed(f'`keep_float`: it has no layer "{pattern}"; {suggestion(pattern, layers)}')
+        found.update(matching)
+    return found
+
+
+def _chosen(
+    graph: onnx.GraphProto, weights: Mapping[str, onnx.TensorProto], in_floats: Collection[str]
+) -> Iterator[onnx.NodeProto]:
     """Yield the products with weights, and the nodes that keep a tensor in 8 bits between convolutions."""
-    nodes = list(all_nodes(graph))
+    nodes = [node for node in all_nodes(graph) if node.name not in in_floats]
     products = {node.name for node in nodes if _weight_place(node, weights) is not None}
     narrow = {node.input[0] for node in nodes if node.op_type == "Conv" and node.name in products}
     for node in nodes:
@@ -139,7 +200,8 @@ class _Quantizer:
             if node.op_type == "MaxPool":  # It then only compares bytes.
                 self._ranges[result] = self._ranges[operands[0]]
             # An activation that alone reads the result joins this layer, and is rounded in its place.
-            is_rounded = _results(node) and not (result in activated and self._reads[result] == 1)
+            is_joined = result in activated and self._reads[result] == 1
+            is_rounded = _results(node) and result in self._ranges and not is_joined
             if addend or is_rounded:
                 node.output[0] = writer.name()
             graph.node.append(node)
