@@ -12,6 +12,7 @@ import tvm
 from tvm import IRModule, ir, relax, tirx
 
 from farm.compiler import (
+    float16_range,
     inspection,
     interpolation,
     precision,
@@ -59,7 +60,8 @@ def fuse(
     with stages("fold"):
         mod = rewrite.apply(passes.ConvertToDataflow(1)(program.mod), rewrite.fold_batch_norm)
         mod = passes.DecomposeOpsForInference()(mod)
-        mod = rewrite.apply(rewrite.apply(mod, rewrite.fold_layouts), rewrite.widen_sums)
+        mod = rewrite.apply(mod, rewrite.first_of(rewrite.fold_layouts, float16_range.Widening()))
+        mod = rewrite.apply(mod, rewrite.widen_sums)
         mod = quantized.lower(mod, platform)
         if program.compute == Compute.FLOAT16 and platform.backend is not Backend.CPU:
             mod = rewrite.apply(mod, precision.in_float16)

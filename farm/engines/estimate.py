@@ -17,7 +17,9 @@ def estimated(request: BuildRequest) -> tuple[Accuracy, Accuracy]:
     """Return the accuracy on the samples that count, and on those that calibrated the model."""
     compute, data = request.variant.compute, request.workload.data
     rounds_results = engine_named(request.variant.engine).rounds_results
-    with models.model_case(request.workload, Stages(), data is None, None, compute, rounds_results) as case:
+    with models.model_case(
+        request.workload, Stages(), data is None, None, compute, rounds_results=rounds_results
+    ) as case:
         assert case.model is not None
         run = cases.runner(case) if compute == Compute.INT8 else noise.rounded_onnx(case.model, compute)
         counting, calibrating = Tally(True), Tally(True)

@@ -87,12 +87,16 @@ class Deployer:
         state.built = artifact = replace(artifact, cached=artifact.cached or build.shared)
         deployment = session.deploy(artifact, build.request)
         deployment.log = logs.of_device(self._run_id, job.number)
+        await self.keep(session, state, deployment)
+        state.start(deployment)
+
+    async def keep(self, session: DeviceSession, state: JobState, deployment: Deployment) -> None:
+        """Keep a labelled run's artifact, in place of any that the job kept before."""
         if self._plan.kept_limit_bytes:
             try:
-                await self._keep(session, job, deployment)
+                await self._keep(session, state.job, deployment)
             except kept.NotKept as error:
                 state.warnings += (f"its artifact is not kept, so no run can be timed against it: {error}",)
-        state.start(deployment)
 
     def close(self) -> None:
         self._held.close()

@@ -14,6 +14,7 @@ from farm.engines.kept import Provenance
 from farm.jobs.deploying import Deployer
 from farm.jobs.first_wrong_node import explained
 from farm.jobs.job_state import JobState
+from farm.jobs.layer_check import LayerChecks
 from farm.jobs.rotation import rotate
 from farm.jobs.scoring import scored
 from farm.jobs.session import DeviceSession
@@ -54,6 +55,7 @@ class Execution:
         self._plan = plan
         self._record = record
         self._deployer = Deployer(workers, run_id, plan)
+        self._layers = LayerChecks()
         self._ratios = sum(bool(job.variant.kept) for job in plan.jobs)
         self._open: dict[int, JobState] = {}
         self._untimed: dict[int, JobState] = {}
@@ -123,6 +125,8 @@ class Execution:
     async def _deploy(self, session: DeviceSession, state: JobState) -> None:
         try:
             await self._deployer.deploy(session, state)
+            if state.side:
+                state.warnings += await self._layers.verify(session, state.side.deployment)
         except FarmStopped:
             raise
         except FarmError as error:
@@ -130,6 +134,7 @@ class Execution:
                 raise
             status = error.status if isinstance(error, JobError) else Status.BUILD_FAILED
             self._close(state.failed(status, str(error)))
+            state.side = None
 
     async def _interleave(self, session: DeviceSession, group: list[JobState]) -> None:
         for new, kept in _new_and_kept([state for state in group if state.side]):
@@ -142,6 +147,8 @@ class Execution:
             if side.error:
                 text = await explained(session, side.deployment.request, side.error)
                 self._close(states[side].failed(side.error.status, text))
+            elif side.rounds == 1 and (request := side.deployment.request) and request.in_float64:
+                await self._deployer.keep(session, states[side], side.deployment)  # With its new reference.
             active = [each for each in states if not each.done]
             for each, reason in zip(active, self._leaving([states[each] for each in active]), strict=True):
                 if reason:

@@ -37,18 +37,24 @@ def _has_nodes(request: BuildRequest) -> bool:
 
 
 async def _search(session: DeviceSession, request: BuildRequest) -> str:
+    try:
+        checked = await verify_inside(session, request)
+    except WrongResult as wrong:
+        return f"The first to go wrong is {wrong}"
+    return (
+        f"All {checked:,} tensors inside it agree with onnxruntime when each is stored, so the fault lies in "
+        "a kernel that joins several nodes, or in a conversion of the file"
+    )
+
+
+async def verify_inside(session: DeviceSession, request: BuildRequest) -> int:
+    """Verify the tensors inside a model, as many at a time as fit, and return how many there are."""
     checked = 0
     while True:
-        deployment = await session.build(replace(request, inner_from=checked))
-        try:
-            await session.measure(deployment, TimingTask(batches=(1, 1)))
-        except WrongResult as wrong:
-            return f"The first to go wrong is {wrong}"
+        deployment = await session.build(replace(request, inner_from=checked, in_float64=False))
+        await session.measure(deployment, TimingTask(batches=(1, 1)))
         reference = deployment.artifact.reference
         assert reference is not None
         checked += len(reference.labels)
         if not reference.more:
-            return (
-                f"All {checked:,} tensors inside it agree with {reference.source} when each is stored, so "
-                "the fault lies in a kernel that joins several nodes, or in a conversion of the file"
-            )
+            return checked

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self, TypeVar
 
-from farm.core.errors import BuildFailed, JobError, OutOfMemory, Unreachable, Unsupported
+from farm.core.errors import BuildFailed, JobError, OutOfMemory, Unreachable, Unsupported, WrongResult
 from farm.core.lab.claim import ALONE, Claim, Turn
 from farm.core.lab.device import Backend, Device
 from farm.core.lab.platform import Facts
@@ -151,7 +151,8 @@ class DeviceSession:
     async def _mend(self, deployment: Deployment, error: JobError) -> bool:
         """Whether the error was not the workload's, and its cause is gone."""
         if not isinstance(error, Unreachable):
-            return await self.repair(deployment)
+            is_disputed = isinstance(error, WrongResult)
+            return await self.repair(deployment) or (is_disputed and await self._settle(deployment))
         activity, self.activity = self.activity, "waiting for the device to come back"
         self.release()
         try:
@@ -171,6 +172,20 @@ class DeviceSession:
         if found.build_id == before.build_id:
             return False
         deployment.artifact = found
+        return True
+
+    async def _settle(self, deployment: Deployment) -> bool:
+        """Give a model a reference in float64, and return whether it could have one and had none before."""
+        request, reference = deployment.request, deployment.artifact.reference
+        if not (request and reference and reference.is_network) or reference.noise or request.in_float64:
+            return False
+        try:
+            settled = await self.build(replace(request, in_float64=True, log=None))
+        except JobError:
+            if self.lost:
+                raise
+            return False
+        deployment.artifact, deployment.request = settled.artifact, settled.request
         return True
 
     async def _await_return(self) -> None:

@@ -15,6 +15,7 @@ from farm.core.runs.artifact import EXPECTED, Artifact, Reference
 from farm.core.runs.deviations import deviations, title
 from farm.core.system.parsing import despite_other_threads
 from farm.measure.accuracy import Array, cosine
+from farm.measure.rounded_layers import verify_layer
 
 _FEWEST_FOR_SCALE = 8
 """Fewer small values than this can be chance."""
@@ -37,8 +38,13 @@ def verify(outputs: Sequence[Array], expected: Sequence[Array], reference: Refer
         raise WrongResult(f"there are {len(outputs)} outputs, but {reference.source} has {len(expected)}")
     names = reference.labels or [f"output {number}" for number in range(len(outputs))]
     noise = reference.noise or [()] * len(outputs)
-    judged = zip(names, outputs, expected, noise, strict=True)
-    return max((_verify_rounded(*each, reference) for each in judged), default=0.0)
+    errors = (
+        verify_layer(name, got, want, reference.tolerance)
+        if number in reference.rounded
+        else _verify_rounded(name, got, want, limits, reference)
+        for number, (name, got, want, limits) in enumerate(zip(names, outputs, expected, noise, strict=True))
+    )
+    return max(errors, default=0.0)
 
 
 def _verify_rounded(

@@ -47,6 +47,8 @@ class Case:
     signature: Signature | None = None
     original: Path | None = None
     """The file that `model` was translated from, where its own runtime is the reference and an engine."""
+    engine_rounds: bool = field(default=False, repr=False)
+    """Whether the engine may round a product's input to 8 bits where only its weights are quantised."""
     untranslated: str = ""
     """Why `model` has only the inputs."""
 
@@ -65,7 +67,8 @@ class Case:
 
     def on_other(self, inputs: Sequence[Array]) -> Case:
         """Return the same model on other inputs, without a reference."""
-        return replace(Case.on(inputs, self.model), original=self.original, untranslated=self.untranslated)
+        other = replace(Case.on(inputs, self.model), engine_rounds=self.engine_rounds)
+        return replace(other, original=self.original, untranslated=self.untranslated)
 
     @property
     def written(self) -> tuple[int, ...]:

@@ -10,7 +10,7 @@ import onnx
 from farm.core.runs.artifact import Reference
 from farm.workloads import onnx_runtime, tensors, tolerance
 from farm.workloads.case import Case
-from farm.workloads.precision import noise
+from farm.workloads.precision import layers
 
 MOST_BYTES = 256 << 20
 """Of the tensors that one artifact shows: the device must hold them all at once."""
@@ -19,6 +19,8 @@ MOST_BYTES = 256 << 20
 def exposed(case: Case, skipped: int) -> Case:
     """As many as fit, after the first `skipped`. It overwrites the case's model."""
     assert case.model is not None
+    if case.reference and case.reference.has_layers:
+        return layers.apart(case, skipped, MOST_BYTES)
     model = onnx.load(case.model, load_external_data=False)
     inputs = {value.name: array for value, array in zip(model.graph.input, case.inputs.values(), strict=True)}
     varying = set(inputs)
@@ -32,7 +34,7 @@ def exposed(case: Case, skipped: int) -> Case:
             }
     _save(model, list(labels), case)
     values = onnx_runtime.session(case.model).run(None, inputs)
-    found = {name: value for name, value in zip(labels, values, strict=True) if _is_comparable(value)}
+    found = {name: value for name, value in zip(labels, values, strict=True) if tensors.is_comparable(value)}
     names = list(found)[skipped:]
     fitting = np.searchsorted(np.cumsum([found[name].nbytes for name in names]), MOST_BYTES, "right")
     names = names[: max(1, int(fitting))]
@@ -40,11 +42,6 @@ def exposed(case: Case, skipped: int) -> Case:
     allowed = tolerance.for_user_code(found[name].dtype.name for name in names)
     shown = tuple(labels[name] for name in names)
     reference = Reference("onnxruntime", allowed, labels=shown, more=skipped + len(names) < len(found))
-    if case.reference and case.reference.noise:
-        limits = noise.limits(
-            noise.quantized_onnx(case.model), [*inputs.values()], [found[name] for name in names]
-        )
-        reference = replace(reference, noise=limits)
     return replace(case, expected=[found[name] for name in names], reference=reference, further=())
 
 
@@ -53,8 +50,3 @@ def _save(model: onnx.ModelProto, outputs: list[str], case: Case) -> None:
     del model.graph.output[:]
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs)
     case.model.write_bytes(model.SerializeToString())
-
-
-def _is_comparable(value: object) -> bool:
-    is_plain = isinstance(value, np.ndarray) and value.dtype.name in tensors.DTYPES and value.size > 0
-    return is_plain and not tensors.has_nan([np.asarray(value)])

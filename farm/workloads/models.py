@@ -15,9 +15,19 @@ from farm.core.runs.data import HELD_OUT, Data
 from farm.core.runs.model_file import ModelFile
 from farm.core.runs.stages import Stages
 from farm.core.runs.workload import Compute, Network, Workload
-from farm.workloads import further_inputs, networks, onnx_inputs, references, signatures, snapshots, stand_ins
+from farm.workloads import (
+    float64,
+    further_inputs,
+    inner_outputs,
+    networks,
+    onnx_inputs,
+    references,
+    signatures,
+    snapshots,
+    stand_ins,
+)
 from farm.workloads.case import Case
-from farm.workloads.precision import cases, holding_out, losses
+from farm.workloads.precision import cases, holding_out, layers, losses
 from farm.workloads.precision.quantizing import Recipe
 from farm.workloads.tensors import Array
 
@@ -29,19 +39,31 @@ def model_case(
     with_reference: bool,
     room: Path | None,
     compute: Compute = Compute.FLOAT32,
+    inner_from: int | None = None,
+    in_float64: bool = False,
     rounds_results: bool = False,
+    engine_rounds: bool = False,
 ) -> Iterator[Case]:
     """Give a model's case, whose file lies under `room` for as long as the context is open.
 
-    `rounds_results` is as in `Recipe`.
+    `inner_from` and `in_float64` are as in `BuildRequest`, `rounds_results` as in `Recipe`, and
+    `engine_rounds` as in `Case`.
     """
     with _as_given(workload, stages, with_reference, room) as case:
         data, own_inputs = workload.data, [[*case.inputs.values()]]
         held_out = data.count(HELD_OUT) if data else 0
         lacking = holding_out.lacking(compute, generated_inputs(workload, case, data), held_out)
         calibrating = data.calibration_samples() if data and compute == Compute.INT8 else own_inputs
-        recipe = Recipe(workload.keep_float, rounds_results)
-        case = cases.computed_in(case, compute, calibrating, lacking, recipe, stages)
+        case, recipe = replace(case, engine_rounds=engine_rounds), Recipe(workload.keep_float, rounds_results)
+        case = layers.marked(cases.computed_in(case, compute, calibrating, lacking, recipe, stages))
+        if inner_from is not None:
+            with stages("reference"):
+                case = inner_outputs.exposed(case, inner_from)
+            yield case
+            return
+        if in_float64:
+            with stages("reference"):
+                case = float64.settled(case, stages.seconds["reference"])
         if (named := _timed_on_own_values(workload)) and case.reference:
             with stages("reference"):
                 case = stand_ins.added_to(case, compute, stages.seconds["reference"])

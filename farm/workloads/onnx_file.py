@@ -11,7 +11,7 @@ from onnx import external_data_helper, version_converter
 
 from farm.core.errors import InputError
 from farm.core.runs.workload import EXPORT_KERAS, EXPORT_TORCH, Tensor
-from farm.workloads.tensors import require_memory
+from farm.workloads.tensors import Array, require_memory
 
 # TVM's importer and onnxruntime both have gaps below this opset.
 _OLDEST_OPSET = 11
@@ -95,6 +95,13 @@ def graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
         for attribute in node.attribute:
             if attribute.HasField("g"):
                 yield from graphs(attribute.g)
+
+
+def array(tensor: onnx.TensorProto, folder: Path) -> Array:
+    """Return a tensor's values, and leave it as it is. `folder` holds its external data."""
+    own = onnx.TensorProto()
+    own.CopyFrom(tensor)
+    return onnx.numpy_helper.to_array(own, str(folder))
 
 
 def reads(graph: onnx.GraphProto) -> Iterator[str]:

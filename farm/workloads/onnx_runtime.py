@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import importlib
 import os
 import re
@@ -13,10 +14,16 @@ import numpy as np
 import onnx
 
 from farm.core.errors import BuildFailed
+from farm.workloads.precision import unsigned_weights
+from farm.workloads.precision.editing import all_nodes
 from farm.workloads.tensors import Array
 
 _ONLY_FATAL = 4
-_SOURCE = re.compile(r"\S+\.(?:cc|h):\d+ .*?\) (?=[A-Z])")
+_IN_FLOAT32 = 1
+"""This is the `accuracy_level` at which MatMulNBits does not round its input."""
+_SOURCE = re.compile(
+    r"\S+\.(?:cc|h):\d+ .*?\)(?: const)?(?: \[with [^]]*\])? (?=[A-Z])|\[ONNXRuntimeError\] : \d+ : \w+ : "
+)
 # These rewrite the graph for onnxruntime's own kernels, or into operators that only it has.
 _UNWANTED = ["MatMulAddFusion", "LayerNormFusionL1", "GeluFusionL1", "TransposeOptimizer"]
 # These round where a quantised model does not, or the other way round.
@@ -55,12 +62,25 @@ def session(model: Path | onnx.ModelProto, threads: int = 1, folded: Path | None
     else:
         # Without VNNI its integer kernels saturate, so QDQ models are computed as they are written.
         options.add_session_config_entry("session.disable_quant_qdq", "1")
-        options.add_session_config_entry("session.x64quantprecision", "1")
+        model = _exact(model, options)
     unwanted = _REQUANTIZING + (_UNWANTED if folded else [])
     source = model if isinstance(model, Path) else model.SerializeToString()
     return onnxruntime.InferenceSession(
         source, options, ["CPUExecutionProvider"], disabled_optimizers=unwanted
     )
+
+
+def _exact(given: Path | onnx.ModelProto, options: Any) -> Path | onnx.ModelProto:
+    """Return the model in a form whose products neither saturate nor round what it gives them as floats."""
+    folder = given.parent if isinstance(given, Path) else Path()
+    model = onnx.load(given, load_external_data=False) if isinstance(given, Path) else copy.deepcopy(given)
+    levels = [a for node in all_nodes(model.graph) for a in node.attribute if a.name == "accuracy_level"]
+    for level in levels:
+        level.i = _IN_FLOAT32
+    if not (unsigned_weights.convert(model, folder, also_dequantized=False) or levels):
+        return given
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
+    return model
 
 
 def runner(model: Path | onnx.ModelProto) -> Callable[[Mapping[str, Array]], list[Array]]:

@@ -9,7 +9,16 @@ import onnx
 from farm.core.errors import BuildFailed
 from farm.core.runs.artifact import StandIn
 from farm.core.runs.workload import Compute
-from farm.workloads import isolation, onnx_file, onnx_inputs, onnx_runtime, randomness, references, tensors
+from farm.workloads import (
+    float64,
+    isolation,
+    onnx_file,
+    onnx_inputs,
+    onnx_runtime,
+    randomness,
+    references,
+    tensors,
+)
 from farm.workloads.case import Case
 from farm.workloads.precision import cases
 from farm.workloads.tensors import Array
@@ -40,7 +49,9 @@ def seeded_inputs(case: Case) -> dict[str, Array]:
 def source(case: Case) -> str:
     """Return what computes the reference on inputs other than the case's own."""
     assert case.model is not None
-    if case.reference and (case.original or case.reference.source == references.BY_DEFINITION):
+    if case.reference and (
+        case.original or case.reference.source in (references.BY_DEFINITION, float64.SOURCE)
+    ):
         return case.reference.source
     return "onnxruntime"
 
@@ -48,6 +59,8 @@ def source(case: Case) -> str:
 def runner(case: Case) -> randomness.Run:
     """Return what gives the outputs of that source."""
     assert case.model is not None
+    if source(case) == float64.SOURCE:
+        return float64.runner(case.model, case.expected or ())
     if source(case) != references.BY_DEFINITION:
         return cases.runner(case)
     model, names = onnx.load(case.model), cases.input_names(case)

@@ -74,3 +74,9 @@ def without_sign(array: Array) -> Array:
 
 def _gib(size: int) -> str:
     return f"{size / 2**30:,.1f} GiB"
+
+
+def is_comparable(value: object) -> bool:
+    """Return whether a model's inner value is a tensor that can be verified."""
+    is_plain = isinstance(value, np.ndarray) and value.dtype.name in DTYPES and value.size > 0
+    return is_plain and not has_nan([np.asarray(value)])

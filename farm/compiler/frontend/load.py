@@ -9,7 +9,7 @@ from farm.compiler.frontend import evaluation, onnx_model, operator, unscheduled
 from farm.compiler.program import Program
 from farm.core.runs.stages import Stages
 from farm.core.runs.workload import Compute, Conv2d, Library, Matmul, Network, PythonKernel, Workload
-from farm.workloads import inner_outputs, models, references, snapshots
+from farm.workloads import models, references, snapshots
 
 
 def load(
@@ -19,8 +19,9 @@ def load(
     room: Path | None = None,
     inner_from: int | None = None,
     compute: Compute = Compute.FLOAT32,
+    in_float64: bool = False,
 ) -> Program:
-    """Import a workload. Large temporary files go in `room`, and `inner_from` is as in `BuildRequest`."""
+    """Import a workload. Large temporary files go in `room`, and the rest is as in `BuildRequest`."""
     snapshots.raise_failure(workload)
     match definition := workload.definition:
         case Matmul() | Conv2d():
@@ -33,10 +34,8 @@ def load(
                 return program
             with stages("reference"):
                 return unscheduled.with_reference(program)
-    with models.model_case(workload, stages, with_reference, room, compute) as case:
+    with models.model_case(workload, stages, with_reference, room, compute, inner_from, in_float64) as case:
         case.require_graph()
-        if inner_from is not None:
-            case = inner_outputs.exposed(case, inner_from)
         program = onnx_model.load(
             case, stages, isinstance(definition, Network) and definition.dtype == "float16"
         )

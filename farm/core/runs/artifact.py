@@ -64,7 +64,11 @@ class BuildRequest:
     """The folder of tuning records for all targets, which the `tuned` schedule reads."""
     reuse: Reuse = Reuse.UNTOUCHED
     inner_from: int | None = None
-    """Build a model that returns its inner tensors instead of its outputs, leaving out this many."""
+    """Build a model that returns its inner tensors instead of its outputs, leaving out this many.
+
+    Those of a quantised model are the results of its layers, each on the reference's own input."""
+    in_float64: bool = False
+    """Compute a model's reference in float64, which is slow but settles a disputed value."""
     ranks: Mapping[str, int] = field(default_factory=dict)
     """Which options the CPU rules take instead of their first: see `farm.compiler.cpu.options`."""
     log: Path | None = None
@@ -109,6 +113,10 @@ class Reference:
     """What to call each output, where they are a model's inner tensors."""
     more: bool = False
     """Whether further inner tensors follow these."""
+    has_layers: bool = False
+    """Whether the model rounds to integers between its layers, which are then also verified apart."""
+    rounded: tuple[int, ...] = ()
+    """Which outputs are the integers of such a layer."""
     noise: tuple[tuple[float, ...], ...] = ()
     """For a model that rounds coarsely: for each output, the most that each of its `deviations` may be."""
     from_float: bool = False

@@ -90,6 +90,11 @@ class ModelFile:
         raise NotImplementedError
 
     @staticmethod
+    def rounded_tensors(original: bytes, inputs: Sequence[Any]) -> dict[str, Any]:
+        """Return the reference's quantised inner tensors, by the names that they have in the translation."""
+        return {}
+
+    @staticmethod
     def named_files(file: Path) -> tuple[Path, ...] | None:
         """Return the other files that the file names, or None if the format cannot name any."""
         return None

@@ -37,6 +37,6 @@ ENGINE = Shimmed(
     backends=(Backend.CPU, Backend.CUDA),
     in_16_bits=_IN_16_BITS,
     when_quantized=_WHEN_QUANTIZED,
-    without_vnni={"session.x64quantprecision": "1"},
+    saturates_without_vnni=True,
     rounds_results=True,
 )

@@ -14,6 +14,7 @@ from farm.compiler import precision
 from farm.compiler.cpu.machine import machine_of
 from farm.core.errors import Unsupported
 from farm.core.lab.device import Backend
+from farm.core.lab.platform import Platform
 from farm.core.runs.artifact import LIBRARY, Artifact, BuildRequest, EngineRuntime
 from farm.core.runs.bundle import Wheel
 from farm.core.runs.model_file import ONNX, ModelFile
@@ -23,6 +24,7 @@ from farm.engines.runtimes import Engine
 from farm.toolchain import engines
 from farm.workloads import case_files, models, networks, onnx_runtime, operators, references
 from farm.workloads.case import Case
+from farm.workloads.precision import unsigned_weights
 
 Settings = Mapping[str, str]
 
@@ -44,8 +46,8 @@ class Shimmed(Engine):
     """By precision and a CPU's architecture, these settings make it compute a float32 model so."""
     when_quantized: Settings = field(default_factory=dict)
     """It starts with these for a quantised model."""
-    without_vnni: Settings = field(default_factory=dict)
-    """These keep its integer products from saturating on an x86 CPU that lacks those instructions."""
+    saturates_without_vnni: bool = False
+    """Whether it needs unsigned weights on an x86 CPU that lacks those instructions."""
     rounds_results: bool = False
 
     def refuse(self, request: BuildRequest) -> None:
@@ -82,6 +84,10 @@ class Shimmed(Engine):
         case.refuse_nan()
         assert case.model is not None
         with stages("link"):
+            if self.saturates_without_vnni and _lacks_vnni(request.platform):
+                model = onnx.load(case.model, load_external_data=False)
+                if unsigned_weights.convert(model, folder, also_dequantized=True):
+                    case.model.write_bytes(model.SerializeToString())
             source = self.shim or engines.SOURCES / f"{self.name}.c"
             shutil.copyfile(engines.shim(source, arch), folder / LIBRARY)
             for file in () if isinstance(files := self.libraries(arch), Wheel) else files:
@@ -120,11 +126,9 @@ class Shimmed(Engine):
         platform, own = request.platform, request.variant.settings
         if narrow := self.in_16_bits.get((request.variant.compute, platform.arch)):
             return {**own, **narrow}
-        if not (case.reference and case.reference.noise):
+        if not (case.reference and (case.reference.noise or case.reference.has_layers)):
             return own
-        is_x86 = (platform.backend, platform.arch) == (Backend.CPU, "x86_64")
-        saturates = is_x86 and not any(dot.left == "uint8" for dot in machine_of(platform).dots)
-        return {**self.when_quantized, **(self.without_vnni if saturates else {}), **own}
+        return {**self.when_quantized, **own}
 
 
 def _with_model(
@@ -137,12 +141,16 @@ def _with_model(
         model = operators.as_onnx(definition, case.inputs[1])
         taken = Case.on([*case.inputs.values()][: len(model.graph.input)], onnx_runtime.save(model, folder))
         return replace(taken, expected=case.expected, reference=case.reference)
+    asked = request.variant.compute, request.inner_from, request.in_float64
     with models.model_case(
-        request.workload, stages, True, folder, request.variant.compute, rounds_results
+        request.workload, stages, True, folder, *asked, rounds_results, engine_rounds=True
     ) as case:
         assert case.model is not None
         if case.original and not in_onnx:
-            return replace(case, model=case.original.rename(folder / f"model{case.original.suffix}"))
+            model_file = case.original.rename(folder / f"model{case.original.suffix}")
+            # Only a graph in ONNX can be cut into its layers.
+            reference = case.reference and replace(case.reference, has_layers=False)
+            return replace(case, model=model_file, reference=reference)
         case.require_graph()
         if isinstance(definition, Network) and definition.dtype == "float16":
             networks.to_float16(model := onnx.load(case.model))
@@ -150,6 +158,11 @@ def _with_model(
         for file in case.model.parent.glob(f"{case.model.stem}.*"):
             file.rename(folder / file.name)
         return replace(case, model=folder / case.model.name)
+
+
+def _lacks_vnni(platform: Platform) -> bool:
+    is_x86 = (platform.backend, platform.arch) == (Backend.CPU, "x86_64")
+    return is_x86 and not any(dot.left == "uint8" for dot in machine_of(platform).dots)
 
 
 def _flops(operator: Matmul | Conv2d) -> int:

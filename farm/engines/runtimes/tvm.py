@@ -37,6 +37,7 @@ class Tvm(Engine):
             room=folder,
             inner_from=request.inner_from,
             compute=request.variant.compute,
+            in_float64=request.in_float64,
         )
         program.case.refuse_nan()
         kernels: tuple[Kernel, ...]

@@ -15,8 +15,6 @@ from farm.workloads.tensors import Array
 
 Range = tuple[float, float]
 
-_OPSET_WITH_AXES_AS_INPUT = 18
-
 
 @dataclass(frozen=True)
 class Calibration:
@@ -50,7 +48,7 @@ def measured(
     graph.output.append(_declared(ends, order))
     for name, last in by_channel.items():
         rows = writer.add(graph, "Reshape", name, np.array([-1, last, 1] if last else [0, 0, -1]))
-        both = (_reduced(writer, graph, kind, rows, [0, 2]) for kind in ("ReduceMin", "ReduceMax"))
+        both = (writer.reduced(graph, kind, rows, [0, 2]) for kind in ("ReduceMin", "ReduceMax"))
         graph.output.append(onnx.ValueInfoProto(name=writer.add(graph, "Concat", *both, axis=0)))
     (measuring := path.with_name("measuring.onnx")).write_bytes(model.SerializeToString())
     inputs, run = [value.name for value in graph.input], onnx_runtime.runner(measuring)
@@ -99,13 +97,7 @@ def _of_all_rounds(writer: Writer, graph: onnx.GraphProto, loop: onnx.NodeProto,
         if attribute.name in ("scan_output_axes", "scan_output_directions"):
             attribute.ints.append(0)
     rounds = writer.add(graph, "Concat", loop.output[-1], _unseen(names)[None], axis=0)
-    return _reduced(writer, graph, "ReduceMax", rounds, [0])
-
-
-def _reduced(writer: Writer, graph: onnx.GraphProto, kind: str, value: str, axes: list[int]) -> str:
-    if writer.opset < _OPSET_WITH_AXES_AS_INPUT:
-        return writer.add(graph, kind, value, axes=axes, keepdims=0)
-    return writer.add(graph, kind, value, np.array(axes), keepdims=0)
+    return writer.reduced(graph, "ReduceMax", rounds, [0])
 
 
 def _unseen(names: Sequence[str]) -> Array:

@@ -96,14 +96,19 @@ def with_noise(case: Case, compute: Compute) -> Case:
         disturbed = noise.narrowed_onnx(case.model, compute)
     elif case.original:
         return _with_noise_of_original(case)
-    elif case.reference.source == "onnxruntime" and any(
-        map(noise.rounds_to_integers, graph_of(case.model).node)
-    ):
-        disturbed = noise.quantized_onnx(case.model)
+    elif case.reference.source == "onnxruntime" and _rounds(case):
+        disturbed = noise.quantized_onnx(case.model, case.engine_rounds)
     else:
         return case
     limits = noise.limits(disturbed, [*case.inputs.values()], case.expected)
     return replace(case, reference=replace(case.reference, noise=limits))
+
+
+def _rounds(case: Case) -> bool:
+    assert case.model is not None
+    graph = graph_of(case.model)
+    by_engine = case.engine_rounds and bool(noise.with_narrow_weights(graph))
+    return by_engine or any(map(noise.rounds_to_integers, all_nodes(graph)))
 
 
 def _with_noise_of_original(case: Case) -> Case:
@@ -112,13 +117,13 @@ def _with_noise_of_original(case: Case) -> Case:
     model, inputs = onnx.load(case.model, load_external_data=False), [*case.inputs.values()]
     if case.untranslated and any(each.key == onnx_file.REFERENCE_ERROR for each in model.metadata_props):
         limits = noise.limits(noise.through_inputs(runner(case)), inputs, case.expected)
-    elif any(noise.rounds_to_integers(node) or noise.reference_error(node) for node in model.graph.node):
+    elif _rounds(case) or any(map(noise.reference_error, all_nodes(model.graph))):
         try:
             undisturbed = noise.onnx_run(case.model)(inputs)
         except Exception:  # onnxruntime's errors share no narrower base. Another engine may still run it.
             limits = noise.limits(noise.through_inputs(runner(case)), inputs, case.expected)
         else:
-            limits = noise.limits(noise.quantized_onnx(case.model), inputs, undisturbed)
+            limits = noise.limits(noise.quantized_onnx(case.model, case.engine_rounds), inputs, undisturbed)
     else:
         return case
     return replace(case, reference=replace(case.reference, noise=limits))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ import onnx
 from farm.workloads import onnx_file
 from farm.workloads.tensors import Array
 
+_OPSET_WITH_AXES_AS_INPUT = 18
 PRODUCTS = frozenset(
     {"Conv", "ConvTranspose", "MatMul", "Gemm", "Einsum", "LSTM", "GRU", "RNN"}
     | {"Attention", "MultiHeadAttention", "GroupQueryAttention", "FusedConv", "FusedGemm", "FusedMatMul"}
@@ -41,6 +42,13 @@ class Writer:
         graph.node.append(onnx.helper.make_node(operator, names, [output], self.name(), **attributes))
         return output
 
+    def reduced(
+        self, graph: onnx.GraphProto, kind: str, value: str, axes: list[int], keepdims: int = 0
+    ) -> str:
+        if self.opset < _OPSET_WITH_AXES_AS_INPUT:
+            return self.add(graph, kind, value, axes=axes, keepdims=keepdims)
+        return self.add(graph, kind, value, np.array(axes), keepdims=keepdims)
+
 
 class Editor:
     """Takes the nodes out of a model, to be put back in order with others between them."""
@@ -48,24 +56,42 @@ class Editor:
     def __init__(self, path: Path) -> None:
         self._path = path
         self.model = onnx.load(path, load_external_data=False)
-        self.weights = {tensor.name: tensor for tensor in self.model.graph.initializer}
+        name_uniquely(self.model)
+        self.seeds = itertools.count()
         inferred = onnx.shape_inference.infer_shapes(self.model).graph
+        parts = list(onnx_file.graphs(inferred))
+        self.weights = {tensor.name: tensor for part in parts for tensor in part.initializer}
         self.types = {name: tensor.data_type for name, tensor in self.weights.items()} | {
             value.name: value.type.tensor_type.elem_type
-            for value in (*inferred.input, *inferred.value_info, *inferred.output)
+            for part in parts
+            for value in (*part.input, *part.value_info, *part.output)
         }
         self.nodes = list(inferred.node)
         self._writer = Writer(self.model)
-        del self.model.graph.node[:]
+        self._graph = self.model.graph
+        del self._graph.node[:]
+
+    def walk(self, nodes: Sequence[onnx.NodeProto] | None = None) -> Iterator[onnx.NodeProto]:
+        """Yield the nodes at any depth. Meanwhile, what is kept or added goes into that node's own graph."""
+        for node in self.nodes if nodes is None else nodes:
+            for body in bodies(node):
+                outer, self._graph, inner = self._graph, body, list(body.node)
+                del body.node[:]
+                yield from self.walk(inner)
+                self._graph = outer
+            yield node
 
     def name(self) -> str:
         return self._writer.name()
 
     def keep(self, node: onnx.NodeProto) -> None:
-        self.model.graph.node.append(node)
+        self._graph.node.append(node)
 
     def add(self, operator: str, *inputs: str | Array, output: str = "", **attributes: Any) -> str:
-        return self._writer.add(self.model.graph, operator, *inputs, output=output, **attributes)
+        return self._writer.add(self._graph, operator, *inputs, output=output, **attributes)
+
+    def largest_of_rows(self, value: str) -> str:
+        return self._writer.reduced(self._graph, "ReduceMax", value, [-1], keepdims=1)
 
     def rounded(self, value: str, compute: str) -> str:
         """To a 16-bit type, and back to float32."""

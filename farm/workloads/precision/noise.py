@@ -11,7 +11,7 @@ import onnx
 from farm.core.runs.deviations import deviations
 from farm.core.runs.workload import Compute
 from farm.workloads import onnx_file, onnx_runtime
-from farm.workloads.precision.editing import PRODUCTS, Editor
+from farm.workloads.precision.editing import PRODUCTS, Editor, all_nodes
 from farm.workloads.tensors import Array
 
 Run = Callable[[Sequence[Array]], Sequence[Array]]
@@ -22,6 +22,8 @@ _RUNS, _RUNS_FOR_FEW_VALUES, _FEW_VALUES = 8, 24, 256
 _TYPICAL_MARGIN, _MARGIN = 2.0, 3.0
 _STEP_SHARE = 1 / 8
 """Moving values by up to this much of a step makes one in 16 round the other way."""
+_HALF_A_SIGNED_STEP = 0.5 / 127
+_MOVES = ("Transpose", "Reshape", "Cast", "Identity")
 _RELATIVE_ROUNDING = {Compute.FLOAT16: 2.0**-11, Compute.BFLOAT16: 2.0**-8}
 _BYTE_TYPES: dict[int, type[np.integer]] = {onnx.TensorProto.INT8: np.int8, onnx.TensorProto.UINT8: np.uint8}
 
@@ -47,9 +49,24 @@ def reference_error(node: onnx.NodeProto) -> float:
     return sum(float(each.value) for each in node.metadata_props if each.key == onnx_file.REFERENCE_ERROR)
 
 
-def quantized_onnx(path: Path) -> Run:
+def with_narrow_weights(graph: onnx.GraphProto) -> set[str]:
+    """Return the results of the products that take a float tensor and quantised weights."""
+    narrow, results = set(), set()
+    for node in all_nodes(graph):
+        if node.op_type == "DequantizeLinear" or (node.op_type in _MOVES and node.input[0] in narrow):
+            narrow.add(node.output[0])
+        elif node.op_type == "MatMulNBits" or (
+            node.op_type in ("MatMul", "Gemm") and node.input[1] in narrow and node.input[0] not in narrow
+        ):
+            results.add(node.output[0])
+    return results
+
+
+def quantized_onnx(path: Path, engine_rounds: bool = False) -> Run:
+    """`engine_rounds` is as in `Case`."""
     editor = Editor(path)
-    for node in editor.nodes:
+    coarse = with_narrow_weights(onnx.GraphProto(node=editor.nodes)) if engine_rounds else set()
+    for node in editor.walk():
         varies = bool(node.input) and node.input[0] not in editor.weights
         if node.op_type == "QuantizeLinear" and varies and editor.is_float32(node.input[1]):
             step = (
@@ -64,6 +81,9 @@ def quantized_onnx(path: Path) -> Run:
                 "Sub", *(editor.add(kind, x, keepdims=0) for kind in ("ReduceMax", "ReduceMin"))
             )
             node.input[0] = _moved(editor, x, span, _STEP_SHARE / 255)
+        elif not coarse.isdisjoint(node.output):
+            largest = editor.largest_of_rows(editor.add("Abs", node.input[0]))
+            node.input[0] = _moved(editor, node.input[0], largest, _HALF_A_SIGNED_STEP)
         if _rounds_its_output(node) and (
             kinds := [k for k in map(editor.types.get, node.input) if k in _BYTE_TYPES]
         ):
@@ -86,7 +106,7 @@ def quantized_onnx(path: Path) -> Run:
 def narrowed_onnx(path: Path, compute: Compute) -> Run:
     """Products round all that they take and give. Some engines hold other tensors in 16 bits too."""
     editor, share = Editor(path), _RELATIVE_ROUNDING[compute]
-    for node in editor.nodes:
+    for node in editor.walk():
         if node.op_type in PRODUCTS:
             for place, value in enumerate(node.input):
                 if editor.is_float32(value):
@@ -125,7 +145,7 @@ def rounded_onnx(path: Path, compute: Compute) -> Run:
             editor.rounded(value, compute) if compute == Compute.FLOAT16 else _rounded(editor, value, compute)
         )
 
-    for node in editor.nodes:
+    for node in editor.walk():
         if node.op_type not in PRODUCTS:
             editor.keep(node)
             continue
@@ -166,8 +186,6 @@ def onnx_run(path: Path) -> Run:
 
 
 def _rounds_its_input(node: onnx.NodeProto) -> bool:
-    if node.op_type == "MatMulNBits":
-        return any(each.name == "accuracy_level" and each.i > 1 for each in node.attribute)
     return node.op_type.startswith("DynamicQuantize")
 
 
@@ -186,8 +204,7 @@ def _rounded(editor: Editor, value: str, compute: Compute) -> str:
 
 
 def _uniform(editor: Editor, like: str, reach: float) -> str:
-    seed = float(len(editor.model.graph.node))
-    return editor.add("RandomUniformLike", like, low=-reach, high=reach, seed=seed)
+    return editor.add("RandomUniformLike", like, low=-reach, high=reach, seed=float(next(editor.seeds)))
 
 
 def _moved(editor: Editor, value: str, unit: str, share: float) -> str:

@@ -57,6 +57,12 @@ class TfliteModel(ModelFile):
 
         return interpreter.outputs(original, inputs)
 
+    @staticmethod
+    def rounded_tensors(original: bytes, inputs: Sequence[Any]) -> dict[str, Any]:
+        from farm.workloads.formats.tflite import interpreter
+
+        return interpreter.rounded_tensors(original, inputs)
+
     def _prepared(self) -> Prepared:
         self.require_packages()
         from farm.workloads.formats.tflite.preparation import prepare
