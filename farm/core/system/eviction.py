@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import os
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
@@ -18,7 +19,13 @@ def size_of(paths: Iterable[Path]) -> int:
 
 
 def _files_in(path: Path) -> dict[str, int]:
-    return {str(file): file.lstat().st_size for file in (path, *path.rglob("*")) if file.is_file()}
+    """Return the size of each. What a build or an eviction removes meanwhile is left out."""
+    sizes = {}
+    for file in (path, *(Path(folder, name) for folder, _, names in os.walk(path) for name in names)):
+        with contextlib.suppress(FileNotFoundError):
+            if file.is_file():
+                sizes[str(file)] = file.lstat().st_size
+    return sizes
 
 
 def evict(
