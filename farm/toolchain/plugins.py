@@ -19,7 +19,8 @@ _PLUGIN_FLAGS = (
     "-fvisibility-inlines-hidden",
     # With no C++ library linked, nothing else may refer to one. See tvm/tvm_classes.h.
     "-fno-rtti",
-    "-funwind-tables",
+    # For plain -funwind-tables, zig spends five seconds on a second build of its own runtime library.
+    "-fasynchronous-unwind-tables",
 )
 
 
