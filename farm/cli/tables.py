@@ -82,10 +82,10 @@ def print_run(run: Run, verbose: bool = False) -> None:
     print_line(layout.run_headline(run) + at, "bold")
 
 
-def print_comparison(comparison: Comparison, method: bool = True) -> None:
+def print_comparison(comparison: Comparison, whole: bool = True) -> None:
     print_line(layout.comparison_headline(comparison), "bold")
     print_table(*layout.comparison_table(comparison))
-    if notes := layout.comparison_notes(comparison, method):
+    if notes := layout.comparison_notes(comparison, whole):
         print_line()
     for note in notes:
         print_line(note)

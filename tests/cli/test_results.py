@@ -16,6 +16,7 @@ from farm.cli.tables import print_table
 from farm.core import wording
 from farm.core.errors import FarmError, InputError, Status
 from farm.core.runs.result import RunState
+from farm.core.runs.score import Score
 from farm.results import Store
 from farm.results.analysis.disturbances import timing_warnings
 from tests.results import made
@@ -95,6 +96,13 @@ def test_each_workload_is_ranked_within_the_one_table():
         ["3", "b", "tvm", "original", "4", "verified"],
         ["4", "b", "tvm (naive)", "original", "4", "#3"],
     ]
+
+
+def test_a_job_below_its_limit_keeps_its_time_and_shows_its_score():
+    scored = made.result(0.25, compute="int8", score=Score.of_hits("top1", True, 100, 90, 5, 0))
+    stored(replace(scored, status=Status.MISSED_LIMIT, error="it loses too much"))
+    row = farm("show").splitlines()[2]
+    assert "250 ms" in row and "below its limit" in row and "top1 90.0%" in row
 
 
 def test_a_gated_run_has_one_table_which_also_holds_its_new_jobs():

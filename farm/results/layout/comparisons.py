@@ -79,8 +79,8 @@ def verdict_name(pair: Pair) -> str:
     return "different work" if pair.different_work else pair.verdict.value
 
 
-def comparison_notes(comparison: Comparison, method: bool = True) -> list[str]:
-    """Without `method`, leave out the mean of the ratios and how their intervals were found."""
+def comparison_notes(comparison: Comparison, whole: bool = True) -> list[str]:
+    """Unless `whole`, leave out the ratios' mean and method, and give a reason once for all its jobs."""
     pairs = comparison.pairs
     notes = [
         f"{job_name(pair.second)}: the two sides did different work ({pair.different_work}), so their ratio "
@@ -88,7 +88,7 @@ def comparison_notes(comparison: Comparison, method: bool = True) -> list[str]:
         for pair in pairs
         if pair.different_work
     ]
-    if method and (alike := len(pairs) - len(notes)):
+    if whole and (alike := len(pairs) - len(notes)):
         notes.append(
             f"Geometric mean of {counted(alike, 'ratio')}: {number(comparison.geometric_mean)}. "
             f"Each interval has {_confidence(comparison.confidence)} confidence."
@@ -97,7 +97,9 @@ def comparison_notes(comparison: Comparison, method: bool = True) -> list[str]:
     notes += _surprises(pairs)
     changed = ((str(change), job_name(pair.second)) for pair in pairs for change in pair.differences)
     notes += [f"For {note}" for note in gathered(changed, len(pairs))]
-    return notes + [f"Not compared: {job_name(job)}: {skipped_reason(job)}" for job in comparison.skipped]
+    skipped = [(skipped_reason(job), job_name(job)) for job in comparison.skipped]
+    each = (f"{name}: {reason}" for reason, name in skipped)
+    return notes + [f"Not compared: {note}" for note in (each if whole else gathered(skipped, 0))]
 
 
 def skipped_reason(job: Skipped) -> str:
