@@ -24,13 +24,15 @@ def board(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def served(board, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("serve")
-    here = {"local": True, "workdir": str(folder), "env": {"PID_FILE": str(folder / "pids")}}
-    inventory = write(folder / "lab.yaml", devices={"here": here, "board": board.entry(pool="boards")})
-    with Serve(inventory) as started:
-        started.wait_for("board", "idle")
-        yield started
+def served(board, serve_devices):
+    here = {
+        "local": True,
+        "workdir": str(board.folder / "here"),
+        "env": {"PID_FILE": str(board.folder / "pids")},
+    }
+    started = serve_devices(here=here, board=board.entry(pool="boards"))
+    started.wait_for("board", "idle")
+    return started
 
 
 @contextlib.contextmanager
@@ -142,8 +144,8 @@ def test_drain_and_undrain(served, tmp_path):
     assert "board: drained -> idle: undrained" in served.log()
 
 
-def test_cancel_ends_a_hung_kernel_and_its_run(served, tmp_path):
-    pids = served.inventory.parent / "pids"
+def test_cancel_ends_a_hung_kernel_and_its_run(served, board, tmp_path):
+    pids = board.folder / "pids"
     with background(
         served, tmp_path, "-d", "here", "--label", "stuck", "--timeout", "60", hang=kernel("hang")
     ) as run:

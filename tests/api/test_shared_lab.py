@@ -85,9 +85,8 @@ def sshd(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def served(sshd, serve_devices, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("controller")
-    devices = {name: sshd.entry(exclusive=False, workdir=str(folder / name)) for name in ("pi", "rock")}
+def served(sshd, serve_devices):
+    devices = {name: sshd.entry(exclusive=False, workdir=str(sshd.folder / name)) for name in ("pi", "rock")}
     standing = serve_devices(**devices)
     standing.wait_for("pi", "idle")
     return standing
@@ -339,11 +338,11 @@ def test_on_passes_ctrl_c_and_returns_an_export(served, laptop, done, tmp_path):
 
 
 @pytest.mark.slow
-def test_prune_spares_what_a_label_names_and_cleans_the_devices(served, farm):
+def test_prune_spares_what_a_label_names_and_cleans_the_devices(sshd, farm):
     for label in ("--label main", "--label main", ""):
         farm(f"run matmul --set m=8 -d rock --processes 1 {label}")
     before = json.loads(farm("runs -n 99 --json").stdout)["runs"]
-    bundles = list((served.inventory.parent / "rock/artifacts").glob("[0-9a-f]*"))
+    bundles = list((sshd.folder / "rock/artifacts").glob("[0-9a-f]*"))
     for bundle in bundles:
         os.utime(bundle, (0, 0))
     planned = json.loads(farm("prune --older-than 0.001 -d rock --dry-run --json").stdout)
