@@ -15,7 +15,7 @@ from farm.config import run_keys
 from farm.core import wording
 from farm.core.errors import BuildFailed, InputError, Status, Unsupported, WrongResult, suggestion
 from farm.core.lab.device import Backend, Device, Inventory, Target
-from farm.core.runs.artifact import LIBRARY, Artifact, BuildRequest, Reuse
+from farm.core.runs.artifact import LIBRARY, NUMBERS_AT_ITS_EDGES, Artifact, BuildRequest, Reuse
 from farm.core.runs.job import Job, RunOptions
 from farm.core.runs.model_file import ModelFile, formats
 from farm.core.runs.result import Accuracy, Result, Run
@@ -178,6 +178,10 @@ def _has_own_inputs(workload: Workload, parameters: Mapping[str, str], is_kept: 
 
 
 def _refuse_assumptions(title: str, artifact: Artifact) -> None:
+    if NUMBERS_AT_ITS_EDGES in artifact.warnings:
+        raise Unsupported(
+            f"{title} is not exported, because an export takes and returns only tensors of numbers"
+        )
     if artifact.assumptions:
         raise Unsupported(
             f"{title} is not exported, because other inputs would get wrong outputs: "

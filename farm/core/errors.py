@@ -36,6 +36,10 @@ class InputError(FarmError):
     """The user's files or arguments are wrong: one problem a line, exit status 2."""
 
 
+class BadFile(InputError):
+    """A model's file cannot be used. Beside a workload that is sound, it costs only its own jobs."""
+
+
 class BadSamples(InputError):
     """A workload's samples or labels do not fit its model. It is found before anything is compiled."""
 

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator,
 from dataclasses import replace
 from pathlib import Path
 
-from farm.core.errors import BadSamples, InputError, JobError, Status
+from farm.core.errors import BadFile, BadSamples, InputError, JobError, Status
 from farm.core.lab.device import Device
 from farm.core.runs.job import Job, Plan, RunOptions
 from farm.core.runs.workload import Snapshot, Suite, Workload
@@ -125,12 +125,14 @@ def _has_the_same_sources(before: Workload, now: Workload) -> bool:
 
 
 async def _report_together(checks: Iterable[Awaitable[object]]) -> None:
-    """A `JobError` is left for the jobs to meet: a file that crashes its checker costs only its own."""
-    failures = []
-    for outcome in await asyncio.gather(*checks, return_exceptions=True):
-        if isinstance(outcome, InputError):
-            failures.append(str(outcome))
-        elif isinstance(outcome, BaseException) and not isinstance(outcome, JobError):
+    """Raise their `InputError`s as one. A file that is bad, or crashes its checker, is left to its own jobs.
+
+    Only if every file is bad is there nothing to run.
+    """
+    outcomes = await asyncio.gather(*checks, return_exceptions=True)
+    for outcome in outcomes:
+        if isinstance(outcome, BaseException) and not isinstance(outcome, InputError | JobError):
             raise outcome
-    if failures:
-        raise InputError("\n".join(failures))
+    failures = [outcome for outcome in outcomes if isinstance(outcome, InputError)]
+    if failures and (len(failures) == len(outcomes) or not all(isinstance(e, BadFile) for e in failures)):
+        raise InputError("\n".join(map(str, failures)))

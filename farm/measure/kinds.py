@@ -11,6 +11,7 @@ from tvm.runtime.vm import VirtualMachine
 
 from farm.core.errors import Unsupported
 from farm.core.lab.device import Backend
+from farm.core.runs.stages import plain
 from farm.measure.loaded import Loaded
 from farm.measure.session import Call, Session
 
@@ -82,7 +83,7 @@ class Shim(Loaded):
             raise Unsupported(
                 f"{engine} needs {too_old[1]}, which this device's system is too old to have"
                 if too_old
-                else f"{engine} cannot load it: {refusal}"
+                else f"{engine} cannot load it: {plain(refusal)}"
             )
         self.engine_version = str(self._function("version")())
         return Call(self.library, self.artifact.entry, self.arguments.tensors)

@@ -10,6 +10,7 @@ from tvm import rpc
 
 from farm.core.errors import Unsupported, WrongResult
 from farm.core.runs.artifact import Artifact
+from farm.core.runs.stages import plain
 from farm.measure import scenarios
 from farm.measure.kinds import load
 from farm.measure.profile import profile
@@ -66,4 +67,4 @@ def _translated(error: Exception) -> SessionFailed:
         line for line in text.splitlines() if not line.startswith(("  File ", "Traceback ", "Stack trace"))
     ]
     cause = " ".join(" ".join(lines).split())[:2000] or type(error).__name__
-    return AllocationFailed(cause) if _NO_MEMORY.search(cause) else SessionFailed(cause)
+    return (AllocationFailed if _NO_MEMORY.search(cause) else SessionFailed)(plain(cause))

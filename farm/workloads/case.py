@@ -49,6 +49,7 @@ class Case:
     """The file that `model` was translated from, where its own runtime is the reference and an engine."""
     engine_rounds: bool = field(default=False, repr=False)
     """Whether the engine may round a product's input to 8 bits where only its weights are quantised."""
+    only_onnxruntime: bool = field(default=False, repr=False)
     untranslated: str = ""
     """Why `model` has only the inputs."""
 
@@ -78,7 +79,12 @@ class Case:
     def checks(self) -> tuple[Check, ...]:
         return tuple(each.check for each in self.further)
 
-    def require_graph(self) -> None:
+    def require_graph(self, by_onnxruntime: bool = False) -> None:
+        if self.only_onnxruntime and not by_onnxruntime:
+            raise Unsupported(
+                "it takes or returns strings, maps or sequences, which only `--engine onnxruntime` computes, "
+                "and only in the model's own types"
+            )
         if self.untranslated:
             raise Unsupported(f"it cannot be translated into ONNX: {self.untranslated}")
 

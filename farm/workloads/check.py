@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from farm.core.errors import InputError, suggestion
+from farm.core.errors import BadFile, InputError, suggestion
 from farm.core.runs.model_file import ModelFile
 from farm.core.runs.workload import (
     Conv2d,
@@ -26,7 +26,7 @@ def check_workload(workload: Workload) -> None:
             check_in_place(workload.in_place, len(workload.definition.args))
     except InputError as error:
         where = f"{workload.origin}: " if workload.origin else ""
-        raise InputError(f'{where}workload "{workload.name}": {error}') from None
+        raise type(error)(f'{where}workload "{workload.name}": {error}') from None
 
 
 def check_in_place(in_place: Sequence[int], count: int) -> None:
@@ -63,7 +63,14 @@ def _check(workload: Workload) -> None:
 
 
 def _check_model(workload: Workload, definition: ModelFile) -> None:
-    read, given = definition.check(), onnx_inputs.given_arrays(definition.inputs)
+    given = onnx_inputs.given_arrays(definition.inputs)
+    try:
+        if read := definition.check():
+            given |= read.numbered
+            for value in read.model.graph.input:
+                onnx_inputs.dtype_of(definition.file.name, value)
+    except InputError as error:
+        raise BadFile(str(error)) from None
     if read and _is_plain(workload):
         _, sample = next(iter(reading.Reader(workload, reading.declared_by(definition, read.model.graph))))
         with_inputs = definition.changed(

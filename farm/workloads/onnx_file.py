@@ -54,11 +54,6 @@ def read(path: Path) -> onnx.ModelProto:
     model = _parse(path, data)
     for tensor in _external_tensors(model.graph):
         _check_external(path, tensor)
-    for output in model.graph.output:
-        if output.type.WhichOneof("value") not in ("tensor_type", None):
-            raise InputError(
-                f'output "{output.name}" of {path.name} is no tensor; export it with tensors only'
-            )
     weights = {tensor.name for tensor in model.graph.initializer}
     inputs = [value for value in model.graph.input if value.name not in weights]
     del model.graph.input[:]

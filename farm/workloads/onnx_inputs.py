@@ -32,7 +32,7 @@ def given_arrays(file: Path | None) -> dict[str, Array]:
 def resolve(graph: onnx.GraphProto, definition: ModelFile, given: Mapping[str, Array]) -> dict[str, Tensor]:
     """Return every input in the model's order. In a range it has its given size, or the one between."""
     model = definition.file.name
-    dtypes = {value.name: _dtype(model, value) for value in graph.input}
+    dtypes = {value.name: dtype_of(model, value) for value in graph.input}
     for name, array in given.items():
         if name not in dtypes:
             hint = suggestion(name, dtypes)
@@ -104,7 +104,7 @@ def is_mask(name: str, dtype: str) -> bool:
     return "mask" in name.lower() and np.dtype(dtype).kind != "f"
 
 
-def _dtype(model: str, value: onnx.ValueInfoProto) -> str:
+def dtype_of(model: str, value: onnx.ValueInfoProto) -> str:
     kind = value.type.tensor_type.elem_type
     dtype = onnx.helper.tensor_dtype_to_np_dtype(kind).name if kind else None
     if dtype is None or dtype not in tensors.DTYPES:

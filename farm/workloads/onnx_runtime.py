@@ -28,6 +28,8 @@ _SOURCE = re.compile(
 _UNWANTED = ["MatMulAddFusion", "LayerNormFusionL1", "GeluFusionL1", "TransposeOptimizer"]
 # These round where a quantised model does not, or the other way round.
 _REQUANTIZING = ["WeightBiasQuantization", "DoubleQDQPairsRemover", "QDQPropagationTransformer"]
+# A batch norm in training updates its statistics in place, and so any equal weight that shares their memory.
+_SHARING = "ConstantSharing"
 
 
 class CannotLoad(BuildFailed):
@@ -63,7 +65,7 @@ def session(model: Path | onnx.ModelProto, threads: int = 1, folded: Path | None
         # Without VNNI its integer kernels saturate, so QDQ models are computed as they are written.
         options.add_session_config_entry("session.disable_quant_qdq", "1")
         model = _exact(model, options)
-    unwanted = _REQUANTIZING + (_UNWANTED if folded else [])
+    unwanted = _REQUANTIZING + (_UNWANTED if folded else [_SHARING])
     source = model if isinstance(model, Path) else model.SerializeToString()
     return onnxruntime.InferenceSession(
         source, options, ["CPUExecutionProvider"], disabled_optimizers=unwanted

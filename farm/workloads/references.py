@@ -74,7 +74,7 @@ def file_case(definition: ModelFile, stages: Stages, with_reference: bool, scrat
     with stages("load"):
         definition = definition.changed(definition.file, read.shapes or definition.shapes, definition.inputs)
         model, given = read.model, onnx_inputs.given_arrays(definition.inputs)
-        given = {**read.initial, **given} if given else given
+        given = {**read.initial, **given, **read.numbered} if given else given
         shapes = onnx_inputs.resolve(model.graph, definition, given)
         ranges = onnx_inputs.fix_shapes(model.graph, definition, given)
         inputs = onnx_inputs.arrays(model.graph, shapes, given)
@@ -85,7 +85,9 @@ def file_case(definition: ModelFile, stages: Stages, with_reference: bool, scrat
 
     def case(*warnings: str) -> Case:
         made = replace(Case.on([*inputs.values()], path), ranges=ranges, warnings=read.warnings + warnings)
-        return replace(made, original=original, untranslated=read.untranslated)
+        return replace(
+            made, original=original, untranslated=read.untranslated, only_onnxruntime=read.only_onnxruntime
+        )
 
     if not with_reference:
         return case()

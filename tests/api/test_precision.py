@@ -158,3 +158,13 @@ def test_bad_samples_are_refused_before_any_job(fleet, tmp_path, model, arrays, 
     np.savez(tmp_path / "samples.npz", **arrays)
     with pytest.raises(farm.InputError, match=message):
         fleet.run(lab.write(tmp_path / "suite.yaml", workloads={"model": model}))
+
+
+def test_a_disputed_value_is_settled_in_float64_and_kept_so(fleet, tmp_path):
+    np.savez(tmp_path / "x.npz", x=np.full(64, -13.19, "float32"))
+    file = onnx_models.write(tmp_path / "m.onnx", "(float[64] x) => (float[64] y) { y = Sigmoid(x) }")
+    model = farm.Workload("sigmoid", farm.OnnxModel(file, inputs=tmp_path / "x.npz"))
+    (first,) = fleet.run(model, label="settled", options=lab.QUICK).results
+    assert (first.status, first.reference) == ("ok", "float64")
+    kept = fleet.run(model, against="settled", options=lab.QUICK).results[1]
+    assert (kept.status, kept.reference) == ("ok", "float64")

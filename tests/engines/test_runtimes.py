@@ -20,6 +20,7 @@ from tests.support import lab, tflite_models
 from tests.support.lab import QUICK, kernel, write
 from tests.support.programs import need
 from tests.support.tflite_writer import Writer
+from tests.workloads import test_non_tensors
 from tests.workloads.tflite.operator_cases import CASES
 
 OTHERS = ["onnxruntime", "openvino", "litert"]
@@ -231,3 +232,13 @@ def test_an_export_brings_its_engine(onnx_file, tmp_path):
     done = subprocess.run([moved / "run", "--seconds", "0.01"], env={}, capture_output=True, text=True)
     assert done.returncode == 0 and "verified: yes" in done.stdout, done.stderr
     assert (moved / "licenses/onnxruntime/LICENSE").exists()
+
+
+def test_a_bad_file_and_one_with_strings_cost_only_their_own_jobs(fleet, folder):
+    (bad := folder / "bad.onnx").write_bytes(b"version https://git-lfs")
+    workloads, engines = [bad, test_non_tensors.classifier(folder)], ["tvm", "onnxruntime"]
+    results = fleet.run(workloads, "board", engines=engines, options=lab.QUICK).results
+    assert [result.status for result in results] == ["build_failed", "build_failed", "unsupported", "ok"]
+    assert "Git LFS pointer" in results[0].error and results[3].verified
+    with pytest.raises(farm.InputError, match="Git LFS pointer"):
+        fleet.run(bad, "board")

@@ -41,6 +41,10 @@ Concern = Literal["unscheduled", "fallback"] | None
 # so they cannot be reworded.
 ONLY_ALIKE = "the code is right only for inputs that decide it alike"
 SAME_NUMBERS = "gives the same numbers on every call"
+NUMBERS_AT_ITS_EDGES = (
+    "its strings pass in and out as their places in a table, and a map or a sequence is verified by a tensor "
+    "that it holds; the time includes those look-ups"
+)
 
 
 class Reuse(Enum):

@@ -37,6 +37,10 @@ class Reading:
     """Why `model` has only the inputs. An engine can then run only the `original`."""
     initial: Mapping[str, Any] = field(default_factory=dict)
     """The inputs that carry state have these values beside the user's own inputs."""
+    numbered: Mapping[str, Any] = field(default_factory=dict)
+    """`model` takes these numbers in place of the user's own inputs of strings."""
+    only_onnxruntime: bool = False
+    """Whether the file takes or returns more than tensors of numbers, which no other engine computes."""
     warnings: tuple[str, ...] = ()
 
 

@@ -151,7 +151,7 @@ def _with_model(
             # Only a graph in ONNX can be cut into its layers.
             reference = case.reference and replace(case.reference, has_layers=False)
             return replace(case, model=model_file, reference=reference)
-        case.require_graph()
+        case.require_graph(request.variant.engine == "onnxruntime")
         if isinstance(definition, Network) and definition.dtype == "float16":
             networks.to_float16(model := onnx.load(case.model))
             return replace(case, model=onnx_runtime.save(model, folder))

@@ -24,10 +24,12 @@ class OnnxModel(ModelFile):
     inputs: Path | None = None
 
     def read(self, stages: Stages) -> Reading:
-        from farm.workloads import onnx_file
+        from farm.workloads import non_tensors, onnx_file, onnx_inputs
 
         with stages("load"):
-            return Reading(onnx_file.read(self.onnx))
+            if non_tensors.has_any((model := onnx_file.read(self.onnx)).graph):
+                return non_tensors.wrapped(model, onnx_inputs.given_arrays(self.inputs))
+            return Reading(model)
 
     @staticmethod
     def named_files(file: Path) -> tuple[Path, ...]:

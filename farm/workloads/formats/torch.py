@@ -19,6 +19,7 @@ from farm.core.runs.workload import EXPORT_TORCH
 
 _CONTAINER = re.compile(rb'type\\*": \\*"([\w.]+)\.\w+\\*"')
 """A class that holds the inputs or outputs, in the JSON inside the program's JSON."""
+_IN_FLOAT32 = "its bfloat16 tensors are widened to float32; `--compute bfloat16` multiplies them in 16 bits"
 
 
 @dataclass(frozen=True)
@@ -39,13 +40,13 @@ class TorchProgram(ModelFile):
     def read(self, stages: Stages) -> Reading:
         with stages("load"):
             self.check()
-            program = _program(self.torch)
+            warnings = (_IN_FLOAT32,) if _widen(program := _program(self.torch)) else ()
         with stages("convert"):
             model, shapes = _to_onnx(program), {}
             if not (self.shapes or self.inputs):
                 examples = [tuple(leaf.shape) for leaf in _leaves(program)[0] if hasattr(leaf, "shape")]
                 shapes = dict(zip((value.name for value in model.graph.input), examples, strict=True))
-        return Reading(model, "PyTorch", functools.partial(_outputs, program), shapes)
+        return Reading(model, "PyTorch", functools.partial(_outputs, program), shapes, warnings=warnings)
 
 
 def _program(file: Path) -> Any:
@@ -65,6 +66,36 @@ def _program(file: Path) -> Any:
             return torch.export.load(opened)
     except Exception as error:  # Its errors share no narrower base.
         raise InputError(f"torch {torch.__version__} cannot read {file}: {sentence(error)}") from None
+
+
+def _widen(program: Any) -> bool:
+    """Turn a program's bfloat16 into float32, which holds it exactly, and return whether it had any."""
+    import torch
+    from torch.utils import _pytree
+
+    found = False
+
+    def widened(leaf: Any) -> Any:
+        nonlocal found
+        if leaf is not torch.bfloat16 and not (torch.is_tensor(leaf) and leaf.dtype == torch.bfloat16):
+            return leaf
+        found = True
+        if isinstance(leaf, torch.nn.Parameter):
+            return torch.nn.Parameter(leaf.detach().float(), leaf.requires_grad)
+        return torch.float32 if leaf is torch.bfloat16 else leaf.float()
+
+    for module in program.graph_module.modules():
+        if isinstance(module, torch.fx.GraphModule):
+            for node in module.graph.nodes:
+                node.args, node.kwargs = torch.fx.node.map_aggregate((node.args, node.kwargs), widened)
+                if "val" in node.meta:
+                    node.meta["val"] = _pytree.tree_map(widened, node.meta["val"])
+            module.recompile()
+    for tensors in (program.state_dict, program.constants):
+        tensors.update({name: widened(tensor) for name, tensor in tensors.items()})
+    if found and program.example_inputs is not None:
+        program.example_inputs = _pytree.tree_map(widened, program.example_inputs)
+    return found
 
 
 def _to_onnx(program: Any) -> Any:

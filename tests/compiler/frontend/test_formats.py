@@ -53,6 +53,29 @@ def test_a_stored_plan_keeps_the_format(tmp_path, kind):
 
 
 @pytest.mark.slow
+def test_a_program_in_bfloat16_is_widened(tmp_path):
+    torch = pytest.importorskip("torch", reason="it needs the `torch` extra")
+
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table, self.last = torch.nn.Embedding(9, 8), torch.nn.Linear(8, 9)
+            self.last.weight = self.table.weight
+            self.register_buffer("shift", torch.rand(8), persistent=False)
+
+        def forward(self, ids, x):
+            h = (self.table(ids) + x + self.shift).float()
+            h = (h * torch.rsqrt(h.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
+            return self.last(h * 0.1767) + torch.ones(9, dtype=x.dtype)
+
+    inputs = torch.arange(3), torch.rand(3, 8).bfloat16()
+    torch.export.save(torch.export.export(Model().bfloat16().eval(), inputs), file := tmp_path / "m.pt2")
+    artifact = verified(TorchProgram(file))
+    assert (artifact.args[1].dtype, artifact.reference.tolerance) == ("float32", 1e-3)
+    assert "bfloat16" in artifact.warnings[0]
+
+
+@pytest.mark.slow
 def test_an_exported_program_is_checked_against_pytorch_at_any_size(tmp_path):
     torch = pytest.importorskip("torch", reason="it needs the `torch` extra")
     model = torch.nn.Sequential(torch.nn.Linear(8, 5), torch.nn.GELU()).eval()

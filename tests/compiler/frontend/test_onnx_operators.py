@@ -45,6 +45,27 @@ def test_a_given_input_that_decides_a_shape_is_a_constant_and_the_user_is_told(t
     assert expected(artifact)[0].shape == (3, 4) and '"shape"' in warning and "Reshape" in warning
 
 
+@pytest.mark.parametrize(
+    ("opset", "start"),
+    [(9, "y, a, b, d, e = BatchNormalization"), (15, "y, a, b = BatchNormalization<training_mode = 1>")],
+)
+def test_a_batch_norm_in_training_goes_by_its_batch(tmp_path, opset, start):
+    graph = f"""(float[2, 3, 4, 5] x) => (float[2, 3, 4, 5] y, float[3] a, float[3] b) {{
+        k = Conv(x, w)  {start}(k, scale, bias, mean, variance) }}"""
+    fresh = {"scale": 1, "bias": 0, "mean": 0, "variance": 1}
+    weights = {name: np.full(3, value, "f") for name, value in fresh.items()}
+    y = expected(verified(model(tmp_path, graph, opset=opset, w=(3, 3, 1, 1), **weights)))[0]
+    np.testing.assert_allclose(y.std((0, 2, 3)), 1, 1e-3)
+
+
+@pytest.mark.parametrize("other", ["y = Neg(s)", "y = Upsample(s, scales)"])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_the_old_scatter_takes_fewer_indices_than_data(tmp_path, axis, other):
+    graph = f"""(float[3, 5] x, int64[2, 2] i, float[2, 2] u) => (float[?, ?] y) {{
+        s = Scatter<axis = {axis}>(x, i, u)  {other} }}"""
+    verified(model(tmp_path, graph, {"i": np.array([[1, 2], [0, 1]])}, opset=9, scales=np.float32([1, 2])))
+
+
 def test_an_empty_tensor_is_joined_and_returned(tmp_path):
     graph = """(float[6] x) => (float[?] y, float[?] e) {
         e = Slice(x, one, four, zero, back) y = Concat <axis = 0> (e, x) }"""

@@ -142,6 +142,7 @@ RULES: dict[str, Rule] = {
     "MaxUnpool": _max_unpool,
     "OneHot": _one_hot,
     "ReverseSequence": _reverse_sequence,
+    "Scatter": _scatter_elements,
     "ScatterElements": _scatter_elements,
     "ScatterND": _scatter_nd,
     "TensorScatter": _tensor_scatter,

@@ -51,6 +51,21 @@ def _instance(node: Node) -> Value:
     return normal.cast(x.dtype) * scale.along(1, x.rank) + bias.along(1, x.rank)
 
 
+def _batch_in_training(node: Node) -> tuple[Value, ...] | None:
+    """Normalise by the batch's own statistics. Before opset 14, further outputs say that it trains."""
+    if not (node.get("training_mode") or any(node.wanted[1:])):
+        return None
+    x, scale, bias, *running = node.inputs
+    wide, axes = x.cast("float32") if x.dtype == "float16" else x, [0, *range(2, x.rank)]
+    centred = wide - (mean := wide.reduce("Mean", axes, keep=True))
+    variance = (centred * centred).reduce("Mean", axes, keep=True)
+    inverse, kept = _inverse_root(centred, axes, node.get("epsilon", 1e-5)), node.get("momentum", 0.9)
+    own = [each.reshape(-1).cast(running[0].dtype) for each in (mean, variance, inverse)]
+    result = (centred * inverse).cast(x.dtype) * scale.cast(x.dtype).along(1, x.rank)
+    updated = (old * kept + new * (1 - kept) for old, new in zip(running, own, strict=False))
+    return result + bias.cast(x.dtype).along(1, x.rank), *updated, own[0], own[2]
+
+
 def _lp(node: Node) -> Value:
     x: Value = node.inputs[0]
     norm = x.reduce(f"L{node.get('p', 2)}", [node.get("axis", -1)], keep=True)
@@ -80,6 +95,7 @@ def _softmax(node: Node) -> Value | None:
 
 
 RULES: dict[str, Rule] = {
+    "BatchNormalization": _batch_in_training,
     "InstanceNormalization": _instance,
     "LayerNormalization": _layer_or_tvms,
     "LpNormalization": _lp,
