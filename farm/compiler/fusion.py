@@ -15,6 +15,7 @@ from farm.compiler import (
     float16_range,
     inspection,
     interpolation,
+    layout,
     precision,
     recurrence,
     rewrite,
@@ -73,6 +74,7 @@ def fuse(
         elif schedule is not Schedule.NAIVE and "mali" not in target.keys:
             mod = gpu_lowering.lower(mod)
         elif schedule is not Schedule.NAIVE:
+            mod = rewrite.apply(rewrite.apply(mod, layout.channels_first), rewrite.fold_layouts)
             mod = rewrite.apply(mod, partial(words.lower, {}))
         mod = rewrite.apply(
             mod, rewrite.first_of(interpolation.lower, recurrence.unroll, special_values.correct)

@@ -60,13 +60,38 @@ def channels_last(builder: relax.BlockBuilder, call: ir.Call) -> relax.Expr | No
     return _on_one_image(builder, call) if _any_last(builder, call.args[:1]) else None
 
 
+def channels_first(builder: relax.BlockBuilder, call: ir.Call) -> relax.Expr | None:
+    """Keep a model whose own layout is NHWC from turning its images back between two convolutions."""
+    name = operator_name(call)
+    if name == "relax.permute_dims":
+        return _permute(builder, call.args[0], _axes(call))
+    if name not in (*_ELEMENTWISE, "relax.concat", "relax.nn.pad") or call.ty.ndim != len(_TO_LAST):
+        return None
+    given = (
+        getattr(rewrite.source(builder, call.args[0]), "fields", []) if name == "relax.concat" else call.args
+    )
+    if not any(is_turned_last(rewrite.source(builder, operand)) for operand in given):
+        return None
+    operands = [_turned(builder, operand, _TO_FIRST) for operand in given]
+    if name == "relax.concat":
+        result = relax.op.concat(operands, _TO_LAST[int(call.attrs.axis)])
+    elif name == "relax.nn.pad":
+        widths = [call.attrs.pad_width[2 * axis + side] for axis in _TO_FIRST for side in (0, 1)]
+        result = _changed(call, operands, pad_width=widths)
+    else:
+        result = _changed(call, operands)
+    return relax.op.permute_dims(builder.emit(result), _TO_LAST)
+
+
 def _on_one_image(builder: relax.BlockBuilder, call: ir.Call) -> relax.Expr | None:
     name, attrs = operator_name(call), call.attrs
     operands = [_last(builder, call.args[0]), *call.args[1:]]
     if name in _WITH_LAYOUT and attrs.layout == "NCHW":
         layouts = {field: "NHWC" for field in ("layout", "out_layout") if hasattr(attrs, field)}
         return _first(builder, _changed(call, operands, **layouts))
-    if name in _REDUCTIONS and attrs.axis is not None:
+    if name in _REDUCTIONS and attrs.axis is None:
+        return _changed(call, operands)
+    if name in _REDUCTIONS:
         axes = [_moved(axis) for axis in attrs.axis]
         if attrs.keepdims:
             return _first(builder, _changed(call, operands, axis=axes))
@@ -178,11 +203,15 @@ def _first(builder: relax.BlockBuilder, value: relax.Expr) -> relax.Expr:
 
 def _last(builder: relax.BlockBuilder, value: relax.Expr) -> relax.Expr:
     """An operand with its channels last, as it would be broadcast against an image."""
+    return _turned(builder, value, _TO_LAST)
+
+
+def _turned(builder: relax.BlockBuilder, value: relax.Expr, axes: list[int]) -> relax.Expr:
     if not isinstance(value.ty, relax.TensorType) or value.ty.ndim == 0:
         return value
     if missing := len(_TO_LAST) - value.ty.ndim:
         value = builder.emit(relax.op.expand_dims(value, list(range(missing))))
-    return _permute(builder, value, _TO_LAST)
+    return _permute(builder, value, axes)
 
 
 def _permute(builder: relax.BlockBuilder, value: relax.Expr, axes: list[int]) -> relax.Expr:

@@ -11,7 +11,7 @@ from farm.compiler import as_conv2d, inspection, layout, recurrence, rewrite
 from farm.compiler.cpu import convolution, narrow, products
 from farm.compiler.cpu.machine import machine_of
 from farm.compiler.cpu.options import Options
-from farm.compiler.cpu.written import attention, channels_first, recurrent
+from farm.compiler.cpu.written import attention, channels_first, padding, recurrent
 from farm.compiler.program import Algorithm
 from farm.core.lab.platform import Platform
 from farm.core.runs.workload import Compute
@@ -39,6 +39,7 @@ def lower(
             partial(convolution.conv2d, operands),
             operands.add_narrowed,
         ),
+        padding.by_rows,
     ]
     for step in steps:
         mod = rewrite.apply(mod, step)
