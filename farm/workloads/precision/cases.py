@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import onnx
 
 from farm.core.errors import Unsupported
@@ -24,6 +25,7 @@ from farm.workloads.tensors import Array
 Samples = Sequence[Sequence[Array]]
 
 _UNCALIBRATED = "it was calibrated on one input, so the values of others may be clipped"
+_TELLING_SHARE = 1 / 16
 
 
 def input_names(case: Case) -> list[str]:
@@ -124,9 +126,23 @@ def _with_noise_of_original(case: Case) -> Case:
             limits = noise.limits(noise.through_inputs(runner(case)), inputs, case.expected)
         else:
             limits = noise.limits(noise.quantized_onnx(case.model, case.engine_rounds), inputs, undisturbed)
+    elif _strays(case, disturbed := noise.in_last_bits(runner(case))):
+        limits = noise.limits(disturbed, inputs, case.expected)
     else:
         return case
     return replace(case, reference=replace(case.reference, noise=limits))
+
+
+def _strays(case: Case, disturbed: noise.Run) -> bool:
+    """Say whether a disturbed run uses up a good part of the tolerance."""
+    assert case.reference is not None and case.expected is not None
+    share = case.reference.tolerance * _TELLING_SHARE
+    return any(
+        want.dtype.kind == "f"
+        and got.shape == want.shape
+        and not np.allclose(got, want, share, share * np.abs(want).max(initial=0, where=np.isfinite(want)))
+        for got, want in zip(disturbed([*case.inputs.values()]), case.expected, strict=True)
+    )
 
 
 def runner(case: Case) -> noise.Run:

@@ -24,6 +24,7 @@ _STEP_SHARE = 1 / 8
 """Moving values by up to this much of a step makes one in 16 round the other way."""
 _HALF_A_SIGNED_STEP = 0.5 / 127
 _MOVES = ("Transpose", "Reshape", "Cast", "Identity")
+_LAST_BITS = 2.0**-20
 _RELATIVE_ROUNDING = {Compute.FLOAT16: 2.0**-11, Compute.BFLOAT16: 2.0**-8}
 _BYTE_TYPES: dict[int, type[np.integer]] = {onnx.TensorProto.INT8: np.int8, onnx.TensorProto.UINT8: np.uint8}
 
@@ -173,6 +174,17 @@ def through_inputs(run: Run) -> Run:
         ends = np.iinfo(array.dtype)
         flips = np.sign(shift) * (np.abs(shift) < _STEP_SHARE / 2)
         return np.asarray(np.clip(array + flips, ends.min, ends.max), array.dtype)
+
+    return lambda inputs: run(list(map(moved, inputs)))
+
+
+def in_last_bits(run: Run) -> Run:
+    """For a float model. All its roundings then fall otherwise, which a few models magnify a thousandfold."""
+    generator = np.random.default_rng(0)
+
+    def moved(array: Array) -> Array:
+        factors = generator.uniform(1 - _LAST_BITS, 1 + _LAST_BITS, array.shape)
+        return np.asarray(array * factors, array.dtype) if array.dtype == np.float32 else array
 
     return lambda inputs: run(list(map(moved, inputs)))
 

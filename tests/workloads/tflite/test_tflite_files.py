@@ -3,11 +3,15 @@
 import numpy as np
 import onnx
 import pytest
+import tvm
 from ai_edge_litert.interpreter import Interpreter
 from pydantic import TypeAdapter
+from tvm import relax
 
 import farm
 from farm import TfliteModel
+from farm.compiler import layout, rewrite
+from farm.compiler.frontend.load import load
 from farm.core.errors import InputError, Unsupported, WrongResult
 from farm.core.runs.stages import Stages
 from farm.core.runs.workload import Compute, Definition, Workload
@@ -145,3 +149,50 @@ def test_a_cut_file_is_called_damaged(tmp_path):
         file.write_bytes(content[:length])
         with pytest.raises(InputError, match="is damaged"):
             TfliteModel(file).check()
+
+
+def test_onnxruntime_gets_a_small_probability_right(tmp_path):
+    w = Writer()
+    result = w.op("RESHAPE", [w.op("LOGISTIC", [w.input(2, 32, low=-20, high=-14)]), w.constant([64])])
+    file = w.write(tmp_path / "m.tflite", result)
+    with case_of(TfliteModel(file, inputs=file.with_suffix(".npz"))) as case:
+        np.testing.assert_allclose(translated_outputs(case)[0], case.expected[0], 1e-5)
+
+
+@pytest.mark.parametrize(("offset", "magnifies"), [(1, False), (2000, True)])
+def test_only_a_float_model_that_magnifies_its_roundings_is_allowed_for_them(tmp_path, offset, magnifies):
+    w = Writer()
+    result = w.op(
+        "SUB", [w.input(300, low=offset, high=offset + 1), w.constant(offset, "float32")], None, "Sub"
+    )
+    file = w.write(tmp_path / "m.tflite", result)
+    with case_of(TfliteModel(file, inputs=file.with_suffix(".npz"))) as case:
+        assert bool(case.reference.noise) == magnifies
+        with pytest.raises(WrongResult):
+            verify([case.expected[0] + np.float32(0.01)], case.expected, case.reference)
+
+
+def residual_layers(path):
+    w = Writer()
+    x = w.input(1, 9, 8, 3)
+    for depth in (3, 8, 8):
+        padded = w.op("PAD", [x, w.constant([[0, 0], [2, 0], [0, 2], [0, 0]])])
+        inputs = [padded, w.floats(8, 3, 3, depth), w.floats(8)]
+        y = w.op("TANH", [w.op("CONV_2D", inputs, None, "Conv2D", padding=1, strideW=1, strideH=1)])
+        x = y if depth == 3 else w.op("ADD", [x, y], None, "Add")
+    return TfliteModel(w.write(path, w.op("CONCATENATION", [x, y], None, "Concatenation", axis=-1)))
+
+
+def test_a_cpu_turns_no_image_and_pads_the_input_by_rows(tmp_path):
+    kernels = verified(residual_layers(tmp_path / "m.tflite")).kernels
+    assert not any("transpose" in kernel.name for kernel in kernels)
+    assert [kernel.rule for kernel in kernels].count("row copies") == 1
+
+
+def test_channels_stay_first_between_convolutions_where_they_are_computed_so(tmp_path):
+    program = load(Workload("m", residual_layers(tmp_path / "m.tflite")), Stages())
+    mod = rewrite.apply(program.mod, layout.channels_first)
+    assert mod.script().count("R.permute_dims") == 2
+    machine = relax.VirtualMachine(tvm.compile(mod, "llvm"), tvm.cpu())
+    got = machine["main"](tvm.runtime.tensor(program.case.inputs[0])).numpy()
+    verify([got], program.case.expected, program.case.reference)

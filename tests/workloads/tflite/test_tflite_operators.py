@@ -1,18 +1,25 @@
 """Each operator's translation against LiteRT: on onnxruntime, and as TVM compiles it."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
+import tvm
 
 from farm import TfliteModel
+from farm.core.runs.artifact import LIBRARY
 from farm.core.runs.stages import Stages
+from farm.core.runs.variant import Variant
 from farm.engines.build import build
 from farm.measure.verify import verify
+from farm.toolchain import wheels
 from farm.workloads import onnx_runtime
 from farm.workloads.formats.tflite import operators
-from farm.workloads.precision import noise
+from farm.workloads.precision import noise, translated_layers
+from farm.workloads.precision.cutting import Cutter
 from tests.compiler.running import expected, request, run
 from tests.support.tflite_writer import Writer
-from tests.workloads.tflite.operator_cases import CASES
+from tests.workloads.tflite.operator_cases import CASES, QUANTIZED
 
 EVERY = [(name, dtype) for name, (_, dtypes) in CASES.items() for dtype in dtypes]
 RANDOM = {"RANDOM_UNIFORM": (0.5, 12**-0.5), "RANDOM_STANDARD_NORMAL": (0, 1), "MULTINOMIAL": (0.75, 0.433)}
@@ -86,3 +93,27 @@ def test_many_options_of_each_operator(tmp_path, name, dtype):
 def test_each_operator_on_tvm(tmp_path, name, dtype):
     artifact = build(request(written(tmp_path, name, dtype, 1)[0]))
     verify(run(artifact), expected(artifact), artifact.reference)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
+def test_each_operator_on_the_litert_engine(tmp_path, monkeypatch, name):
+    monkeypatch.setenv("TVM_NUM_THREADS", "1")
+    model, writer = written(tmp_path, name, CASES[name][1][0], 1)
+    artifact = build(replace(request(model), variant=Variant(engine="litert")))
+    shim = tvm.runtime.load_module(str(artifact.folder / LIBRARY))
+    assert not shim["open"](str(artifact.folder), str(wheels.package_folder("ai_edge_litert")))
+    inputs = list(map(tvm.runtime.tensor, writer.feeds.values()))
+    for _ in range(2):
+        shim["main"](*inputs)
+        outputs = [np.from_dlpack(shim["output"](n)) for n in range(shim["output_count"]())]
+        verify(outputs, expected(artifact), artifact.reference)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "dtype"), [each for each in EVERY if each[1] in QUANTIZED[1:]])
+def test_no_quantised_operator_is_called_wrong_against_litert_s_own_kernels(tmp_path, name, dtype):
+    for seed in range(4):
+        model, writer = written(tmp_path, name, dtype, seed)
+        cutter = Cutter(onnx_runtime.save(model.read(Stages()).model, tmp_path), [*writer.feeds.values()])
+        translated_layers.verify(cutter, model.file, "LiteRT")

@@ -12,7 +12,8 @@
 
 enum { LAYOUT_AXES = 8, ON_CPU = 1, ALIGNMENT = 64, SPARE_BYTES = 128 };
 /* These are the numbers of fields in TFLite's schema. */
-enum { MODEL_SUBGRAPHS = 2, SUBGRAPH_TENSORS = 0, TENSOR_IS_VARIABLE = 5 };
+enum { MODEL_SUBGRAPHS = 2, SUBGRAPH_TENSORS = 0, SUBGRAPH_OPERATORS = 3 };
+enum { TENSOR_IS_VARIABLE = 5, OPERATOR_MUTATING_INPUTS = 7, OPERATOR_INTERMEDIATES = 8 };
 
 typedef int Status; /* 0 where all went well. */
 typedef struct {
@@ -64,6 +65,10 @@ typedef struct {
   void* memory; /* An output's, since the caller has to bring it. */
   size_t room;
 } Port;
+
+typedef struct {
+  uint8_t *byte, value;
+} Hidden;
 
 static const struct {
   uint8_t code, bits;
@@ -126,23 +131,33 @@ static uint8_t* item(uint8_t* vector, uint32_t index) {
   return length != NULL && index < *length ? followed((uint8_t*)(length + 1 + index)) : NULL;
 }
 
-/* Finds the flag of each tensor that is a recurrent layer's state. `flags` may be NULL, to count them. */
-static size_t find_variables(uint8_t** flags) {
+/* Adds a byte to a list, unless it is 0. A NULL list only counts. */
+static void note(Hidden* list, size_t* count, uint8_t* byte) {
+  if (byte == NULL || *byte == 0) return;
+  if (list != NULL) list[*count] = (Hidden){byte, *byte};
+  ++*count;
+}
+
+/* Finds what marks a recurrent layer: the flags of its state, and the lengths of its two short lists. */
+static size_t find_recurrence(Hidden* list) {
   size_t count = 0;
-  uint8_t *subgraph, *tensor;
+  uint8_t *subgraph, *table;
   for (uint32_t i = 0; (subgraph = item(field(followed(content), MODEL_SUBGRAPHS), i)) != NULL; i++) {
-    for (uint32_t j = 0; (tensor = item(field(subgraph, SUBGRAPH_TENSORS), j)) != NULL; j++) {
-      uint8_t* flag = field(tensor, TENSOR_IS_VARIABLE);
-      if (flag == NULL || !*flag) continue;
-      if (flags != NULL) flags[count] = flag;
-      count++;
+    for (uint32_t j = 0; (table = item(field(subgraph, SUBGRAPH_TENSORS), j)) != NULL; j++) {
+      note(list, &count, field(table, TENSOR_IS_VARIABLE));
+    }
+    for (uint32_t j = 0; (table = item(field(subgraph, SUBGRAPH_OPERATORS), j)) != NULL; j++) {
+      for (int number = OPERATOR_MUTATING_INPUTS; number <= OPERATOR_INTERMEDIATES; number++) {
+        uint8_t* vector = field(table, number);
+        note(list, &count, vector == NULL ? NULL : followed(vector));
+      }
     }
   }
   return count;
 }
 
-/* LiteRT's description of a model cannot express such tensors, and refuses them. Its interpreter can, and is made
- * from the same memory later, so their flags are cleared only while the description is read. */
+/* LiteRT's description of a model cannot express those marks, and refuses them. Its interpreter can, and is made
+ * from the same memory later, so they are cleared only while the description is read. */
 static bool load(const char* path) {
   struct stat status;
   int file = open(path, O_RDONLY | O_CLOEXEC);
@@ -152,13 +167,13 @@ static bool load(const char* path) {
   close(file);
   if (mapped == MAP_FAILED) return fail("cannot map %s", path);
   content = mapped;
-  uint8_t** flags = calloc(find_variables(NULL) + 1, sizeof *flags);
-  if (flags == NULL) return fail_for_memory();
-  size_t count = find_variables(flags);
-  for (size_t i = 0; i < count; i++) *flags[i] = false;
+  Hidden* marks = calloc(find_recurrence(NULL) + 1, sizeof *marks);
+  if (marks == NULL) return fail_for_memory();
+  size_t count = find_recurrence(marks);
+  for (size_t i = 0; i < count; i++) *marks[i].byte = 0;
   bool done = OK(LiteRtCreateModelFromBuffer, environment, content, content_size, &loaded);
-  for (size_t i = 0; i < count; i++) *flags[i] = true;
-  free(flags);
+  for (size_t i = 0; i < count; i++) *marks[i].byte = marks[i].value;
+  free(marks);
   return done;
 }
 

@@ -89,6 +89,8 @@ class Output:
     scales: Scales | None
     tensor: Any
     """The file's `TensorT`."""
+    is_result: bool
+    """Whether its values are among its graph's outputs."""
 
     def store(self, value: Value) -> Value:
         """Return a value in this tensor's type. One that has that type already is taken as it is."""

@@ -23,6 +23,14 @@ from farm.workloads.tensors import Array
 DETECTION = "TFLite_Detection_PostProcess"
 _USUAL_SIGNATURE = "serving_default"
 _ON_VARIABLES = {"VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE"}
+_SIZED_BY_DATA = {"WHERE", "UNIQUE", "WHILE", "IF"}
+_SIZED_BY_INTEGERS = {
+    *("RESHAPE", "EXPAND_DIMS", "SLICE", "STRIDED_SLICE", "SPLIT", "SPLIT_V", "TILE", "BROADCAST_TO", "FILL"),
+    *("RANGE", "PAD", "PADV2", "MIRROR_PAD", "SPACE_TO_BATCH_ND", "BATCH_TO_SPACE_ND", "TRANSPOSE_CONV"),
+    *("CONV_3D_TRANSPOSE", "RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR", "TOPK_V2", "ONE_HOT", "SCATTER_ND"),
+    *("SPARSE_TO_DENSE", "SEGMENT_SUM", "NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5"),
+    *(f"UNSORTED_SEGMENT_{name}" for name in ("MAX", "MIN", "PROD", "SUM")),
+}
 
 
 @dataclass
@@ -69,6 +77,7 @@ def prepare(path: Path, signature: str) -> Prepared:
         _reset_layers(prepared, graph)
         _clear_unused_detections(prepared, graph)
         _mend_bias_axes(prepared, graph)
+    _copy_late_sized_outputs(prepared)
     prepared.warnings = list(dict.fromkeys(prepared.warnings))
     return prepared
 
@@ -231,6 +240,25 @@ def _clear_unused_detections(prepared: Prepared, graph: Any) -> None:
             rows = prepared.constant(graph, needed.reshape(shape))
             operators.append(prepared.operator("LESS", [rows, operator.outputs[3]], is_used))
             operators.append(prepared.operator("SELECT_V2", [is_used, written, zero], result))
+    graph.operators = operators
+
+
+def _copy_late_sized_outputs(prepared: Prepared) -> None:
+    """LiteRT's C API cannot give out a tensor whose operator sizes it while it runs, but it can a copy."""
+    model, graph = prepared.model, prepared.model.subgraphs[0]
+    varying = {*graph.inputs, *(number for operator in graph.operators for number in operator.outputs)}
+    integers = {n for n in varying if file.type_name(graph.tensors[n]) in ("int32", "int64")}
+    operators = []
+    for operator in graph.operators:
+        operators.append(operator)
+        kind = file.kind_of(model, operator)
+        is_late = kind in _SIZED_BY_INTEGERS and (
+            kind.endswith("SEGMENT_SUM") or integers & {*operator.inputs}
+        )
+        for place, result in enumerate(operator.outputs):
+            if result in graph.outputs and (is_late or kind in _SIZED_BY_DATA):
+                operator.outputs[place] = prepared.tensor(graph, graph.tensors[result])
+                operators.append(prepared.operator("CAST", [operator.outputs[place]], result))
     graph.operators = operators
 
 

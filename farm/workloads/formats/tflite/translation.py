@@ -89,6 +89,13 @@ class _Translation:
         source, outer = self._model.subgraphs[number], self.graph.title
         held = dict(zip(source.inputs, inputs, strict=True))
 
+        given_out = set(source.outputs)
+        for operator in reversed(source.operators):
+            if file.kind_of(self._model, operator) in {*operators.MOVES, "CAST"} and given_out & {
+                *operator.outputs
+            }:
+                given_out.update(operator.inputs)
+
         def stored(place: int) -> Stored:
             if place not in held:
                 held[place] = self._constant(source, source.tensors[place])
@@ -99,7 +106,7 @@ class _Translation:
             self.graph.title = f"{outer}{'/' * bool(outer)}{kind}_{place}"
             try:
                 given = [None if each < 0 else stored(each) for each in operator.inputs]
-                results = self._translated(kind, operator, given, source)
+                results = self._translated(kind, operator, given, source, given_out)
                 held.update(zip(operator.outputs, results, strict=True))
             except MemoryError:
                 raise
@@ -110,11 +117,16 @@ class _Translation:
         self.graph.title = outer
         return list(map(stored, source.outputs))
 
-    def _translated(self, kind: str, operator: Any, given: list[Stored | None], source: Any) -> list[Stored]:
+    def _translated(
+        self, kind: str, operator: Any, given: list[Stored | None], source: Any, given_out: set[int]
+    ) -> list[Stored]:
         if kind not in operators.RULES:
             raise Unsupported("the farm has no translation for this operator")
         tensors = [source.tensors[number] for number in operator.outputs]
-        outputs = [Output(file.dtype_of(tensor), _scales(tensor), tensor) for tensor in tensors]
+        outputs = [
+            Output(file.dtype_of(tensor), _scales(tensor), tensor, number in given_out)
+            for tensor, number in zip(tensors, operator.outputs, strict=True)
+        ]
         sources = [source.tensors[number] for number in operator.inputs]
         layer = Layer(self.graph, kind, operator, given, sources, outputs, self.call, self._passes_through)
         if kind in operators.MOVES and any(each and each.imaginary for each in given):

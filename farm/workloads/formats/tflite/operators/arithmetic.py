@@ -56,6 +56,14 @@ def _prelu(layer: Layer) -> Value:
     return x.op("PRelu", slopes) if slopes.rank <= x.rank else (x * slopes).where(x < 0, x)
 
 
+def _logistic(layer: Layer) -> Value:
+    """Sigmoid in onnxruntime is off by 1e-7, which is all that a small probability has. Its Exp is not."""
+    x, output = layer.real(), layer.outputs[0]
+    if output.is_result and not output.scales:
+        return ((x * -1).op("Exp") + 1).op("Reciprocal")
+    return tabulated(layer, x.op("Sigmoid"))
+
+
 def _gelu(layer: Layer) -> Value:
     kind = "tanh" if layer.option("approximate") else "none"
     return tabulated(layer, layer.real().op("Gelu", approximate=kind))
@@ -163,7 +171,7 @@ RULES: dict[str, Rule] = {
     "HARD_SWISH": _plain("HardSwish"),
     "IMAG": _imaginary,
     "LEAKY_RELU": lambda layer: layer.real().op("LeakyRelu", alpha=float(layer.option("alpha"))),
-    "LOGISTIC": _curve(lambda x: x.op("Sigmoid")),
+    "LOGISTIC": _logistic,
     "MULTINOMIAL": _multinomial,
     "NOT_EQUAL": lambda layer: layer.real().op("Equal", layer.real(1)).op("Not"),
     "POW": _plain("Pow"),
