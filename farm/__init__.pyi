@@ -5,6 +5,7 @@ from . import results as results
 from .api.arguments import cancel as cancel
 from .api.arguments import check_label as check_label
 from .api.arguments import load_suite as load_suite
+from .api.choosing import choose as choose
 from .api.discovery import current_inventory as current_inventory
 from .api.discovery import find_served as find_served
 from .api.explain import explain as explain

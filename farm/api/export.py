@@ -130,6 +130,8 @@ def export_stored(
     with Store() as store:
         found = store.run(run)
         jobs = store.plan(found.id).jobs
+    if schedule is None and (choice := found.choices.get(device) if device else found.choice):
+        device, schedule = choice.device, choice.variant
     result = _result(found, jobs, workload, device, schedule)
     job = jobs[result.job]
     with tempfile.TemporaryDirectory(prefix="farm-kept-") as scratch:

@@ -98,6 +98,10 @@ class Fleet:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    @property
+    def inventory_file(self) -> str | None:
+        return str(self.inventory.path.resolve()) if self.inventory.path else None
+
     def close(self) -> None:
         self._stack.close()
 
@@ -143,19 +147,18 @@ class Fleet:
         options = options if timeout is None else replace(options, timeout_seconds=timeout)
         options, run_id = scenarios.chosen(suite.scenario).options(options), new_run_id()
         suite, chosen = self.prepare(suite, devices, options, run_id, on_progress)
-        inventory = str(self.inventory.path.resolve()) if self.inventory.path else None
         plan = Plan(
             planning.jobs_of(suite, chosen),
             options,
             label,
-            inventory,
+            self.inventory_file,
             commit,
             regression_percent=fail_on_regression,
             kept_limit_bytes=room,
             scenario=suite.scenario,
         )
         plan = planning.timed_against(plan, earlier) if earlier else plan
-        return self._follow(run_id, plan, False, on_progress)
+        return self.follow(run_id, plan, False, on_progress)
 
     def resume(self, run: str = "latest", *, on_progress: Callable[[Progress], None] | None = None) -> Run:
         """Do the jobs of a run that are missing, cancelled or unreachable."""
@@ -173,7 +176,7 @@ class Fleet:
         own_leases.refuse_waiting(
             [d for d in self.inventory.devices if d.name in left and d.enabled], self._machine
         )
-        return self._follow(run_id, plan, True, on_progress)
+        return self.follow(run_id, plan, True, on_progress)
 
     @contextlib.contextmanager
     def lease(
@@ -351,9 +354,10 @@ class Fleet:
         self._loop.wait(self._connection.include([device]))
         return self._loop.wait(self._workers.reach(device.name, despite_drain=True)).machine
 
-    def _follow(
+    def follow(
         self, run_id: str, plan: Plan, reopen: bool, on_progress: Callable[[Progress], None] | None
     ) -> Run:
+        """Have the farm carry out a plan, and return its run. It is not public."""
         follower = Follower(self._connection, run_id, plan, reopen)
         try:
             while True:

@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from farm.cli import answers, devices, export, results, run, serve, tune, upkeep
+from farm.cli import answers, choose, devices, export, results, run, serve, tune, upkeep
 from farm.cli.progress import note
 from farm.cli.tables import print_json
 from farm.config import schemas
@@ -35,7 +35,7 @@ def schema(kind: Annotated[Literal["inventory", "suite"], typer.Argument()]) -> 
 
 
 for command in (
-    *(run.run, run.resume, run.cancel),
+    *(choose.choose, run.run, run.resume, run.cancel),
     *(
         devices.add,
         devices.remove,

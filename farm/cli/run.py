@@ -129,7 +129,7 @@ def run(
         max_wait_seconds=max_wait,
         allow_undecided=allow_undecided,
     )
-    _carry_out(
+    carry_out(
         loaded,
         address,
         as_json,
@@ -164,7 +164,7 @@ def resume(
         plan = store.plan(run_id)
     path = inventory or plan.inventory
     loaded = farm.current_inventory(path) if path else THIS_MACHINE
-    _carry_out(
+    carry_out(
         loaded,
         address,
         as_json,
@@ -189,7 +189,7 @@ def cancel(run: Annotated[str, typer.Argument(metavar="RUN", help="An id, a labe
             print_line(f"Run {found.id} is already {found.state}.")
 
 
-def _carry_out(
+def carry_out(
     inventory: Inventory,
     address: str | None,
     as_json: bool,

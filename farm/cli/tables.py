@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _NUMERIC = re.compile(r"[-+±]?[0-9][0-9.,]*(%| [nµm]?s| [kMG]B)?( [(+].*)?")
 _STYLES = {
     **dict.fromkeys((*Status, "slower", "down", "quarantined"), "red"),
-    **dict.fromkeys(("ok", "verified", "faster", "idle"), "green"),
+    **dict.fromkeys(("ok", "ship", "verified", "faster", "idle"), "green"),
     **dict.fromkeys(("cancelled", "unverified", "inconclusive", "different work", "drained"), "yellow"),
 }
 _GAP = "  "
@@ -62,6 +62,11 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
 
 def print_run(run: Run, verbose: bool = False) -> None:
     """Print one table and what went wrong. A run against another has the comparison for its table."""
+    if run.limits:
+        _print_answer(run)
+        if not verbose:
+            return
+        print_line()
     name = layout.job_name if run.against and not verbose else layout.row_names(run)
     if run.results and (verbose or not run.against):
         print_line(layout.results_headline(run), "bold")
@@ -80,6 +85,16 @@ def print_run(run: Run, verbose: bool = False) -> None:
     print_line()
     at = f", at commit {wording.short_commit(run.commit)}" if run.commit else ""
     print_line(layout.run_headline(run) + at, "bold")
+
+
+def _print_answer(run: Run) -> None:
+    print_line(layout.answer_sentence(run), "bold")
+    if run.results:
+        print_line()
+        print_table(*layout.answer_table(run))
+    print_line()
+    for note in layout.answer_notes(run):
+        print_line(note)
 
 
 def print_comparison(comparison: Comparison, whole: bool = True) -> None:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import pkgutil
+from collections.abc import Sequence
 from dataclasses import replace
 
 from farm import registry
 from farm.compiler.frontend import evaluation
-from farm.core.errors import BuildFailed, InputError, Unsupported
+from farm.core.errors import BuildFailed, FarmError, InputError, Unsupported
 from farm.core.runs.artifact import Artifact, BuildRequest
 from farm.core.runs.workload import Library, PythonKernel, Workload
 from farm.core.system import folders
@@ -33,6 +34,19 @@ def build(request: BuildRequest) -> Artifact:
         raise BuildFailed(
             f"cannot write to the cache ({error}); free some space, or set FARM_CACHE"
         ) from None
+
+
+def refusals(requests: Sequence[BuildRequest]) -> list[bool]:
+    """Say for each request whether its engine refuses it without trying."""
+
+    def is_refused(request: BuildRequest) -> bool:
+        try:
+            engine_named(request.variant.engine).refuse(request)
+        except FarmError:
+            return True
+        return False
+
+    return list(map(is_refused, requests))
 
 
 def engine_named(name: str) -> Engine:

@@ -90,6 +90,16 @@ def estimating(request: BuildRequest, seconds: float) -> Work[tuple[Accuracy, Ac
     return Work("farm.engines.estimate:estimated", (request,), seconds, heavy=True, needs_compiler=False)
 
 
+def refusing(requests: Sequence[BuildRequest]) -> Work[list[bool]]:
+    return Work("farm.engines.build:refusals", (requests,), CHECK_SECONDS, heavy=False)
+
+
+def repairing(
+    request: BuildRequest, failed: tuple[str, ...], loss_points: float | None, seconds: float
+) -> Work[tuple[str, ...]]:
+    return Work("farm.engines.repair:layers_to_keep", (request, failed, loss_points), seconds, heavy=True)
+
+
 def _nothing() -> None:
     pass
 

@@ -11,6 +11,7 @@ import contextlib
 import functools
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TypeVar
 
 from farm.core.errors import FarmError
@@ -76,7 +77,7 @@ class ActiveRun:
                 self._cancelled.set()
             self._done_before = len(stored.results)
             # Timing goes on while results wait here for the store.
-            results: asyncio.Queue[Result | None] = asyncio.Queue()
+            results: asyncio.Queue[Result | Plan | None] = asyncio.Queue()
             self._execution = Execution(
                 self._workers, self._user, self._id, self._plan, stored.results, results.put_nowait
             )
@@ -85,6 +86,10 @@ class ActiveRun:
             self._held.callback(work.cancel)
             self._held.callback(asyncio.create_task(self._cancel_when_asked(work)).cancel)
             while result := await results.get():
+                if isinstance(result, Plan):
+                    await self._patiently(functools.partial(store.replace_plan, self._id, result))
+                    self._plan = result
+                    continue
                 await self._patiently(functools.partial(store.add_result, self._id, result))
                 self._stored.append(result)
             if not work.cancelled():
@@ -97,6 +102,10 @@ class ActiveRun:
 
     def _open(self, store: Store, reopen: bool) -> Run:
         store.create_run(self._plan, self._id)
+        if self._plan.search:  # After the Coordinator's restart, the client knows only the first jobs.
+            workload = self._plan.jobs[0].workload
+            jobs = tuple(replace(job, workload=workload) for job in store.plan(self._id).jobs)
+            self._plan = replace(self._plan, jobs=jobs)
         if reopen:
             store.reopen(self._id)
         return store.run(self._id)

@@ -10,6 +10,7 @@ from dataclasses import replace
 from farm.core.errors import FarmError, FarmStopped, InputError, JobError, Status
 from farm.core.runs.job import Job, Plan
 from farm.core.runs.result import Result, Stopped
+from farm.core.runs.variant import Variant
 from farm.engines.kept import Provenance
 from farm.jobs.deploying import Deployer
 from farm.jobs.first_wrong_node import explained
@@ -17,6 +18,7 @@ from farm.jobs.job_state import JobState
 from farm.jobs.layer_check import LayerChecks
 from farm.jobs.rotation import rotate
 from farm.jobs.scoring import scored
+from farm.jobs.search import DeviceSearch
 from farm.jobs.session import DeviceSession
 from farm.jobs.workers import Workers
 from farm.results.analysis.stopping import leaving, pair_leaving
@@ -46,9 +48,9 @@ class Execution:
         run_id: str,
         plan: Plan,
         done: Sequence[Result],
-        record: Callable[[Result], None],
+        record: Callable[[Result | Plan], None],
     ) -> None:
-        """Of the plan's jobs that are not `done`."""
+        """Do the jobs that are not `done`. `record` is given each result, and the plan whenever it grows."""
         self._sessions: dict[str, DeviceSession] = {}
         self._workers = workers
         self._user = user
@@ -89,16 +91,16 @@ class Execution:
         except asyncio.CancelledError:
             while state := next(iter(self._open.values()), None):
                 cancelled = state.failed(Status.CANCELLED, "the run was cancelled")
-                self._close(state.finished(Stopped.INTERRUPTED) if state.processes else cancelled)
+                self.close(state.finished(Stopped.INTERRUPTED) if state.processes else cancelled)
             raise
         finally:
             self._deployer.close()
 
-    def _close(self, result: Result) -> None:
+    def close(self, result: Result) -> None:
         del self._open[result.job]
         self._record(result)
         if untimed := self._untimed.pop(result.job, None):
-            self._close(untimed.same_as(result))
+            self.close(untimed.same_as(result))
 
     async def _run_device(self, name: str, states: list[list[JobState]]) -> None:
         everything = [state for group in states for state in group]
@@ -108,6 +110,10 @@ class Execution:
                 for state in everything:
                     state.device = self._workers.device(name)
                 facts = await session.ready()
+                if search := self._plan.search:
+                    begun = [state.job.variant for state in everything]
+                    await DeviceSearch(self, session, search, everything[0].job.workload).run(begun)
+                    return
                 for state in everything:
                     self._deployer.start_build(state.job, session.device, facts)
                 for group in states:
@@ -116,24 +122,60 @@ class Execution:
                     await self._interleave(session, group)
         except (JobError, InputError) as error:
             status = error.status if isinstance(error, JobError) else Status.UNSUPPORTED
-            for state in everything:
+            for state in self._open_on(name):
                 if state.job.number in self._open:
-                    self._close(state.failed(status, str(error)))
+                    self.close(state.failed(status, str(error)))
         finally:
             del self._sessions[name]
+
+    async def deployed(self, session: DeviceSession, variants: Sequence[Variant]) -> list[JobState]:
+        """Add a job for each variant that the device has none for, and return those that can be timed."""
+        first = self._by_device[session.name][0][0]
+        for variant in variants:
+            if all((job.device, job.variant) != (session.name, variant) for job in self._plan.jobs):
+                job = replace(first.job, number=len(self._plan.jobs), variant=variant)
+                self._plan = replace(self._plan, jobs=(*self._plan.jobs, job))
+                self._record(self._plan)
+                self._open[job.number] = JobState(job, first.options, first.provenance, device=first.device)
+        states = [state for state in self._open_on(session.name) if state.job.variant in variants]
+        for state in (new := [state for state in states if state.side is None]):
+            state.group = first.group
+            self._deployer.start_build(state.job, session.device, session.facts)
+        for state in new:
+            await self._deploy(session, state)
+        return [state for state in states if state.job.number in self._open]
+
+    async def verify_layers(self, session: DeviceSession, state: JobState) -> None:
+        assert state.side
+        before = session.seconds
+        state.warnings += await self._layers.verify(session, state.side.deployment)
+        state.checking_seconds += session.seconds - before
+
+    async def keep_settled(self, session: DeviceSession, state: JobState) -> None:
+        """Keep an artifact again if its first process has given it a new reference."""
+        if (
+            (side := state.side)
+            and side.rounds == 1
+            and (request := side.deployment.request)
+            and request.in_float64
+        ):
+            await self._deployer.keep(session, state, side.deployment)
+
+    def _open_on(self, device: str) -> list[JobState]:
+        return [state for state in self._open.values() if state.job.device == device]
 
     async def _deploy(self, session: DeviceSession, state: JobState) -> None:
         try:
             await self._deployer.deploy(session, state)
-            if state.side:
-                state.warnings += await self._layers.verify(session, state.side.deployment)
+            if not self._plan.search:  # Which checks only the variants that it may choose.
+                await self.verify_layers(session, state)
         except FarmStopped:
             raise
         except FarmError as error:
             if session.lost:
                 raise
             status = error.status if isinstance(error, JobError) else Status.BUILD_FAILED
-            self._close(state.failed(status, str(error)))
+            self.close(state.failed(status, str(error)))
             state.side = None
 
     async def _interleave(self, session: DeviceSession, group: list[JobState]) -> None:
@@ -146,9 +188,9 @@ class Execution:
         async for side in rotate(session, list(states)):
             if side.error:
                 text = await explained(session, side.deployment.request, side.error)
-                self._close(states[side].failed(side.error.status, text))
-            elif side.rounds == 1 and (request := side.deployment.request) and request.in_float64:
-                await self._deployer.keep(session, states[side], side.deployment)  # With its new reference.
+                self.close(states[side].failed(side.error.status, text))
+            else:
+                await self.keep_settled(session, states[side])
             active = [each for each in states if not each.done]
             for each, reason in zip(active, self._leaving([states[each] for each in active]), strict=True):
                 if reason:
@@ -156,7 +198,7 @@ class Execution:
                     if states[each].awaits_scoring:
                         timed.append((states[each], reason))
                     else:
-                        self._close(states[each].finished(reason))
+                        self.close(states[each].finished(reason))
         # Only now, so that no lease comes between two processes that are compared.
         for state, reason in timed:
             await self._score(session, state, reason)
@@ -168,9 +210,9 @@ class Execution:
         except JobError as error:
             if session.lost:
                 raise
-            self._close(state.failed(error.status, str(error)))
+            self.close(state.failed(error.status, str(error)))
         else:
-            self._close(state.finished(stopped))
+            self.close(state.finished(stopped))
 
     def _leaving(self, active: list[JobState]) -> list[Stopped | None]:
         """A new artifact and its kept one leave together, once their comparison is settled."""

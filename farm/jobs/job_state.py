@@ -29,7 +29,7 @@ BRIEF_SECONDS = 0.04
 COLD_CACHE_BYTES = 128 * 1024 * 1024
 
 
-@dataclass
+@dataclass(eq=False)
 class JobState:
     job: Job
     options: RunOptions
@@ -45,6 +45,12 @@ class JobState:
     compared: bool = False
     """Whether it is a new or a kept artifact that is timed against the other."""
     scored: Scored | None = None
+    sampling_seconds: float | None = None
+    """Of each process, if not the usual time."""
+    checking_seconds: float = 0.0
+    """Of the device's time, for verifying its layers."""
+    first_turn: int = 0
+    """Earlier processes only screened it for a search, and are no part of its result."""
 
     def start(self, deployment: Deployment) -> None:
         title = f"{self.job.workload.name} ({self.job.variant.name})"
@@ -71,29 +77,31 @@ class JobState:
         return [process for process in taken if not any(process is other for other in retaken)]
 
     def finished(self, stopped: Stopped) -> Result:
+        outcomes = self.side.outcomes if self.side else {}
+        screening = (outcome.seconds for turn, outcome in outcomes.items() if turn < self.first_turn)
         errors = [o.measured.max_abs_error for o in self._outcomes() if o.measured.max_abs_error is not None]
         result = replace(
             self._described(Status.OK),
             processes=tuple(self.processes),
+            other_device_seconds=self.checking_seconds + sum(screening),
             stopped=chosen(self.scenario).complete if stopped is Stopped.PROCESSES else stopped,
             verified=bool(errors),
             max_abs_error=max(errors, default=None),
         )
-        if not self.awaits_scoring:
-            self.scored = self.scored or self._of_verified_call()
-        if scored := self.scored:
+        if scored := self.scored or (None if self.awaits_scoring else self._of_verified_call()):
             result = replace(
                 result,
                 status=Status.MISSED_LIMIT if scored.missed else Status.OK,
                 error=scored.missed,
                 accuracy=scored.accuracy,
                 score=scored.score,
-                scoring_seconds=scored.seconds,
+                other_device_seconds=result.other_device_seconds + scored.seconds,
             )
         return replace(result, warnings=result.warnings + timing_warnings(result))
 
     def failed(self, status: Status, error: str) -> Result:
-        return replace(self._described(status), error=error)
+        spent = sum(outcome.seconds for outcome in self._outcomes())
+        return replace(self._described(status), error=error, other_device_seconds=spent)
 
     def same_as(self, other: Result) -> Result:
         """Return the result of a kept artifact that equals the one that `other` timed."""
@@ -118,7 +126,7 @@ class JobState:
         return [
             replace(process, started_at=outcome.started_at, device_seconds=outcome.seconds, turn=turn)
             for turn, outcome in (self.side.outcomes.items() if self.side else ())
-            if (process := outcome.measured.process)
+            if turn >= self.first_turn and (process := outcome.measured.process)
         ]
 
     def _next_task(self) -> TimingTask:
@@ -130,7 +138,7 @@ class JobState:
         return TimingTask(
             estimate,
             flush if sampling.cold_cache else 0,
-            sampling_seconds=BRIEF_SECONDS if brief else None,
+            sampling_seconds=BRIEF_SECONDS if brief else self.sampling_seconds,
             threads=self.threads,
             scenario=self.scenario,
         )

@@ -32,12 +32,14 @@ class Side:
         return sum(outcome.cooled_seconds for outcome in self.outcomes.values())
 
 
-async def rotate(session: DeviceSession, sides: Sequence[Side]) -> AsyncGenerator[Side, None]:
+async def rotate(
+    session: DeviceSession, sides: Sequence[Side], first_turn: int = 0
+) -> AsyncGenerator[Side, None]:
     """Yield each side after each of its processes, until the caller has marked all as `done`.
 
     A side that fails is done, with its `error`. Only the loss of the device is raised.
     """
-    turn = -1
+    turn = first_turn - 1
     for number in itertools.count():
         # Back and forth, so that neither of two sides is always the one that goes first.
         order = [side for side in sides if not side.done][:: -1 if number % 2 else 1]

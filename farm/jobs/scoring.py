@@ -10,8 +10,7 @@ from dataclasses import dataclass, replace
 from farm.core import wording
 from farm.core.errors import BuildFailed, WrongResult
 from farm.core.runs.artifact import Artifact, Reference
-from farm.core.runs.classes import hits
-from farm.core.runs.data import HELD_OUT, TOP, Data, Part
+from farm.core.runs.data import HELD_OUT, Part
 from farm.core.runs.job import Job
 from farm.core.runs.result import Accuracy
 from farm.core.runs.score import Score
@@ -19,7 +18,7 @@ from farm.core.runs.workload import Compute, Workload
 from farm.core.system import record_files
 from farm.engines.work import scoring
 from farm.jobs.session import Deployment, DeviceSession
-from farm.measure.accuracy import Array, Tally, require_cosine, shortfall
+from farm.measure.accuracy import Array, Tally, TopHits, require_cosine, shortfall
 from farm.measure.tasks import DataTask
 from farm.measure.verify import verify
 
@@ -68,7 +67,8 @@ async def scored(
         found, score = await stream.judged(parts, with_score=True)
         require_cosine(reference, found)
         missed = shortfall(reference, found)
-        if reference.least_accuracy is not None and not missed and Part.CALIBRATION not in parts:
+        is_last = Part.EVALUATION in parts and Part.CALIBRATION not in parts
+        if reference.least_accuracy is not None and not missed and is_last:
             missed = shortfall(reference, (await stream.judged([Part.CALIBRATION], with_score=False))[0])
     finally:
         session.release()
@@ -86,7 +86,7 @@ class _Stream:
     async def judged(self, parts: Collection[Part], with_score: bool) -> tuple[Accuracy, Score | None]:
         data = self._data
         numbers, tally = await asyncio.to_thread(data.numbers, parts), Tally(self._reference.is_network)
-        top = _TopHits(data) if with_score and data.metric and not data.metric_file else None
+        top = TopHits(data) if with_score and data.metric and not data.metric_file else None
         with contextlib.ExitStack() as stack:
             saved = (
                 stack.enter_context(record_files.Draft(data.folder))
@@ -96,7 +96,8 @@ class _Stream:
 
             def take(batch: Sequence[int], outputs: Sequence[Sequence[Array]]) -> None:
                 for number, got, want in zip(batch, outputs, data.float_outputs(batch), strict=True):
-                    self._check(number, got, want)
+                    if number == numbers[0]:
+                        self._check(number, got, want)
                     tally.add(got, want)
                     if top:
                         top.add(number, got, want)
@@ -138,29 +139,10 @@ class _Stream:
         return samples
 
     def _check(self, number: int, got: Sequence[Array], want: Sequence[Array]) -> None:
-        """A model that rounds no more than floats do is also verified on a real input, the first sample."""
+        """A model that rounds no more than floats do is also verified on one real input."""
         reference = self._reference
-        if number == 0 and not (reference.from_float or reference.noise):
+        if not (reference.from_float or reference.noise):
             try:
                 verify(got, want, reference)
             except WrongResult as error:
-                raise WrongResult(f"on the first sample, {error}") from None
-
-
-class _TopHits:
-    """Counts the items whose label is among the highest scores, for a variant and the float model."""
-
-    def __init__(self, data: Data) -> None:
-        assert data.metric
-        self._metric, self._has_labels, self._labels = data.metric, data.has_labels, data.labels()
-        self._count = self._hits = self._lost = self._won = 0
-
-    def add(self, number: int, got: Sequence[Array], want: Sequence[Array]) -> None:
-        own, in_floats = (hits(outputs, self._labels[number], TOP[self._metric]) for outputs in (got, want))
-        self._count += own.size
-        self._hits += int(own.sum())
-        self._lost += int((in_floats & ~own).sum())
-        self._won += int((own & ~in_floats).sum())
-
-    def score(self) -> Score:
-        return Score.of_hits(self._metric, self._has_labels, self._count, self._hits, self._lost, self._won)
+                raise WrongResult(f"on sample {number}, {error}") from None

@@ -62,6 +62,8 @@ class DeviceSession:
         self.activity = "connecting"
         self.lost: Unreachable | None = None
         """Why the device is gone for good."""
+        self.seconds = 0.0
+        """Of the device's time, in the leases that have ended well."""
         self.wait = Wait(options)
         self._despite_drain = despite_drain
         self._workers = workers
@@ -143,6 +145,7 @@ class DeviceSession:
             if deployment.artifact.reference_failure:  # Only now, so that a crash or a hang is named as one.
                 raise BuildFailed(deployment.artifact.reference_failure)
             deployment.hashed = True
+            self.seconds += outcome.seconds
             return outcome
 
     def release(self) -> None:

@@ -1,4 +1,4 @@
-"""How near outputs are to their reference, as single figures."""
+"""How near outputs are to their reference and to their labels, as single figures."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ from numpy.typing import NDArray
 
 from farm.core.errors import WrongResult
 from farm.core.runs.artifact import Reference
+from farm.core.runs.classes import hits
+from farm.core.runs.data import TOP, Data
 from farm.core.runs.result import Accuracy
+from farm.core.runs.score import Score
 
 Array = NDArray[Any]
 
@@ -50,6 +53,25 @@ class Tally:
         worst = functools.reduce(_worse, singles, self._worst)
         agreement = self._agreeing / self._rows if self._rows else None
         return replace(worst, top1_agreement=agreement, samples=self._samples)
+
+
+class TopHits:
+    """Counts the items whose label is among the highest scores, for a variant and the float model."""
+
+    def __init__(self, data: Data) -> None:
+        assert data.metric
+        self._metric, self._has_labels, self._labels = data.metric, data.has_labels, data.labels()
+        self._count = self._hits = self._lost = self._won = 0
+
+    def add(self, number: int, got: Sequence[Array], want: Sequence[Array]) -> None:
+        own, in_floats = (hits(outputs, self._labels[number], TOP[self._metric]) for outputs in (got, want))
+        self._count += own.size
+        self._hits += int(own.sum())
+        self._lost += int((in_floats & ~own).sum())
+        self._won += int((own & ~in_floats).sum())
+
+    def score(self) -> Score:
+        return Score.of_hits(self._metric, self._has_labels, self._count, self._hits, self._lost, self._won)
 
 
 def accuracy(outputs: Sequence[Array], expected: Sequence[Array], is_network: bool) -> Accuracy:

@@ -49,7 +49,7 @@ def model_case(
     `inner_from` and `in_float64` are as in `BuildRequest`, `rounds_results` as in `Recipe`, and
     `engine_rounds` as in `Case`.
     """
-    with _as_given(workload, stages, with_reference, room) as case:
+    with as_given(workload, stages, with_reference, room) as case:
         data, own_inputs = workload.data, [[*case.inputs.values()]]
         held_out = data.count(HELD_OUT) if data else 0
         lacking = holding_out.lacking(compute, generated_inputs(workload, case, data), held_out)
@@ -74,7 +74,7 @@ def model_case(
 
 
 def layer_losses(workload: Workload, compute: Compute) -> tuple[LayerLoss, ...]:
-    with _as_given(workload, Stages(), False, None) as case:
+    with as_given(workload, Stages(), False, None) as case:
         assert case.model is not None
         data = workload.data
         calibrating = data.calibration_samples() if data else [[*case.inputs.values()]]
@@ -100,7 +100,8 @@ def generated_inputs(workload: Workload, case: Case, data: Data | None) -> list[
 
 
 @contextlib.contextmanager
-def _as_given(workload: Workload, stages: Stages, with_reference: bool, room: Path | None) -> Iterator[Case]:
+def as_given(workload: Workload, stages: Stages, with_reference: bool, room: Path | None) -> Iterator[Case]:
+    """Give a model's case in its own types, at the sizes that its samples have."""
     data = workload.data
     shapes, timed = data.shapes if data else {}, data.first_sample() if data and data.times_first else {}
     with (

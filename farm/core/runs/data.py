@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
@@ -23,6 +25,16 @@ class Part(IntEnum):
 
 
 HELD_OUT = (Part.SEARCH, Part.EVALUATION)
+_FEWEST_CALIBRATING, _MOST_CALIBRATING, _CALIBRATING_SHARE = 16, 64, 1 / 8
+_MOST_SEARCHING, _SEARCHING_SHARE = 256, 1 / 4
+
+
+def part_sizes(count: int) -> tuple[int, int, int]:
+    """Return how many of this many distinct samples each `Part` gets."""
+    wanted = min(max(int(count * _CALIBRATING_SHARE), _FEWEST_CALIBRATING), _MOST_CALIBRATING)
+    rest = count - (calibrating := min(wanted, math.ceil(count / 2)))
+    searching = min(max(int(rest * _SEARCHING_SHARE), int(rest > 1)), _MOST_SEARCHING)
+    return calibrating, searching, rest - searching
 
 
 @dataclass(frozen=True)
@@ -66,6 +78,13 @@ class Data:
 
     def count(self, parts: Collection[Part]) -> int:
         return sum(self.counts[part] for part in parts)
+
+    @staticmethod
+    def needed_to_evaluate(count: int) -> int:
+        """Return a round number of samples that leaves this many for the final figure."""
+        least = next(total for total in itertools.count(count) if part_sizes(total)[Part.EVALUATION] >= count)
+        step = 10 ** max(len(str(least)) - 2, 0)
+        return int(math.ceil(least / step) * step)
 
     def numbers(self, parts: Collection[Part]) -> list[int]:
         """Return the numbers of the samples in these parts."""

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 
 from farm.core.errors import InputError
 from farm.core.lab.channel import WAIT_SECONDS
+from farm.core.runs.limits import Limits
 from farm.core.runs.result import Result, Unpaired
 from farm.core.runs.variant import Variant
-from farm.core.runs.workload import ScenarioSettings, Workload
+from farm.core.runs.workload import Compute, ScenarioSettings, Schedule, Workload
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,19 @@ class Job:
 
 
 @dataclass(frozen=True)
+class Search:
+    """A run with this adds jobs as it goes, to find the fastest variant within the limits on each device."""
+
+    limits: Limits
+    engines: Mapping[str, Mapping[str, str]]
+    """Each with its settings."""
+    schedules: tuple[Schedule, ...]
+    computes: tuple[Compute, ...]
+    threads: tuple[int, ...] = ()
+    """Without any, the search chooses."""
+
+
+@dataclass(frozen=True)
 class Plan:
     jobs: tuple[Job, ...]
     options: RunOptions = RunOptions()
@@ -82,6 +96,7 @@ class Plan:
     """The room for all kept artifacts. With none, this run keeps none."""
     scenario: ScenarioSettings = field(default_factory=dict)
     unpaired: Unpaired = field(default_factory=Unpaired)
+    search: Search | None = None
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from enum import StrEnum
 from farm.core.errors import Status
 from farm.core.lab.device import Backend, Target
 from farm.core.lab.telemetry import Telemetry
+from farm.core.runs.limits import Limits
 from farm.core.runs.measurements import QUANTITIES, Measurement, Quantity, footprint
 from farm.core.runs.score import Score
 
@@ -27,6 +28,7 @@ class Stopped(StrEnum):
     INTERRUPTED = "interrupted"
     DECIDED = "decided"
     DURATION = "duration"
+    BEATEN = "beaten"
 
 
 class RunState(StrEnum):
@@ -156,8 +158,8 @@ class Result:
     keep_float: tuple[str, ...] = ()
     """The layers that int8 left in floats."""
     score: Score | None = None
-    scoring_seconds: float = 0.0
-    """How long its samples held the device."""
+    other_device_seconds: float = 0.0
+    """How long it held the device beside its `processes`: for its samples, and early in a search."""
 
     @functools.cached_property
     def measurements(self) -> dict[str, Measurement]:
@@ -173,6 +175,10 @@ class Result:
     first_call_seconds = property(lambda self: self.value(footprint.FIRST_CALL))
     peak_memory_bytes = property(lambda self: self.value(footprint.MEMORY))
     peak_gpu_memory_bytes = property(lambda self: self.value(footprint.GPU_MEMORY))
+
+    @property
+    def device_seconds(self) -> float:
+        return self.other_device_seconds + sum(process.device_seconds for process in self.processes)
 
     @property
     def is_unfinished(self) -> bool:
@@ -201,6 +207,11 @@ class Result:
         return statistics.median(statistics.median(p.samples_seconds) for p in self.processes)
 
 
+def by_speed(result: Result) -> tuple[bool, float]:
+    """An emulator's time says nothing about the hardware, so it comes last."""
+    return result.emulated or result.cpu_opencl, result.median_seconds or 0.0
+
+
 @dataclass(frozen=True)
 class Unpaired:
     """The jobs of the runs that a run is timed against, for which it has no pair."""
@@ -225,10 +236,28 @@ class Run:
     against: str | None = None
     regression_percent: float | None = None
     unpaired: Unpaired = Unpaired()
+    limits: Limits | None = None
+    """Only a run of `farm choose` has these."""
+
+    @property
+    def choices(self) -> dict[str, Result]:
+        """By device, the fastest variant that a search found to be within its limits, with the best first."""
+        judged = (r for r in self.results if r.stopped not in (Stopped.BEATEN, Stopped.INTERRUPTED))
+        found: dict[str, Result] = {}
+        for result in sorted(judged, key=by_speed) if self.limits else ():
+            if result.status is Status.OK:
+                found.setdefault(result.device, result)
+        return found
+
+    @property
+    def choice(self) -> Result | None:
+        return next(iter(self.choices.values()), None)
 
     @property
     def ok(self) -> bool:
         whole = self.state is not RunState.CANCELLED and len(self.results) == self.jobs
+        if self.limits:
+            return whole and self.choice is not None
         return whole and all(r.status is Status.OK for r in self.results)
 
 

@@ -45,16 +45,27 @@ class Score:
             (lost, won),
         )
 
+    @property
+    def title(self) -> str:
+        return self.metric if self.has_labels else f"{self.metric} agreement"
+
+    @property
+    def least_loss_points(self) -> float:
+        """With 95% confidence, the loss on other such data is no less than this."""
+        if self.changed:
+            return -POINTS * most_loss(self.changed[1], self.changed[0], self.count)
+        return 2 * self.loss_points - self.most_loss_points
+
     def count_to_show(self, limit_points: float) -> int | None:
         """Return about how many items like these would show the loss to be within a limit, if any would."""
         if limit_points <= max(self.loss_points, 0):
             return None
         times = 1.0
-        while self._most_loss_points(times) > limit_points:
+        while self.most_loss_points_on(times) > limit_points:
             times *= 1.02
         return math.ceil(times * self.count)
 
-    def _most_loss_points(self, times: float) -> float:
+    def most_loss_points_on(self, times: float) -> float:
         """Return what `most_loss_points` would be on this many times the items, with the same rates."""
         if self.changed:
             return POINTS * most_loss(*(each * times for each in (*self.changed, self.count)))

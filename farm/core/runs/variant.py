@@ -36,3 +36,7 @@ class Variant:
         if self.threads:
             name += f"+{self.threads}thread{'s' * (self.threads > 1)}"
         return f"{name}@{self.kept}" if self.kept else name
+
+
+BASELINE = Variant(engine=Engine.ONNXRUNTIME)
+"""A search shows its choice beside this."""

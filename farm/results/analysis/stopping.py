@@ -22,6 +22,7 @@ FEWEST_SLOW_PAIRS = 5
 """A gate goes on past those budgets, and from then on this many pairs are enough for either verdict."""
 GATE_LIMITS = ((24, 40), (720, FEWEST_SLOW_PAIRS))
 """A gate gives up once it has spent the budgets, and also timed the pairs, of any one of these."""
+_FINAL_MISS, _NEAR_ENOUGH, _FAR_BEHIND = 0.1, 1.03, 1.2
 
 
 def should_stop(processes: Sequence[Process], sampling: Sampling) -> Stopped | None:
@@ -60,6 +61,27 @@ def pair_leaving(
     limits = ((COMPARISON_BUDGETS, 0),) if percent is None else GATE_LIMITS
     exhausted = any(spent >= budgets * budget and rounds >= pairs for budgets, pairs in limits)
     return Stopped.BUDGET if exhausted else None
+
+
+def finalists_leaving(pair: Sequence[Sequence[Process]], sampling: Sampling) -> list[Stopped | None]:
+    """For a search's leader and any runner-up, say why each needs no further process, or None.
+
+    They take turns until one is surely the faster, or the choice between them costs little. The faster then
+    goes on until it has as many processes as any job.
+    """
+    limits = [_limit_reached(processes, sampling) for processes in pair]
+    if len(pair) == 1:
+        return [limits[0] or (Stopped.DECIDED if len(pair[0]) >= sampling.min_processes else None)]
+    steps = paired_steps(*pair)
+    ratio, interval = ratios.paired(steps, _FINAL_MISS) if len(steps) >= FEWEST_FOR_INTERVAL else (1.0, None)
+    if interval and (interval[0] > 1 / _NEAR_ENOUGH if ratio >= 1 else interval[1] < _NEAR_ENOUGH):
+        slower = int(ratio >= 1)
+        has_enough = len(pair[1 - slower]) >= sampling.min_processes or limits[1 - slower]
+        is_far_behind = max(ratio, 1 / ratio) > _FAR_BEHIND
+        return [
+            Stopped.DECIDED if has_enough or (side == slower and is_far_behind) else None for side in (0, 1)
+        ]
+    return limits
 
 
 def _is_settled(steps: Sequence[float], percent: float | None, count: int, overtime: bool) -> bool:

@@ -1,5 +1,9 @@
 """Results as rows and sentences of plain text, which the terminal and each kind of report then escape."""
 
+from farm.results.layout.answers import answer_notes as answer_notes
+from farm.results.layout.answers import answer_sentence as answer_sentence
+from farm.results.layout.answers import answer_table as answer_table
+from farm.results.layout.answers import shown_results as shown_results
 from farm.results.layout.comparisons import comparison_headline as comparison_headline
 from farm.results.layout.comparisons import comparison_notes as comparison_notes
 from farm.results.layout.comparisons import comparison_sides as comparison_sides

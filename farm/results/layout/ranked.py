@@ -93,7 +93,7 @@ def _table(results: Sequence[Result], ranked: Sequence[Ranking], variants: bool 
         "memory": memory,
         "load": lambda r: duration(r.load_seconds),
         "accuracy": lambda r: (
-            _accuracy(r) + ", below its limit" * bool(r.error) if r.job in timings else ABSENT
+            _accuracy(r) + ", misses a limit" * bool(r.error) if r.job in timings else ABSENT
         ),
         "score": score,
         "beaten by": lambda r: beaten.get(r.job, ""),

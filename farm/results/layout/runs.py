@@ -37,6 +37,7 @@ _STOPPED = {
     Stopped.PROCESSES: "that many processes were the limit",
     Stopped.DECIDED: "its comparison was decided",
     Stopped.DURATION: "its duration was over",
+    Stopped.BEATEN: "the search had a better variant",
     Stopped.INTERRUPTED: "it was interrupted",
 }
 _MOST_NAMED, _ROOM_FOR_NAMES = 3, 60
@@ -80,7 +81,10 @@ def precision_name(result: Result) -> str:
 def variant_text(result: Result) -> str:
     """Say in words how it was run."""
     threads = [counted(result.threads, "thread")] if result.threads and result.backend is Backend.CPU else []
-    return ", ".join([engine_name(result), *[result.compute] * (result.compute != Compute.FLOAT32), *threads])
+    mixed = [f"{counted(len(result.keep_float), 'layer')} in float"] if result.keep_float else []
+    return ", ".join(
+        [engine_name(result), *[result.compute] * (result.compute != Compute.FLOAT32), *mixed, *threads]
+    )
 
 
 JOB_COLUMNS: Columns = {
@@ -119,8 +123,7 @@ def score(result: Result) -> str:
     """Return its score with the 95% interval, and what a lower precision loses against the float model."""
     if (found := result.score) is None:
         return ABSENT
-    name = found.metric if found.has_labels else f"{found.metric} agreement"
-    text = f"{name} {percent(found.value)} ({' to '.join(map(percent, found.interval))})"
+    text = f"{found.title} {percent(found.value)} ({' to '.join(map(percent, found.interval))})"
     return text if result.compute == Compute.FLOAT32 else f"{text}, loss {found.loss_points:.2f} points"
 
 

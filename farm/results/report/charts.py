@@ -7,13 +7,15 @@ import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from farm.core.runs.result import Result
-from farm.core.wording import duration, marked, moment, short_commit
+from farm.core.runs.result import Result, Run
+from farm.core.runs.score import POINTS
+from farm.core.runs.workload import Compute
+from farm.core.wording import duration, marked, moment, percent, short_commit
 from farm.results.analysis.as_used import windows
 from farm.results.analysis.comparison import Comparison
 from farm.results.analysis.ranking import Ranking, memory_bytes
 from farm.results.analysis.series import Series
-from farm.results.layout import TRACES, variant_text
+from farm.results.layout import TRACES, shown_results, variant_text
 
 LEFT, RIGHT, TOP, BOTTOM = 62, 392, 10, 104
 SCATTER_RIGHT, SCATTER_BOTTOM = 700, 190
@@ -129,6 +131,69 @@ def ranking_chart(ranking: Ranking) -> Scatter:
             Mark(time(median), memory(held) if held else None, title, ends and (time(ends[0]), time(ends[1])))
         )
     return Scatter(time, memory, marks)
+
+
+@dataclass(frozen=True)
+class Tradeoff:
+    time: Axis
+    scores: Sequence[tuple[float, str]]
+    """The heights of the grid's lines, with their texts."""
+    least_score: float | None
+    """The height of the limit."""
+    marks: Sequence[tuple[Mark, str, str]]
+    """Each with its class and its row's number. Its span reaches down to the most that it may lose."""
+    caption: str
+
+
+def answer_chart(run: Run) -> Tradeoff | None:
+    """Time against score. A variant that was not scored lies on the lower edge."""
+    if not (run.limits and (timed := [r for r in run.results if r.status.is_timed and r.median_seconds])):
+        return None
+    times = [seconds for seconds in (*(r.median_seconds for r in timed), run.limits.seconds) if seconds]
+    time, places = (
+        _padded(times, LEFT, SCATTER_RIGHT, 1.5),
+        {r.job: n for n, r in enumerate(shown_results(run), 1)},
+    )
+    scores = sorted((r.score for r in timed if r.score), key=lambda score: -score.count)
+    # Variants may have been scored on different samples, so each is drawn by its own loss.
+    top = scores[0].float_value if scores else 1.0
+    losses = [
+        0.0,
+        run.limits.loss_points or 0.0,
+        *(end for s in scores for end in (s.loss_points, s.most_loss_points)),
+    ]
+    least, span = min(losses), max(max(losses) - min(losses), 0.5)
+
+    def height(loss: float) -> float:
+        return round(TOP + (SCATTER_BOTTOM - TOP) * (0.1 + 0.75 * (loss - least) / span), 1)
+
+    marks = []
+    for result in reversed(timed):
+        score, is_chosen = result.score, result is run.choices.get(result.device)
+        bar = (height(score.loss_points), height(score.most_loss_points)) if score else None
+        mark = Mark(
+            time(result.median_seconds or 0),
+            bar[0] if bar else SCATTER_BOTTOM,
+            f"{result.device} / {result.variant}",
+            bar if result.compute != Compute.FLOAT32 else None,
+        )
+        marks.append(
+            (
+                mark,
+                "ok" if is_chosen else "bad" if result.error else "beaten",
+                str(places.get(result.job, "")),
+            )
+        )
+    ticks = [least + span * share for share in (0, 0.5, 1)] if scores else []
+    return Tradeoff(
+        time,
+        [(height(loss), percent(top - loss / POINTS)) for loss in ticks],
+        None if run.limits.loss_points is None else height(run.limits.loss_points),
+        sorted(marks, key=lambda each: bool(each[2])),
+        f"time of a call against {scores[0].title}; those on the lower edge were not scored"
+        if scores
+        else "time of a call",
+    )
 
 
 @dataclass(frozen=True)

@@ -15,12 +15,14 @@ from farm.core.lab.telemetry import Telemetry
 from farm.core.runs.measurements import QUANTITIES, speed
 from farm.core.runs.result import Process, Result, Run
 from farm.results.analysis import as_used
+from farm.results.analysis.answer import answers
 from farm.results.analysis.comparison import Comparison, Pair, compare_kept
 from farm.results.analysis.conditions import conditions, marks
 from farm.results.analysis.figures import percentiles, timing
 from farm.results.analysis.gate import judge
 from farm.results.analysis.ranking import Ranking, rankings
 from farm.results.analysis.series import Series
+from farm.results.layout import answer_sentence
 from farm.results.storage.documents import storable
 from farm.results.storage.store import RunSummary
 
@@ -53,6 +55,20 @@ def run_json(run: Run) -> Json:
         "results": [result_json(result) for result in run.results],
         "rankings": [_ranking_json(ranking) for ranking in rankings(run)],
         **(_against_json(run) if run.against else {}),
+        **(_answer_json(run) if run.limits else {}),
+    }
+
+
+def _answer_json(run: Run) -> Json:
+    found = answers(run)
+    nearest = found[0].nearest if found else None
+    return {
+        "answer": answer_sentence(run),
+        "limits": _plain(run.limits),
+        "choice": run.choice and result_json(run.choice),
+        "choices": {each.device: each.choice and result_json(each.choice) for each in found},
+        "nearest": nearest and result_json(nearest),
+        "candidates": [result_json(result) for result in run.results],
     }
 
 

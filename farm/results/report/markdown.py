@@ -38,6 +38,12 @@ def markdown_report(store: Store, run: Run, comparison: Comparison | None = None
         [comparison] if comparison else contents.usual_comparisons(store, run, contents.histories(store, run))
     )
     blocks = [f"# {_text(layout.run_headline(run))}", f"Started {moment(run.started_at)}."]
+    if run.limits:
+        blocks[:0] = [
+            f"# {_text(layout.answer_sentence(run))}",
+            _table(layout.answer_table(run)),
+            _list(layout.answer_notes(run)),
+        ]
     blocks += _details(run, comparisons)
     for headline, table, warnings in contents.profiles(store, run):
         blocks += _section(headline, _table(table), _list(warnings))

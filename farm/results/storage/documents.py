@@ -8,6 +8,7 @@ from enum import StrEnum
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from farm.core.runs.job import Plan
+from farm.core.runs.limits import Limits
 from farm.core.runs.result import Result, Unpaired
 from farm.results.storage.profiles import StoredProfile
 
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Word = TypeVar("Word", bound=StrEnum)
-Stored = TypeVar("Stored", Plan, Result, StoredProfile, Unpaired)
+Stored = TypeVar("Stored", Plan, Result, StoredProfile, Unpaired, Limits)
 
 
 class Unreadable(Exception):

@@ -120,6 +120,13 @@ class Store:
                 (*row, *gate),
             )
 
+    def replace_plan(self, run_id: str, plan: Plan) -> None:
+        """A search adds jobs to its plan as it goes."""
+        with self._transaction(write=True) as db:
+            db.execute(
+                "UPDATE runs SET jobs = ?, plan = ? WHERE id = ?", (len(plan.jobs), encode(plan), run_id)
+            )
+
     def add_result(self, run_id: str, result: Result) -> None:
         """Does nothing if the job has a result."""
         finished_at = result.finished_at or time.time()

@@ -4,21 +4,33 @@ from __future__ import annotations
 
 import sqlite3
 
+from farm.core.runs.limits import Limits
 from farm.core.runs.result import Result, Run, RunState, Unpaired
 from farm.results.storage.documents import decode, word
 
 
 def read(db: sqlite3.Connection, run_id: str) -> Run:
-    label, state, started_at, finished_at, jobs, commit, against, percent, unpaired = db.execute(
+    label, state, started_at, finished_at, jobs, commit, against, percent, unpaired, limits = db.execute(
         """SELECT label, state, started_at, finished_at, jobs, git_commit, against, regression_percent,
-            CASE WHEN against IS NOT NULL THEN json_extract(plan, '$.unpaired') END
+            CASE WHEN against IS NOT NULL THEN json_extract(plan, '$.unpaired') END,
+            CASE WHEN instr(plan, '"search":{') THEN json_extract(plan, '$.search.limits') END
         FROM runs WHERE id = ?""",
         (run_id,),
     ).fetchone()
     rows = db.execute("SELECT result FROM results WHERE run = ? ORDER BY job", (run_id,))
     results = tuple(decode(Result, row[0]) for row in rows)
     gate = (commit, against, percent, decode(Unpaired, unpaired or "{}"))
-    return Run(run_id, label, word(RunState, state), started_at, finished_at, jobs, results, *gate)
+    return Run(
+        run_id,
+        label,
+        word(RunState, state),
+        started_at,
+        finished_at,
+        jobs,
+        results,
+        *gate,
+        limits and decode(Limits, limits),
+    )
 
 
 def note_gate(db: sqlite3.Connection, run_id: str) -> None:
