@@ -6,7 +6,8 @@ import numpy as np
 from tvm import ir, relax, te
 
 from farm.compiler import rewrite
-from farm.compiler.inspection import operator_name, tensor_of
+from farm.compiler.inspection import open_tensor_of, operator_name, shape_of
+from farm.compiler.sizes import bounds
 
 
 def convert(builder: relax.BlockBuilder, call: ir.Call) -> relax.Expr | None:
@@ -33,7 +34,7 @@ def _one_row(call: ir.Call) -> relax.Expr:
 
 def _transposed(builder: relax.BlockBuilder, call: ir.Call) -> relax.Expr | None:
     """With stride s, every s-th output uses every s-th tap: s² small convolutions, interleaved."""
-    attrs, result = call.attrs, tensor_of(call.ty)
+    attrs, result = call.attrs, open_tensor_of(call.ty)
     weights = rewrite.constant(builder, call.args[1])
     if weights is None or result is None or tuple(attrs.dilation) != (1, 1):
         return None
@@ -52,7 +53,7 @@ def _transposed(builder: relax.BlockBuilder, call: ir.Call) -> relax.Expr | None
     top, left = top - skipped[0] * down, left - skipped[1] * across
     before = rows - 1 - skipped[0], columns - 1 - skipped[1]
     needed = -(-(result.shape[2] + top) // down), -(-(result.shape[3] + left) // across)
-    after = [max(0, needed[n] + skipped[n] - int(call.args[0].ty.shape[2 + n])) for n in (0, 1)]
+    after = [max(0, bounds(needed[n] + skipped[n] - shape_of(call.args[0])[2 + n])[1]) for n in (0, 1)]
     sums = relax.op.nn.conv2d(
         call.args[0],
         rewrite.as_constant(filters),
@@ -70,4 +71,6 @@ def _transposed(builder: relax.BlockBuilder, call: ir.Call) -> relax.Expr | None
         return te.compute((result.shape[0], *result.shape[2:], result.shape[1]), element, "interleaved")
 
     last = builder.emit(relax.op.permute_dims(sums, [0, 2, 3, 1]))
-    return relax.op.permute_dims(builder.emit_te(interleave, last), [0, 3, 1, 2])
+    return relax.op.permute_dims(
+        builder.emit(rewrite.computation(builder, "interleave", interleave, last)), [0, 3, 1, 2]
+    )

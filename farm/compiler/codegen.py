@@ -7,15 +7,19 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import tvm
-from tvm import IRModule, relax
+import tvm_ffi
+from tvm import IRModule, ir, relax, tirx
 from tvm.relax.backend.cpu_generic import pipeline
 
 from farm.compiler.cpu import passes
 from farm.compiler.gpu import barriers
+from farm.compiler.inspection import operator_name
 from farm.compiler.quantized import words
 from farm.core.lab.device import Backend
 from farm.core.lab.platform import Platform
 from farm.toolchain import zig
+
+_LEAST_STORAGE = 4096
 
 
 def generate(mod: IRModule, platform: Platform) -> tvm.runtime.Module:
@@ -31,7 +35,27 @@ def generate(mod: IRModule, platform: Platform) -> tvm.runtime.Module:
     steps = [*pipeline.dataflow_lower_passes(target), *pipeline.finalize_passes(target)]
     # Fusion has done this one. Run again, it would drop kernels that the artifact lists and profiles time.
     steps = [step for step in steps if step.info.name != "RewriteDataflowReshape"]
+    steps.insert([step.info.name for step in steps].index("KillAfterLastUse"), _in_few_sizes)
     return relax.build(mod, target, relax_pipeline=tvm.transform.Sequential(steps), tir_pipeline=lowering).mod
+
+
+@tvm.transform.module_pass(opt_level=0, name="farm.AllocateInFewSizes")
+def _in_few_sizes(mod: IRModule, context: tvm.transform.PassContext) -> IRModule:
+    """The VM keeps freed memory for a request of the very same size, so every new size would add to it."""
+
+    def rounded(call: ir.Call) -> ir.Call:
+        if operator_name(call) != "relax.memory.alloc_storage" or isinstance(
+            size := call.args[0].values[0], tirx.IntImm
+        ):
+            return call
+        bits = 64 - tirx.clz(tirx.max(size, _LEAST_STORAGE) - 1).astype("int64")
+        power = relax.ShapeExpr([tirx.const(1, "int64") << bits])
+        return ir.Call(call.op, [power, *call.args[1:]], call.attrs, call.ty_args, ret_ty=call.ty)
+
+    for name, function in mod.functions_items():
+        if isinstance(function, relax.Function):
+            mod[name] = tvm_ffi.structural_map(function, (ir.Call, rounded))
+    return mod
 
 
 def link(module: tvm.runtime.Module, output: Path, platform: Platform) -> None:

@@ -1,4 +1,4 @@
-"""A Relax convolution with fixed shapes and known weights, as plain numbers."""
+"""A Relax convolution with known weights, as plain numbers."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 from tvm import ir, relax, te, tirx
 
 from farm.compiler import rewrite
-from farm.compiler.inspection import operator_name, tensor_of
+from farm.compiler.inspection import open_tensor_of, operator_name
 from farm.workloads.tensors import Array
 
 Cast = Callable[[Any, str], Any]
@@ -49,7 +49,7 @@ def convolution_of(builder: relax.BlockBuilder, call: ir.Call, layout: str) -> C
     if operator_name(call) != "relax.nn.conv2d":
         return None
     attrs = call.attrs
-    image, result = tensor_of(call.args[0].ty), tensor_of(call.ty)
+    image, result = open_tensor_of(call.args[0].ty), open_tensor_of(call.ty)
     weights = rewrite.constant(builder, call.args[1])
     if image is None or result is None or weights is None or sorted(attrs.kernel_layout) != sorted("OIHW"):
         return None

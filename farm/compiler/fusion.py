@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
-import numpy as np
 import tvm
 from tvm import IRModule, ir, relax, tirx
 
@@ -21,18 +20,20 @@ from farm.compiler import (
     rewrite,
     special_values,
     transposed_product,
+    weights,
+    windows,
     winograd,
 )
 from farm.compiler.cpu import lowering
 from farm.compiler.gpu import lowering as gpu_lowering
-from farm.compiler.program import MAIN, Program
+from farm.compiler.program import Program
 from farm.compiler.quantized import lowering as quantized
 from farm.compiler.quantized import words
+from farm.compiler.weights import Weights
 from farm.core.lab.device import Backend
 from farm.core.lab.platform import Platform
 from farm.core.runs.stages import Stages
 from farm.core.runs.workload import Compute, Schedule
-from farm.workloads.tensors import Array
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Fused:
     """The kernels, and for a model the Relax function that calls them."""
     calls: dict[str, int]
     """How often each kernel is called, in the order of first calls."""
-    weights: tuple[Array, ...] = ()
+    weights: Weights = field(default_factory=Weights)
 
 
 def fuse(
@@ -59,7 +60,7 @@ def fuse(
     passes = relax.transform
     target = tvm.target.Target(dict(platform.target))
     with stages("fold"):
-        mod = rewrite.apply(passes.ConvertToDataflow(1)(program.mod), rewrite.fold_batch_norm)
+        mod = rewrite.apply(program.mod, rewrite.fold_batch_norm)
         mod = passes.DecomposeOpsForInference()(mod)
         mod = rewrite.apply(mod, rewrite.first_of(rewrite.fold_layouts, float16_range.Widening()))
         mod = rewrite.apply(mod, rewrite.widen_sums)
@@ -79,46 +80,56 @@ def fuse(
         mod = rewrite.apply(
             mod, rewrite.first_of(interpolation.lower, recurrence.unroll, special_values.correct)
         )
-        mod = rewrite.apply(mod, transposed_product.fuse)
+        mod = rewrite.apply(mod, rewrite.first_of(transposed_product.fuse, windows.lower))
         mod = relax.backend.DispatchSortScan()(relax.backend.DispatchSampling()(mod))
         mod = passes.AnnotateTIROpPattern()(passes.LegalizeOps()(mod))
     with stages("fold"):
-        mod = passes.FoldConstant()(mod)
+        # Each check and each size that is read from the device ends a block, and nothing fuses across it.
+        mod = passes.FoldConstant()(passes.ConvertToDataflow(1)(mod))
     with stages("fuse"), target:
-        for step in (
-            passes.FuseOps,
-            passes.FuseTIR,
-            passes.RewriteDataflowReshape,
-            passes.DeadCodeElimination,
-        ):
+        mod = _with_sizes_together(passes.FuseOps()(mod))
+        for step in (passes.FuseTIR, passes.RewriteDataflowReshape, passes.DeadCodeElimination):
             mod = step()(mod)
-        mod, weights = _detach_weights(mod)
-        return Fused(mod, _count_calls(mod), weights)
+        mod, detached = weights.detach(windows.without_copies(mod))
+        return Fused(mod, _count_calls(mod), detached)
 
 
 @relax.expr_functor.mutator
-class _WeightDetacher(relax.PyExprMutator):
-    def __init__(self, mod: IRModule) -> None:
+class _SizeJoiner(relax.PyExprMutator):
+    def __init__(self, mod: IRModule, groups: Mapping[ir.GlobalVar, relax.Function]) -> None:
         super().__init__(mod)
-        self.parameters: dict[ir.GenericConst, relax.Var] = {}
+        self._groups = groups
 
-    def visit_generic_const_(self, value: ir.GenericConst) -> relax.Expr:
-        if not isinstance(value.ty, relax.TensorType) or not value.ty.ndim:
-            return value
-        return self.parameters.setdefault(value, relax.Var(f"p_{len(self.parameters)}", value.ty))
+    def visit_call_(self, call: ir.Call) -> relax.Expr:
+        call = self.visit_expr_post_order(call)
+        if not isinstance(call.op, ir.GlobalVar) or (group := self._groups.get(call.op)) is None:
+            return call
+        (*own, shape), (*given, sizes) = group.params, call.args
+        scalars = {place for place, each in enumerate(own) if ir.is_prim_var(each)}
+        kind = relax.ShapeType([*(own[place] for place in scalars), *shape.ty.values])
+        own = [*(each for place, each in enumerate(own) if place not in scalars), relax.Var("sizes", kind)]
+        sizes = relax.ShapeExpr([*(given[place] for place in scalars), *sizes.ty.values])
+        joined = relax.Function(own, group.body, group.ret_ty, group.is_pure, group.attrs)
+        name = self.builder_.add_func(joined, call.op.name_hint)
+        return ir.Call(name, [*(each for place, each in enumerate(given) if place not in scalars), sizes])
 
 
-def _detach_weights(mod: IRModule) -> tuple[IRModule, tuple[Array, ...]]:
-    """Make the constants one last tuple argument, so that they travel as files and not in the library."""
-    main = mod[MAIN].without_attr("num_input")
-    detacher = _WeightDetacher(mod)
-    body = detacher.visit_expr(main).body
-    parameters = [*main.params, *detacher.parameters.values()]
-    mod[MAIN] = relax.Function(parameters, body, main.ret_ty, main.is_pure, main.attrs)
-    if detacher.parameters:
-        mod[MAIN] = mod[MAIN].with_attr("num_input", len(main.params))
-        mod = relax.transform.BundleModelParams()(mod)
-    return mod, tuple(np.from_dlpack(weight.value) for weight in detacher.parameters)
+def _with_sizes_together(mod: IRModule) -> IRModule:
+    """TVM cannot fuse a group that takes some open sizes as scalars and others as a shape."""
+    functions = {name: each for name, each in mod.functions_items() if isinstance(each, relax.Function)}
+    groups = {
+        name: each
+        for name, each in functions.items()
+        if "Primitive" in each.attrs
+        and any(map(ir.is_prim_var, each.params))
+        and isinstance(each.params[-1].ty, relax.ShapeType)
+    }
+    if not groups:
+        return mod
+    joiner = _SizeJoiner(mod, groups)
+    for name in (name for name, each in functions.items() if "Primitive" not in each.attrs):
+        joiner.builder_.update_func(name, joiner.visit_expr(functions[name]))
+    return relax.transform.DeadCodeElimination()(joiner.builder_.get())
 
 
 def _count_calls(mod: IRModule) -> dict[str, int]:
@@ -130,6 +141,8 @@ def _count_calls(mod: IRModule) -> dict[str, int]:
         if call.args and isinstance(call.args[0], ir.GlobalVar)
     )
     kernels = [
-        variable.name_hint for variable, func in mod.functions_items() if isinstance(func, tirx.PrimFunc)
+        variable.name_hint
+        for variable, func in mod.functions_items()
+        if isinstance(func, tirx.PrimFunc) and inspection.ON_HOST not in func.attrs
     ]
     return {name: counts[name] or 1 for name in [*counts, *kernels] if name in kernels}

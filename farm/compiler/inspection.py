@@ -8,10 +8,15 @@ from typing import Any
 import tvm_ffi
 from tvm import IRModule, ir, relax, s_tir, tirx
 
+from farm.compiler import sizes
+from farm.compiler.sizes import Size
 from farm.core.runs.workload import Tensor
 
 RULE = "farm.rule"
 """The attribute that names the rule of a kernel that was written with its schedule."""
+READ_SIZES = "vm.builtin.tensor_to_shape"
+ON_HOST = "tirx.is_host_func"
+"""The attribute of a function that checks sizes. It is no kernel, and runs on the CPU."""
 
 _CONVOLUTIONS = ("relax.nn.conv1d", "relax.nn.conv2d", "relax.nn.conv3d")
 
@@ -35,17 +40,45 @@ def operator_name(value: Any) -> str | None:
     return value.op.name if isinstance(value, ir.Call) and isinstance(value.op, ir.Op) else None
 
 
+def packed_name(value: Any) -> str | None:
+    """Return the name of the runtime's function, or of our abstract call, that the value calls."""
+    if operator_name(value) == "relax.call_pure_packed":
+        return str(value.args[0].global_symbol)
+    return str(value.op.global_symbol) if isinstance(getattr(value, "op", None), relax.ExternFunc) else None
+
+
 def tensor_of(kind: ir.Type) -> Tensor | None:
     """None for anything but a tensor or buffer of a fixed shape."""
+    tensor = open_tensor_of(kind)
+    return None if tensor is None or sizes.is_open(*tensor.shape) else tensor
+
+
+def open_tensor_of(kind: ir.Type) -> Tensor | None:
+    """Describe a tensor or a buffer whose sizes may be open, or return None for anything else."""
     if isinstance(kind, tirx.BufferType):
-        sizes = kind.shape
+        shape = kind.shape
     elif isinstance(kind, relax.TensorType) and isinstance(kind.shape, relax.ShapeExpr):
-        sizes = kind.shape.values
+        shape = kind.shape.values
     else:
         return None
-    if not all(isinstance(size, tirx.IntImm) for size in sizes):
+    try:
+        return Tensor(tuple(map(sizes.of, shape)), str(kind.dtype))
+    except sizes.NotFixed:
         return None
-    return Tensor(tuple(map(int, sizes)), str(kind.dtype))
+
+
+def shape_of(value: Any) -> tuple[Size, ...]:
+    """Return the sizes of a tensor or a buffer."""
+    return tuple(map(sizes.of, value.ty.shape))
+
+
+def has_open_sizes(func: tirx.PrimFunc) -> bool:
+    return not all(tensor_of(parameter.ty) for parameter in func.params)
+
+
+def renewed(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """Give a function variables of its own, in place of the graph's symbols that it was written in."""
+    return s_tir.renew_defs(func)
 
 
 def tensors_of(kind: ir.Type) -> list[Tensor | None]:
@@ -79,6 +112,13 @@ def graph_flops(mod: IRModule) -> int:
                 terms = math.prod(weights.shape) // weights.shape[call.attrs.kernel_layout.index("O")]
             total += 2 * terms * math.prod(output.shape)
     return total
+
+
+def is_data_dependent(mod: IRModule) -> bool:
+    """Return whether a graph has branches or loops, or reads sizes from the device."""
+    graphs = [function for function in mod.functions.values() if isinstance(function, relax.Function)]
+    made = (call for graph in graphs for call in calls(graph))
+    return any(find(graph.body, relax.If) for graph in graphs) or READ_SIZES in map(packed_name, made)
 
 
 def written_arguments(func: tirx.PrimFunc) -> tuple[tuple[int, ...], tuple[int, ...]]:

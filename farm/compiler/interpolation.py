@@ -12,25 +12,26 @@ from typing import Any
 from tvm import ir, relax, te
 
 from farm.compiler import rewrite
-from farm.compiler.inspection import operator_name
-from farm.workloads.tensors import Array
+from farm.compiler.inspection import packed_name
 
 _NAME = "farm.interpolate"
 
 
-def along(x: relax.Expr, axis: int, indices: Array, weights: Array) -> relax.Expr:
+def along(x: relax.Expr, axis: int, indices: relax.Expr, weights: relax.Expr) -> relax.Expr:
     """Both tables are by tap and output."""
-    return _call(x, axis, rewrite.as_constant(indices.astype("int32")), rewrite.as_constant(weights))
+    shape = list(x.ty.shape)
+    shape[axis] = indices.ty.shape[1]
+    result = relax.TensorType(shape, x.ty.dtype)
+    return relax.call_pure_packed(_NAME, x, relax.ShapeExpr([axis]), indices, weights, ty_args=result)
 
 
 def axis_of(call: ir.Call) -> int | None:
     """None for any other call."""
-    is_ours = operator_name(call) == "relax.call_pure_packed" and call.args[0].global_symbol == _NAME
-    return int(call.args[2].values[0]) if is_ours else None
+    return int(call.args[2].values[0]) if packed_name(call) == _NAME else None
 
 
 def moved(call: ir.Call, x: relax.Expr, axis: int) -> relax.Expr:
-    return _call(x, axis, *call.args[3:])
+    return along(x, axis, *call.args[3:])
 
 
 def lower(builder: relax.BlockBuilder, call: ir.Call) -> relax.Expr | None:
@@ -48,10 +49,3 @@ def lower(builder: relax.BlockBuilder, call: ir.Call) -> relax.Expr | None:
         return te.compute(list(call.ty.shape), element, "interpolated")
 
     return rewrite.kernel(builder, "interpolate", compute, call.args[1], *call.args[3:])
-
-
-def _call(x: relax.Expr, axis: int, indices: relax.Expr, weights: relax.Expr) -> relax.Expr:
-    shape = list(x.ty.shape)
-    shape[axis] = indices.ty.shape[1]
-    result = relax.TensorType(shape, x.ty.dtype)
-    return relax.call_pure_packed(_NAME, x, relax.ShapeExpr([axis]), indices, weights, ty_args=result)

@@ -11,8 +11,8 @@ from typing import Any
 
 from tvm import ir, relax, te
 
-from farm.compiler import interpolation, rewrite
-from farm.compiler.inspection import operator_name, tensor_of
+from farm.compiler import interpolation, rewrite, sizes, windows
+from farm.compiler.inspection import open_tensor_of, operator_name, tensor_of
 
 _TO_LAST = [0, 2, 3, 1]
 _TO_FIRST = [0, 3, 1, 2]
@@ -43,6 +43,8 @@ def channels_last(builder: relax.BlockBuilder, call: ir.Call) -> relax.Expr | No
         return _convolution(builder, call)
     if (axis := interpolation.axis_of(call)) is not None and _any_last(builder, call.args[1:2]):
         return _first(builder, interpolation.moved(call, _last(builder, call.args[1]), _moved(axis)))
+    if windows.is_window(call) and _any_last(builder, call.args[1:2]):
+        return _first(builder, windows.permuted(call, _last(builder, call.args[1]), _TO_LAST))
     if name == "relax.reshape" and (shuffled := _shuffled_channels(builder, call)) is not None:
         return shuffled
     if name == "relax.expand_dims" and list(map(int, attrs.axis)) == [2]:
@@ -162,11 +164,11 @@ def _shuffled_channels(builder: relax.BlockBuilder, reshape: ir.Call) -> relax.E
     split = rewrite.source(builder, swap.args[0])
     if operator_name(split) != "relax.reshape" or not _any_last(builder, split.args[:1]):
         return None
-    image, parts = tensor_of(split.args[0].ty), tensor_of(split.ty)
-    if image is None or parts is None or image != tensor_of(reshape.ty):
+    image, parts = open_tensor_of(split.args[0].ty), open_tensor_of(split.ty)
+    if image is None or parts is None or image != open_tensor_of(reshape.ty):
         return None
     item, groups, size, *area = parts.shape
-    if image.shape != (item, groups * size, *area):
+    if image.shape != (item, groups * size, *area) or sizes.is_open(groups, size):
         return None
 
     def shuffle(x: te.Tensor) -> te.Tensor:

@@ -10,6 +10,7 @@ import tvm
 from farm.compiler import codegen, failures, fusion, precision, records, scheduling
 from farm.compiler.frontend.load import load
 from farm.compiler.program import Program
+from farm.compiler.weights import Weights
 from farm.core.errors import Unsupported
 from farm.core.lab.device import Backend
 from farm.core.lab.platform import Platform
@@ -17,14 +18,13 @@ from farm.core.runs.artifact import BuildRequest, Kernel
 from farm.core.runs.stages import Stages
 from farm.core.runs.workload import Library, Schedule, Workload
 from farm.workloads import library, snapshots
-from farm.workloads.tensors import Array
 
 
 @dataclass(frozen=True)
 class Compiled:
     module: tvm.runtime.Module
     kernels: tuple[Kernel, ...]
-    weights: tuple[Array, ...]
+    weights: Weights
     scheduled: tvm.IRModule
     warnings: tuple[str, ...]
     """These name the rules that failed."""

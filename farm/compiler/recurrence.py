@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from tvm import ir, relax
 
-from farm.compiler.inspection import operator_name
+from farm.compiler.inspection import packed_name
 
 _NAME = "farm.recurrence"
 
@@ -35,8 +35,7 @@ def call(operands: Sequence[relax.Expr], backwards: Sequence[bool]) -> relax.Exp
 
 
 def of(call: ir.Call) -> Recurrence | None:
-    is_ours = operator_name(call) == "relax.call_pure_packed" and call.args[0].global_symbol == _NAME
-    return Recurrence(*call.args[1:]) if is_ours else None
+    return Recurrence(*call.args[1:]) if packed_name(call) == _NAME else None
 
 
 def unroll(builder: relax.BlockBuilder, call: ir.Call) -> relax.Expr | None:

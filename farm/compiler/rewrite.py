@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import tvm
-from tvm import IRModule, ir, relax, te
+from tvm import IRModule, ir, relax, te, tirx
 
-from farm.compiler.inspection import operator_name, tensor_of
+from farm.compiler import sizes, statements
+from farm.compiler.inspection import find, operator_name, renewed, tensor_of
 from farm.workloads.tensors import Array
 
 Rewrite = Callable[[relax.BlockBuilder, ir.Call], relax.Expr | None]
@@ -75,8 +77,56 @@ def kernel(
     builder: relax.BlockBuilder, name: str, compute: Callable[..., te.Tensor], *operands: relax.Expr
 ) -> ir.Call:
     """A call of our own computation, which takes in the elementwise operators after it and none before."""
-    attributes = {"op_pattern": _FUSES_WITH_OUTPUT}
-    return builder.call_te(compute, *operands, primfunc_name_hint=name, primfunc_attrs=attributes)
+    return computation(builder, name, compute, *operands, attributes={"op_pattern": _FUSES_WITH_OUTPUT})
+
+
+def computation(
+    builder: relax.BlockBuilder,
+    name: str,
+    compute: Callable[..., Any],
+    *operands: relax.Expr,
+    attributes: Mapping[str, object] | None = None,
+) -> ir.Call:
+    """Call our own computation, which unlike TVM's `call_te` may mention the graph's open sizes."""
+    given = [
+        te.placeholder(list(each.ty.shape), str(each.ty.dtype), f"x{place}")
+        for place, each in enumerate(map(builder.normalize, operands))
+    ]
+    result = compute(*given)
+    tensors = [*given, result]
+    stages, used = [result], [list(each.shape) for each in given]
+    for stage in stages:
+        used += [list(stage.shape), list(getattr(stage.op, "body", ()))]
+        stages += [each for each in stage.op.input_tensors if each not in stages]
+    symbols = scalars(used, [each.shape for each in tensors])
+    func = te.create_prim_func([*given, *symbols, result], "int64").without_attr("global_symbol")
+    func = (renewed(func) if scalars(used) else func).with_attr(attributes or {})
+    return relax.call_tir(
+        builder.add_func(func, name), [*operands, *symbols], relax.TensorType(result.shape, result.dtype)
+    )
+
+
+def written(
+    builder: relax.BlockBuilder,
+    name: str,
+    buffers: Sequence[tirx.Buffer],
+    body: tirx.Stmt,
+    operands: Sequence[relax.Expr],
+    attributes: Mapping[str, object] | None = None,
+) -> ir.Call:
+    """Call a kernel that is written in statements. The last of its buffers is its result."""
+    *given, result = buffers
+    shapes = [list(each.shape) for each in buffers]
+    symbols = scalars([body, shapes], shapes)
+    func = statements.function([*given, *symbols, result], body).with_attr(attributes or {})
+    kernel = builder.add_func(func, name)
+    return relax.call_tir(kernel, [*operands, *symbols], relax.TensorType(result.shape, result.dtype))
+
+
+def scalars(used: Any, shapes: Sequence[Sequence[Any]] = ()) -> list[ir.Var]:
+    """Return the open sizes' variables in `used` that a kernel cannot read from these shapes."""
+    told = {size for shape in shapes for size in shape if isinstance(size, ir.Var)}
+    return [each for each in dict.fromkeys(find(used, ir.Var)) if sizes.is_symbol(each) and each not in told]
 
 
 def changed_attributes(attrs: ir.Attrs, **changes: object) -> ir.Attrs:

@@ -39,7 +39,7 @@ def schedule_kernels(
             mod[name] = mod[name].with_attr(passes.UNCHECKED, True)
         found = [inspection.tensor_of(parameter.ty) for parameter in func.params]
         args = tuple(filter(None, found)) if all(found) else ()
-        kernels.append(Kernel(name, rule, concern, calls, inspection.flops(func), args))
+        kernels.append(Kernel(name, rule, concern, calls, inspection.flops(func) if args else 0, args))
     return mod, tuple(kernels)
 
 

@@ -7,19 +7,24 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tvm_ffi
-from tvm import ir, tirx
+from tvm import ir, s_tir, tirx
+
+from farm.compiler import sizes
+from farm.compiler.sizes import Size
 
 Expr = Any
 """An expression, or a Python number."""
 Body = Callable[[Expr], tirx.Stmt]
 
+_OPAQUE = 8  # TVM's kOpaque
+
 
 def index(value: Expr) -> ir.Expr:
     """TVM narrows indices to 32 bits where they fit."""
-    return tirx.const(value, "int64") if isinstance(value, int) else value
+    return sizes.expression(value) if isinstance(value, int | sizes.Open) else value
 
 
-def loop(extent: int, body: Body, kind: int = tirx.ForKind.SERIAL) -> tirx.Stmt:
+def loop(extent: Size, body: Body, kind: int = tirx.ForKind.SERIAL) -> tirx.Stmt:
     if extent == 1:
         return body(index(0))
     variable = tirx.Var("i", "int64")
@@ -48,7 +53,13 @@ def launch(blocks: int, threads: int, body: Callable[[Expr, Expr], tirx.Stmt]) -
     return tirx.AttrStmt(block, "thread_extent", index(blocks), inside)
 
 
-def buffer(name: str, shape: Sequence[int], dtype: str, scope: str) -> tirx.Buffer:
+def function(parameters: Sequence[Any], body: tirx.Stmt) -> tirx.PrimFunc:
+    """Make a kernel that nothing is fused with."""
+    func = tirx.PrimFunc(parameters, s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", body)))
+    return func.with_attr({"s_tir": True, "tirx.noalias": True, "op_pattern": _OPAQUE})
+
+
+def buffer(name: str, shape: Sequence[Size], dtype: str, scope: str) -> tirx.Buffer:
     return tirx.decl_buffer([index(size) for size in shape], dtype, name, scope=scope)
 
 
@@ -67,17 +78,29 @@ def when(conditions: Sequence[Expr], body: tirx.Stmt) -> tirx.Stmt:
     return tirx.IfThenElse(tirx.all(*conditions), body, None)
 
 
-def ravel(places: Sequence[Expr], extents: Sequence[int]) -> Expr:
+def ravel(places: Sequence[Expr], extents: Sequence[Size]) -> Expr:
     flat = 0
     for place, extent in zip(places, extents, strict=True):
         flat = flat * extent + place
     return flat
 
 
-def unravel(flat: Expr, extents: Sequence[int]) -> list[Expr]:
+def unravel(flat: Expr, extents: Sequence[Size]) -> list[Expr]:
     """For a number below the extents' product."""
+    if sizes.is_open(*extents[1:]) and any(extent != 1 for extent in extents[:-1]):
+        return _unravel_open(flat, extents)
     places = [flat // math.prod(extents[axis + 1 :]) for axis in range(len(extents))]
     return [place % extents[axis] if axis else place for axis, place in enumerate(places)]
+
+
+def _unravel_open(flat: Expr, extents: Sequence[Size]) -> list[Expr]:
+    """Unsigned division is faster, and TVM, whose analysis of indices fails on some open sizes, skips it."""
+    flat, places = index(flat).astype("uint64"), []
+    for extent in reversed(extents[1:]):
+        divisor = index(extent).astype("uint64")
+        places.append(index(0) if extent == 1 else tirx.truncmod(flat, divisor).astype("int64"))
+        flat = tirx.truncdiv(flat, divisor)
+    return [index(0) if extents[0] == 1 else flat.astype("int64"), *reversed(places)]
 
 
 def substitute(node: Any, values: Mapping[ir.Var, Expr]) -> Any:

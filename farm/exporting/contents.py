@@ -96,6 +96,10 @@ def _settings(subject: Subject, libraries: Sequence[str]) -> Iterator[tuple[obje
     yield "entry", artifact.entry
     yield "device", _DEVICE_TYPES[subject.platform.backend]
     yield "weights", artifact.weights
+    if artifact.random_state is not None:
+        yield "random_state", f"p_{artifact.random_state}"
+    if artifact.data_dependent:
+        yield "data_dependent", 1
     variables = {"TVM_BIND_THREADS": "0", **subject.variables}
     # As a variable, it would hold for the process's other models too.
     yield "threads", variables.pop("TVM_NUM_THREADS", subject.threads or 0)

@@ -139,7 +139,8 @@ class VmModel(Loaded):
 
     def record(self) -> None:
         """Only a model whose launches do not depend on its data has a graph."""
-        if not (self.session.has_agent and self.session.place.backend is Backend.CUDA):
+        on_cuda = self.session.has_agent and self.session.place.backend is Backend.CUDA
+        if not on_cuda or self.artifact.data_dependent:
             return
         try:
             begin = self.session.function("farm.begin_recording.cuda")

@@ -10,6 +10,7 @@ import math
 import statistics
 from collections import defaultdict
 
+from farm.core.errors import Unsupported
 from farm.core.runs.artifact import KERNELS, Kernel
 from farm.measure import repeats
 from farm.measure.kinds import Function, VmModel
@@ -48,6 +49,10 @@ def profile(timing: Timing) -> Measured:
             wholes.append(whole)
             for kernel in kernels:
                 parts[kernel.name].append(totals.get(kernel.name, 0.0) / kernel.calls)
+    elif not all(kernel.args for kernel in kernels):
+        raise Unsupported(
+            "on this device each kernel is timed alone, which needs all of its sizes to be fixed"
+        )
     else:
         hidden = isinstance(program, VmModel) and kernels
         module = program.session.keep(program.session.load_module(KERNELS)) if hidden else program.library

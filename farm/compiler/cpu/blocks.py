@@ -6,28 +6,43 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import tvm_ffi
 from tvm import ir, s_tir, tirx
 
-from farm.compiler.inspection import find, operator_name
+from farm.compiler import sizes
+from farm.compiler import statements as s
+from farm.compiler.inspection import find, operator_name, shape_of
+from farm.compiler.sizes import Size
 
 Block = Any
 Loop = Any
 
 # Waking the other threads costs about as much as this many scalar steps.
 _WORTH_THREADS = 8192
+_SHARED = "farm.shared_loops"
 _SCALAR_ONLY = {"tirx.sinh", "tirx.cosh"}
 
 
-def extent(sch: s_tir.Schedule, loop: Loop) -> int:
-    return int(sch.get(loop).extent)
+def extent(sch: s_tir.Schedule, loop: Loop) -> Size:
+    return sizes.of(sch.get(loop).extent)
 
 
 def axes(block: s_tir.SBlock, reduce: bool) -> list[tirx.IterVar]:
     return [axis for axis in block.iter_vars if (axis.iter_type == tirx.IterVar.CommReduce) == reduce]
 
 
+def length(axis: tirx.IterVar) -> Size:
+    return sizes.of(axis.dom.extent)
+
+
 def size(some: Sequence[tirx.IterVar]) -> int:
-    return math.prod(int(axis.dom.extent) for axis in some)
+    """Return how many places the axes have. For open ones that is a guess, good only for choosing code."""
+    return math.prod(sizes.usual(length(axis)) for axis in some)
+
+
+def elements(tensor: tirx.Buffer, first_axis: int = 0) -> int:
+    """Return how many elements lie in the axes from the first on, or as `size` guesses."""
+    return math.prod(map(sizes.usual, shape_of(tensor)[first_axis:]))
 
 
 def is_reduction(block: s_tir.SBlock) -> bool:
@@ -50,9 +65,7 @@ def uses(expression: Any, axis: tirx.IterVar) -> bool:
 
 def is_contiguous(load: ir.TensorLoad, axis: tirx.IterVar) -> bool:
     """Whether the axis indexes only the innermost dimension that has more than one element."""
-    indices = [
-        index for index, length in zip(load.indices, load.source.shape, strict=True) if int(length) > 1
-    ]
+    indices = [index for index, size in zip(load.indices, shape_of(load.source), strict=True) if size != 1]
     return bool(indices) and uses(indices[-1], axis) and not uses(indices[:-1], axis)
 
 
@@ -81,16 +94,41 @@ def vectorize(sch: s_tir.Schedule, loop: Loop, width: int) -> None:
         sch.vectorize(lanes)
 
 
-def share_among_threads(sch: s_tir.Schedule, loops: Sequence[Loop], work: int) -> Loop:
+def share_among_threads(sch: s_tir.Schedule, loops: Sequence[Loop], work: int) -> None:
     """Fuse the loops. TVM gives each thread one contiguous part."""
+    extents = [extent(sch, loop) for loop in loops]
+    if sizes.is_open(*extents):
+        # Each round of a fused loop divides by the open sizes, so the last loop stays whole if it can.
+        stays = sizes.is_open(*extents[1:-1])
+        if work >= _WORTH_THREADS:
+            sch.annotate(loops[0], _SHARED, len(loops) - stays)
+        return
     loop = sch.fuse(*loops)
     if work >= _WORTH_THREADS and extent(sch, loop) > 1:
         sch.parallel(loop)
-    return loop
 
 
-def loop_kind(work: int) -> int:
-    return int(tirx.ForKind.PARALLEL if work >= _WORTH_THREADS else tirx.ForKind.SERIAL)
+def with_threads(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """Fuse the open loops that are to be shared. TVM's schedules often cannot prove that they may."""
+
+    def shared(nest: tirx.For) -> tirx.Stmt:
+        if _SHARED not in nest.annotations:
+            return nest
+        loops = [nest]
+        while len(loops) < int(nest.annotations[_SHARED]):
+            loops.append(loops[-1].body)
+        extents, variables = [sizes.of(each.extent) for each in loops], [each.loop_var for each in loops]
+
+        def body(number: s.Expr) -> tirx.Stmt:
+            return s.substitute(loops[-1].body, dict(zip(variables, s.unravel(number, extents), strict=True)))
+
+        return s.loop(math.prod(extents), body, tirx.ForKind.PARALLEL)
+
+    return func.with_body(tvm_ffi.structural_map(func.body, (tirx.For, shared)))
+
+
+def loop_kind(work: Size) -> int:
+    return int(tirx.ForKind.PARALLEL if sizes.usual(work) >= _WORTH_THREADS else tirx.ForKind.SERIAL)
 
 
 def innermost(nest: tirx.Stmt) -> s_tir.SBlock | None:

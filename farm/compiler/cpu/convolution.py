@@ -19,6 +19,7 @@ from farm.compiler.cpu.elementwise import INTERLEAVED
 from farm.compiler.cpu.machine import Machine, Tile, ranked_tiles
 from farm.compiler.cpu.products import Index
 from farm.compiler.program import Algorithm
+from farm.compiler.sizes import is_open, usual
 from farm.compiler.statements import ravel
 
 # Measured on one x86 core; only their rough size matters.
@@ -68,7 +69,7 @@ def by_taps(builder: relax.BlockBuilder, call: ir.Call) -> relax.Expr | None:
     conv = convolution_of(builder, call, "NHWC")
     if conv is None or max(conv.dilation) == 1 or conv.weights.shape[1] < _FEWEST_CHANNELS_BY_TAPS:
         return None
-    if not any(conv.padding):
+    if not any(conv.padding) or is_open(*conv.image[1:]):
         return None
     taps = list(itertools.product(_live_taps(conv, 0), _live_taps(conv, 1)))
     useful = sum(len(down[1]) * len(across[1]) for down, across in taps)
@@ -192,7 +193,7 @@ def _direct_cycles(machine: Machine, conv: Convolution, dot: Dot | None) -> floa
 def _winograd_cycles(machine: Machine, conv: Convolution, size: int) -> float:
     """Larger tiles multiply less, but their weights are larger and are used fewer times."""
     outputs, inputs = conv.result[3], conv.image[3]
-    tiles, lanes = math.prod(winograd.tile_grid(conv, size)), machine.lanes(conv.dtype)
+    tiles, lanes = usual(math.prod(winograd.tile_grid(conv, size))), machine.lanes(conv.dtype)
     dot, sizes = machine.dot_of_int16 if conv.dtype == "int32" else None, (machine, tiles, outputs, inputs)
     multiply = ranked_tiles(*sizes, dot or conv.dtype)[0][1]
     fetch = (

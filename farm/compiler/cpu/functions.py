@@ -40,8 +40,8 @@ _ERF = (
 )
 
 
-def expand(func: tirx.PrimFunc) -> tirx.PrimFunc:
-    return func.with_body(tvm_ffi.structural_map(func.body, (ir.Call, _expand)))
+def expand(body: tirx.Stmt) -> tirx.Stmt:
+    return tvm_ffi.structural_map(body, (ir.Call, _expand))
 
 
 def store_named_values(func: tirx.PrimFunc) -> tirx.PrimFunc:

@@ -12,6 +12,7 @@ from tvm.target import codegen
 
 from farm.compiler.cpu import dots
 from farm.compiler.cpu.dots import Dot
+from farm.compiler.sizes import Size, usual
 from farm.core.lab.platform import Platform
 from farm.core.runs.workload import Compute
 
@@ -74,13 +75,14 @@ def _machine(arch: str, description: str) -> Machine:
     return Machine(*sizes, tuple(dots.of_x86(has)))
 
 
-def product_tile(machine: Machine, m: int, n: int, k: int, dtype: str) -> tuple[Tile, float]:
+def product_tile(machine: Machine, m: Size, n: Size, k: Size, dtype: str) -> tuple[Tile, float]:
     """The best tile for [m, k] times [k, n], and the cycles that the product should take with it."""
     return ranked_tiles(machine, m, n, k, dtype)[0]
 
 
-def ranked_tiles(machine: Machine, m: int, n: int, k: int, kind: str | Dot) -> list[tuple[Tile, float]]:
+def ranked_tiles(machine: Machine, m: Size, n: Size, k: Size, kind: str | Dot) -> list[tuple[Tile, float]]:
     """As `product_tile`, the best first. `kind` is the sums' type, or the instruction for narrow operands."""
+    m, n, k = map(usual, (m, n, k))
     costs = _dot_costs(machine, m, n, k, kind) if isinstance(kind, Dot) else _costs(machine, m, n, k, kind)
     return sorted(costs.items(), key=lambda item: item[1])
 

@@ -11,6 +11,7 @@ import math
 import tvm
 from tvm import tirx
 
+from farm.compiler.sizes import Size, usual
 from farm.compiler.statements import Expr
 
 _LINE_BYTES = 64
@@ -18,14 +19,14 @@ _READ, _INTO_SECOND_LEVEL, _DATA = 0, 2, 1
 
 
 def hints(
-    panels: tirx.Buffer, group_bytes: int, users: int, tile: Expr, steps: int, step: Expr
+    panels: tirx.Buffer, group_bytes: int, users: Size, tile: Expr, steps: int, step: Expr
 ) -> list[tirx.Stmt]:
     """Have each of a group's `users` tiles fetch its share of the next group, spread evenly over its steps.
 
     Every address lies inside `panels`. A prefetch never faults, but one into an unmapped page walks the page
     tables each time, which in a virtual machine made a product seven times slower.
     """
-    stride = -(-group_bytes // (users * steps))
+    stride = -(-group_bytes // (usual(users) * steps))
     lines = range(0, stride, _LINE_BYTES)
     size = math.prod(map(int, panels.shape)) * tvm.DataType(str(panels.dtype)).itemsize
     last_share = size - 1 - (steps - 1) * stride - lines[-1]

@@ -14,11 +14,12 @@ from typing import Any
 import numpy as np
 from tvm import ir, relax, te, tirx
 
-from farm.compiler import rewrite
+from farm.compiler import rewrite, statements
 from farm.compiler.cpu import narrow
 from farm.compiler.cpu.dots import Dot
 from farm.compiler.cpu.machine import CACHE_BYTES, Tile, ranked_tiles
-from farm.compiler.inspection import operator_name, tensor_of
+from farm.compiler.inspection import open_tensor_of, operator_name, shape_of
+from farm.compiler.sizes import is_open, usual
 from farm.compiler.statements import ravel
 from farm.workloads.tensors import Array
 
@@ -41,7 +42,7 @@ def matmul(
     """`packings` keeps one copy of weights that are used again, as in each step of a recurrence."""
     if operator_name(call) != "relax.matmul":
         return None
-    left, right, result = (tensor_of(value.ty) for value in (*call.args, call))
+    left, right, result = (open_tensor_of(value.ty) for value in (*call.args, call))
     if left is None or right is None or result is None or min(len(left.shape), len(right.shape)) < 2:
         return None
     (k, n), shared = right.shape[-2:], math.prod(right.shape[:-2]) == 1
@@ -49,16 +50,16 @@ def matmul(
     batch = () if shared else result.shape[:-2]
     row_axes = result.shape[len(batch) : -1]
     known = rewrite.constant(builder, call.args[1])
-    if n == 1 or (known is None and math.prod(row_axes) <= FEW_ROWS):
+    if n == 1 or (known is None and usual(math.prod(row_axes)) <= FEW_ROWS):
         return None
     rows, m = call.args[0], math.prod(row_axes)
     # A batch of float matrices is Winograd's, whose transforms would magnify the rounding.
     dot = operands.dot(rows, known, result.dtype) if shared or result.dtype == "int32" else None
 
     ranked = [tile for tile, _ in ranked_tiles(operands.machine, m, n, k, dot or result.dtype)]
-    if shared and known is not None and m >= _MANY_ROWS:
-        (usual, _), *_ = ranked_tiles(operands.machine, _USUAL_ROWS, n, k, dot or result.dtype)
-        ranked.insert(0, ranked.pop([each.columns for each in ranked].index(usual.columns)))
+    if shared and known is not None and usual(m) >= _MANY_ROWS:
+        (common, _), *_ = ranked_tiles(operands.machine, _USUAL_ROWS, n, k, dot or result.dtype)
+        ranked.insert(0, ranked.pop([each.columns for each in ranked].index(common.columns)))
     site = operands.options.site(left.shape, right.shape)
     tile = chosen_tile(operands, site, ranked)
     if dot:
@@ -66,7 +67,7 @@ def matmul(
             builder, operands.left(builder, rows, dot), [0] * (2 * len(left.shape) - 1) + [-k % dot.group]
         )
     if known is None:
-        panels = builder.emit_te(packed, call.args[1], tile.columns, result.dtype, primfunc_name_hint="pack")
+        panels = packed(builder, call.args[1], tile.columns, result.dtype)
     else:
         key = (rewrite.source(builder, call.args[1]), tile.columns)
         if key not in packings:
@@ -150,18 +151,24 @@ def pack(matrix: Array, columns: int) -> Array:
     return matrix.reshape(*matrix.shape[:-1], -1, columns).swapaxes(-2, -3)
 
 
-def packed(matrix: te.Tensor, columns: int, dtype: str) -> te.Tensor:
-    *batch, k, n = map(int, matrix.shape)
+def packed(builder: relax.BlockBuilder, operand: relax.Expr, columns: int, dtype: str) -> relax.Expr:
+    """Do on the device what `pack` does."""
+    *batch, k, n = shape_of(operand)
 
-    def element(*index: Index) -> Any:
+    def element(matrix: te.Tensor, *index: Index) -> Any:
         *outer, panel, depth, column = index
         place = panel * columns + column
         return matrix(*outer, depth, tirx.min(place, n - 1) if n % columns else place).astype(dtype)
 
-    return te.compute((*batch, -(-n // columns), k, columns), element, "panels")
+    def compute(matrix: te.Tensor) -> te.Tensor:
+        return te.compute((*batch, -(-n // columns), k, columns), lambda *i: element(matrix, *i), "panels")
+
+    return builder.emit(rewrite.computation(builder, "pack", compute, operand))
 
 
 def unravel(flat: Index, shape: Sequence[int]) -> list[Index]:
+    if is_open(*shape):
+        return statements.unravel(flat, shape)
     return [flat // math.prod(shape[axis + 1 :]) % extent for axis, extent in enumerate(shape)]
 
 

@@ -9,6 +9,7 @@ from tvm import s_tir
 from farm.compiler.cpu import blocks
 from farm.compiler.cpu.blocks import Block
 from farm.compiler.cpu.machine import Machine, largest_divisor
+from farm.compiler.sizes import is_open
 
 # Independent vectors of partial sums, which hide the latency of an addition.
 _MOST_VECTORS = 4
@@ -31,6 +32,8 @@ def schedule(sch: s_tir.Schedule, block: Block, machine: Machine) -> str | None:
     # The partial sums are added up one by one at the end, so a short sum gets few.
     most = min(_MOST_VECTORS * lanes, max(lanes, math.isqrt(length)))
     width = vector * largest_divisor(-(-length // vector), most // vector)
+    if is_open(blocks.length(summed[-1])):
+        vector = width = lanes
     if width == 1:
         return None
     loops = sch.get_loops(block)

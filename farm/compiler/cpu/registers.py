@@ -9,6 +9,7 @@ from tvm import ir, tirx
 from farm.compiler import statements as s
 from farm.compiler.cpu.dots import ADD, ROW, Dot
 from farm.compiler.cpu.machine import Tile
+from farm.compiler.sizes import Size, is_open
 from farm.compiler.statements import Expr
 
 _LONGEST_UNROLLED_SUM = 7
@@ -121,21 +122,22 @@ def _steps(
 
 
 def rolled_loops(depth: Sequence[int]) -> Sequence[int]:
-    return depth[:-1] if depth[-1] <= _LONGEST_UNROLLED_SUM else depth
+    return depth[:-1] if not is_open(depth[-1]) and depth[-1] <= _LONGEST_UNROLLED_SUM else depth
 
 
-def along(length: int, lanes: int, body: Callable[[Expr, Expr], tirx.Stmt]) -> tirx.Stmt:
-    """Whole vectors and then one shorter one. `body` gets the place and the lane."""
-    whole, rest = divmod(length, lanes)
+def along(length: Size, lanes: int, body: Callable[[Expr, Expr], tirx.Stmt]) -> tirx.Stmt:
+    """Whole vectors and then one shorter one, or single values. `body` gets the place and the lane."""
+    whole, rest = length // lanes, length % lanes
+    last = s.loop if is_open(rest) else s.lanes
     parts = [s.loop(whole, lambda v: s.lanes(lanes, lambda i: body(v * lanes + i, i)))] if whole else []
-    return s.together(*parts, *([s.lanes(rest, lambda i: body(whole * lanes + i, i))] if rest else []))
+    return s.together(*parts, *([last(rest, lambda i: body(whole * lanes + i, i))] if rest else []))
 
 
 def panel(
-    number: Expr, columns: int, length: int, lanes: int, body: Callable[[Expr], tirx.Stmt]
+    number: Expr, columns: int, length: Size, lanes: int, body: Callable[[Expr], tirx.Stmt]
 ) -> tirx.Stmt:
     """Along one of the panels that cover `length`. `body` gets the column within the panel."""
-    whole, rest = divmod(length, columns)
+    whole, rest = length // columns, length % columns
     full, last = (along(n, min(lanes, columns), lambda c, _: body(c)) if n else None for n in (columns, rest))
     if whole and rest:
         return tirx.IfThenElse(number < whole, full, last)

@@ -45,8 +45,12 @@ def schedule_kernel(func: tirx.PrimFunc, platform: Platform) -> tuple[tirx.PrimF
             sch = s_tir.Schedule(func, error_render_level="fast")
             _inline(sch)
             names = _apply(sch, rules, machine_of(platform))
-            scheduled = tails.separate(_write_marked(sch.mod["main"], machine_of(platform)))
-            scheduled = functions.expand(scheduled).with_attr(passes.SMALL_LOCALS, True)
+            scheduled = tails.separate(
+                blocks.with_threads(_write_marked(sch.mod["main"], machine_of(platform)))
+            )
+            scheduled = scheduled.with_body(functions.expand(scheduled.body)).with_attr(
+                passes.SMALL_LOCALS, True
+            )
             return scheduled, " + ".join(names), "fallback" if _FALLBACK in names else None
     return func, "none", "unscheduled"
 
@@ -94,13 +98,13 @@ def _blocks(sch: s_tir.Schedule) -> list[Block]:
 
 
 def _is_plain(func: tirx.PrimFunc) -> bool:
-    """Whether it is a list of loop nests of fixed size, each one block with its sums innermost."""
+    """Whether it is a list of loop nests, each one block with its sums innermost."""
     if not isinstance(func.body, s_tir.SBlockRealize):
         return False
     body = func.body.block.body
     for nest in body.seq if isinstance(body, tirx.SeqStmt) else [body]:
         loops = []
-        while isinstance(nest, tirx.For) and isinstance(nest.extent, tirx.IntImm):
+        while isinstance(nest, tirx.For) and not find(nest.extent, ir.TensorLoad):
             loops.append(nest.loop_var)
             nest = nest.body
         if (

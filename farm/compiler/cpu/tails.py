@@ -39,7 +39,7 @@ def _rebound(body: tirx.Stmt) -> tirx.Stmt:
 
 
 def _runs_into_limit(least: tirx.Min, lane: ir.Var) -> bool:
-    if not isinstance(least.b, tirx.IntImm) or find(least.a, ir.TensorLoad):
+    if lane in set(find(least.b, ir.Var)) or find(least, ir.TensorLoad):
         return False
     steps = sym.detect_linear_equation(least.a, [lane])
     return bool(steps) and isinstance(steps[0], tirx.IntImm) and int(steps[0]) == 1

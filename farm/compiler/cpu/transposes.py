@@ -12,6 +12,7 @@ from farm.compiler.cpu import blocks
 from farm.compiler.cpu.blocks import Block
 from farm.compiler.cpu.machine import Machine
 from farm.compiler.inspection import find, operator_name
+from farm.compiler.sizes import is_open, usual
 from farm.compiler.statements import Expr
 
 ACROSS = "farm.across"
@@ -46,13 +47,13 @@ def schedule(sch: s_tir.Schedule, block: Block, machine: Machine) -> str | None:
 def write(block: s_tir.SBlock, machine: Machine) -> tirx.Stmt:
     load, across = _turned(block), int(block.annotations[ACROSS])
     assert load is not None
-    sizes = [blocks.size([axis]) for axis in block.iter_vars]
+    sizes = list(map(blocks.length, block.iter_vars))
     dtype = str(load.source.dtype)
-    edge = min(machine.lanes(dtype), 1 << min(sizes[across], sizes[-1]).bit_length() - 1)
+    edge = min(machine.lanes(dtype), 1 << min(usual(sizes[across]), usual(sizes[-1])).bit_length() - 1)
     tiled = (across, len(sizes) - 1)
     counts = [-(-size // edge) if axis in tiled else size for axis, size in enumerate(sizes)]
     # The tensor whose rows are far apart is walked along them.
-    written, read = (math.prod(map(int, x.shape[axis + 1 :])) for x, axis in _strides(block, load, across))
+    written, read = (blocks.elements(x, axis + 1) for x, axis in _strides(block, load, across))
     order = [axis for axis in range(len(sizes)) if axis not in tiled]
     order += tiled[::-1] if read > written else tiled
 
@@ -79,7 +80,13 @@ def write(block: s_tir.SBlock, machine: Machine) -> tirx.Stmt:
         last = s.loop(edge, lambda r: s.lanes(edge, lambda c: store(r, c)))
         return s.together(*stages, first, *map(_interleaved, stages, stages[1:]), last)
 
-    return s.loop(math.prod(counts), one, blocks.loop_kind(math.prod(sizes)))
+    def alone(number: Expr) -> tirx.Stmt:
+        places = zip(block.iter_vars, s.unravel(number, sizes), strict=True)
+        return s.substitute(block.body, {axis.var: place for axis, place in places})
+
+    whole = s.loop(math.prod(counts), one, blocks.loop_kind(math.prod(sizes)))
+    fit = [s.index(sizes[axis]) >= edge for axis in tiled if is_open(sizes[axis])]
+    return tirx.IfThenElse(tirx.all(*fit), whole, s.loop(math.prod(sizes), alone)) if fit else whole
 
 
 def _interleaved(old: tirx.Buffer, new: tirx.Buffer) -> tirx.Stmt:
@@ -106,9 +113,7 @@ def _strides(block: s_tir.SBlock, load: ir.TensorLoad, across: int) -> list[tupl
 
 def _turned(block: s_tir.SBlock) -> ir.TensorLoad | None:
     """Its largest operand, if the last axis does not run along that."""
-    largest = max(
-        blocks.operands(block), key=lambda load: math.prod(map(int, load.source.shape)), default=None
-    )
+    largest = max(blocks.operands(block), key=lambda load: blocks.elements(load.source), default=None)
     if largest is None or not block.iter_vars or find(largest.indices, ir.TensorLoad):
         return None
     last = block.iter_vars[-1]

@@ -22,5 +22,5 @@ def load(case: Case, stages: Stages, to_float16: bool = False) -> Program:
     with stages("import"):
         if to_float16:
             networks.to_float16(model)
-        mod, warnings = importer.to_relax(model, list(case.inputs.values()))
+        mod, warnings = importer.to_relax(model, list(case.inputs.values()), case.ranges)
         return Program(mod, replace(case, warnings=case.warnings + warnings))

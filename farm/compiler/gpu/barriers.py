@@ -12,6 +12,7 @@ import tvm_ffi
 from tvm import IRModule, ir, tirx
 
 from farm.compiler import extremes, inspection
+from farm.compiler.gpu import open_sizes
 
 PIPELINE = "farm-gpu"
 """TVM's default lowering pipeline. A kernel with barriers of ours gets no others."""
@@ -26,7 +27,7 @@ def barrier() -> tirx.Stmt:
 
 def _pipeline() -> tuple[Any, Any, Any]:
     lower, finish_host, finish_device = tirx.get_tir_pipeline("default")
-    lower = tvm.transform.Sequential([lower, extremes.keep_nan])
+    lower = tvm.transform.Sequential([lower, extremes.keep_nan, open_sizes.skip_empty_launches])
     return lower, finish_host, lambda: tvm.transform.Sequential([_keep_ours, finish_device()])
 
 

@@ -16,7 +16,7 @@ _OPENCL_EXTENSIONS = {"float16": "cl_khr_fp16", "float64": "cl_khr_fp64"}
 def check_support(mod: IRModule, platform: Platform) -> None:
     """Looks at the module's PrimFuncs, so a Relax function's operators must have been lowered."""
     for variable, func in mod.functions_items():
-        if not isinstance(func, tirx.PrimFunc):
+        if not isinstance(func, tirx.PrimFunc) or inspection.ON_HOST in func.attrs:
             continue
         kernel = f'kernel "{variable.name_hint}"'
         if platform.gpu is not None:

@@ -11,7 +11,7 @@ from tvm import s_tir, tirx
 from tvm.s_tir import dlight
 
 from farm.compiler import failures, inspection
-from farm.compiler.gpu import generations, limits, mali, product, sums, threads, window
+from farm.compiler.gpu import generations, limits, mali, open_sizes, product, sums, threads, window
 from farm.compiler.gpu.check import check_limits
 from farm.core.lab.device import Backend
 from farm.core.lab.platform import Platform
@@ -41,7 +41,10 @@ def schedule_kernel(
         modest = mali.WORK_GROUP if is_mali else _OPENCL_WORK_GROUP
         limit = dataclasses.replace(limit, threads=min(limit.threads, modest))
     rules: list[Rule] = []
-    if schedule is not Schedule.NAIVE:
+    if inspection.has_open_sizes(func):
+        rules += _tvm_rules(platform, limit)[:1] if schedule is not Schedule.NAIVE else []
+        rules.append(functools.partial(_open, min(limit.threads, _OPENCL_WORK_GROUP)))
+    elif schedule is not Schedule.NAIVE:
         rules += [
             functools.partial(_mali, limit.threads, in_float16)
             if is_mali
@@ -49,7 +52,10 @@ def schedule_kernel(
         ]
         rules += _tvm_rules(platform, limit)
     rules.append(functools.partial(_naive, limit.threads))
-    for rule in rules if isinstance(func.body, s_tir.SBlockRealize) else ():  # Every rule works on blocks.
+    has_blocks = isinstance(func.body, s_tir.SBlockRealize) and inspection.find(
+        func.body.block.body, s_tir.SBlock
+    )
+    for rule in rules if has_blocks else ():  # Every rule works on blocks.
         with failures.survived():
             found = rule(func)
             if found is not None and _runs_on_gpu(found[0]) and not limits.excess(found[0], limit):
@@ -117,6 +123,14 @@ def _fallback(target: tvm.target.Target, func: tirx.PrimFunc) -> Scheduled | Non
     if all(block.init is None for block in inspection.find(func.body, s_tir.SBlock)):
         return sch.mod["main"], "gpu-elementwise", None
     return sch.mod["main"], "gpu-fallback", "fallback"
+
+
+def _open(group: int, func: tirx.PrimFunc) -> Scheduled | None:
+    if (threaded := open_sizes.thread_per_element(func, group)) is None:
+        return None
+    if all(block.init is None for block in inspection.find(func.body, s_tir.SBlock)):
+        return threaded, "gpu-elementwise", None
+    return threaded, "gpu-fallback", "fallback"
 
 
 def _naive(group: int, func: tirx.PrimFunc) -> Scheduled:

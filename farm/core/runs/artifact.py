@@ -225,6 +225,10 @@ class Artifact:
     runtime: EngineRuntime | None = None
     settings: Mapping[str, str] = field(default_factory=dict)
     """Those of the variant that it was built for."""
+    random_state: int | None = None
+    """Which weight holds the seed of a model's random operators and their count of draws."""
+    data_dependent: bool = False
+    """Whether the values of its inputs decide which kernels it launches, or how large."""
     checks: tuple[Check, ...] = ()
     signature: Signature | None = None
     """A model file or a built-in network has one."""

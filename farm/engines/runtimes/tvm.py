@@ -42,14 +42,14 @@ class Tvm(Engine):
         program.case.refuse_nan()
         kernels: tuple[Kernel, ...]
         weights: tuple[Array, ...]
-        warnings = program.case.warnings
+        warnings, random_state = program.case.warnings, None
         if isinstance(definition, Library):
             shutil.copyfile(snapshots.copy_of(request.workload, definition.library), folder / LIBRARY)
             kernels, weights = (Kernel(program.entry, "prebuilt", args=program.case.args),), ()
         else:
             compiled = compile_program(program, request, stages)
-            kernels, weights = compiled.kernels, compiled.weights
-            warnings += compiled.warnings
+            kernels, weights = compiled.kernels, compiled.weights.arrays
+            warnings, random_state = warnings + compiled.warnings, compiled.weights.random_state
             with stages("link"):
                 codegen.link(compiled.module, folder / LIBRARY, request.platform)
                 if request.per_kernel and program.kind == "model" and kernels:
@@ -76,6 +76,8 @@ class Tvm(Engine):
             reference_failure=program.case.reference_failure,
             checks=program.case.checks,
             signature=program.case.signature,
+            random_state=random_state,
+            data_dependent=program.mod is not None and inspection.is_data_dependent(program.mod),
         )
         return _with_sizes(artifact, program, weights)
 
@@ -87,7 +89,7 @@ def _with_sizes(artifact: Artifact, program: Program, weights: tuple[Array, ...]
     held = [*(arg.size_bytes for arg in program.case.args), *(array.nbytes for array in weights)]
     by_kernel = [[arg.size_bytes for arg in kernel.args] for kernel in artifact.kernels]
     flops = None
-    if not program.case.ranges:  # No one number holds for all of its sizes.
+    if not (program.case.ranges or artifact.data_dependent):  # No one number holds for all their calls.
         flops = inspection.graph_flops(program.mod) if program.mod is not None else 0
         flops = flops or sum(kernel.flops * kernel.calls for kernel in artifact.kernels)
     return replace(

@@ -7,7 +7,6 @@ import onnx
 import pytest
 
 from farm import OnnxModel
-from farm.core.errors import Unsupported
 from farm.engines.build import build
 from tests.compiler import onnx_models
 from tests.compiler.running import expected, request, run, verified
@@ -38,11 +37,13 @@ def test_a_transposed_convolution_has_the_shape_that_it_names(tmp_path, size):
     assert expected(verified(model(tmp_path, graph, w=(2, 2, 4, 4))))[0].shape == (1, 2, size, size)
 
 
-def test_a_given_input_that_decides_a_shape_is_a_constant_and_the_user_is_told(tmp_path):
+def test_an_input_gives_the_shape_of_each_call(tmp_path):
     graph = "(float[2, 6] x, int64[2] shape) => (float[?, ?] y) { r = Reshape(x, shape) y = Softmax(r) }"
-    artifact = verified(model(tmp_path, graph, {"shape": [3, 4]}))
-    (warning,) = artifact.warnings
-    assert expected(artifact)[0].shape == (3, 4) and '"shape"' in warning and "Reshape" in warning
+    artifact, x = verified(model(tmp_path, graph, {"shape": [3, 4]})), np.ones((2, 6), "float32")
+    shapes = [run(artifact, [x, np.int64(shape)])[0].shape for shape in ([3, 4], [-1, 2], [0, -1])]
+    assert shapes == [(3, 4), (6, 2), (2, 6)]
+    with pytest.raises(ValueError, match=r"Reshape.*another number of elements"):
+        run(artifact, [x, np.int64([5, 5])])
 
 
 @pytest.mark.parametrize(
@@ -82,18 +83,8 @@ def test_a_loop_is_unrolled(tmp_path):
     assert expected(verified(model(tmp_path, LOOP, rounds=3)))[1].shape == (3, 4)
 
 
-def test_a_very_long_loop_is_refused_with_the_reason(tmp_path, monkeypatch):
-    monkeypatch.setattr("farm.compiler.frontend.onnx_graph.operators.control.MOST_ROUNDS", 5)
-    with pytest.raises(Unsupported, match=r"Loop.*loops are unrolled"):
-        build(request(model(tmp_path, LOOP, rounds=6)))
-
-
-def test_only_the_size_of_a_selection_is_fixed(tmp_path):
-    artifact = verified(
-        model(tmp_path, "(float[5] x) => (int64[1, ?] y) { y = NonZero(x) }", {"x": [0, 2, 0, 1, 1]})
-    )
-    assert "NonZero" in artifact.warnings[0]
-    assert run(artifact, [np.float32([1, 1, 0, 0, 1])])[0].tolist() == [[0, 1, 4]]
+def test_a_very_long_loop_runs_on_the_device(tmp_path):
+    assert expected(verified(model(tmp_path, LOOP, rounds=30_000)))[1].shape == (30_000, 4)
 
 
 def test_a_random_model_is_verified_only_if_its_noise_does_not_reach_the_output(tmp_path):

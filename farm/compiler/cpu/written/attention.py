@@ -15,8 +15,9 @@ from farm.compiler import statements as s
 from farm.compiler.cpu import blocks, functions, products, registers
 from farm.compiler.cpu.machine import Machine, Tile, largest_divisor, product_tile
 from farm.compiler.cpu.written import kernel
-from farm.compiler.cpu.written.kernel import FLOAT, load, shape, zero
-from farm.compiler.inspection import operator_name, tensor_of
+from farm.compiler.cpu.written.kernel import FLOAT, load, zero
+from farm.compiler.inspection import open_tensor_of, operator_name, shape_of
+from farm.compiler.sizes import Size, usual
 from farm.compiler.statements import Expr
 
 _ROWS = 24
@@ -50,13 +51,13 @@ def fuse(machine: Machine, builder: relax.BlockBuilder, call: ir.Call) -> relax.
     if (found := _scores(builder, weights.args[0], _MOST_STEPS)) is None:
         return None
     (product, steps), values = found, call.args[1]
-    (*batch, m, width), (depth, n) = shape(call), shape(product.args[1])[-2:]
-    if m <= products.FEW_ROWS or shape(weights) != (*batch, m, n):
+    (*batch, m, width), (depth, n) = shape_of(call), shape_of(product.args[1])[-2:]
+    if usual(m) <= products.FEW_ROWS or shape_of(weights) != (*batch, m, n):
         return None
     tiles = [product_tile(machine, m, *sizes, FLOAT)[0] for sizes in ((n, depth), (width, n))]
     tiles = [Tile(largest_divisor(_ROWS, tile.rows), tile.columns) for tile in tiles]
     panels = [
-        builder.emit_te(products.packed, matrix, tile.columns, FLOAT, primfunc_name_hint="pack")
+        products.packed(builder, matrix, tile.columns, FLOAT)
         for matrix, tile in zip((product.args[1], values), tiles, strict=True)
     ]
     # TVM has no vectors of booleans in memory.
@@ -74,7 +75,7 @@ def fuse(machine: Machine, builder: relax.BlockBuilder, call: ir.Call) -> relax.
 def _is_product(call: relax.Expr) -> bool:
     if operator_name(call) != "relax.matmul":
         return False
-    tensors = [tensor_of(each.ty) for each in (*call.args, call)]
+    tensors = [open_tensor_of(each.ty) for each in (*call.args, call)]
     return all(each and each.dtype == FLOAT and len(each.shape) > 1 for each in tensors)
 
 
@@ -95,10 +96,16 @@ def _scores(builder: relax.BlockBuilder, value: relax.Expr, most: int) -> tuple[
     call = rewrite.source(builder, value)
     if _is_product(call):
         return call, []
-    if not most or operator_name(call) not in _STEPS or not all(tensor_of(each.ty) for each in call.args):
+    if (
+        not most
+        or operator_name(call) not in _STEPS
+        or not all(open_tensor_of(each.ty) for each in call.args)
+    ):
         return None
     for position, operand in enumerate(call.args):
-        if tensor_of(operand.ty) == tensor_of(call.ty) and (found := _scores(builder, operand, most - 1)):
+        if open_tensor_of(operand.ty) == open_tensor_of(call.ty) and (
+            found := _scores(builder, operand, most - 1)
+        ):
             others = [each for place, each in enumerate(call.args) if place != position]
             return found[0], [*found[1], _Step(_STEPS[operator_name(call)], others, position)]
     return None
@@ -116,14 +123,14 @@ class _Kernel:
         buffers: Sequence[tirx.Buffer],
         tiles: Sequence[Tile],
         steps: Sequence[_Step],
-        keys: int,
+        keys: Size,
         zero_rows: bool,
     ) -> None:
         self._queries, self._keys, self._values, *self._others, self._result = buffers
         self._lanes, self._tiles, self._steps, self._n, self._zero_rows = lanes, tiles, steps, keys, zero_rows
-        *self._batch, self._m, self._width = map(int, self._result.shape)
+        *self._batch, self._m, self._width = shape_of(self._result)
         # One vector more, or rows whose length is a power of two would share the cache's sets.
-        length = int(self._keys.shape[-3]) * tiles[0].columns + lanes
+        length = shape_of(self._keys)[-3] * tiles[0].columns + lanes
         self._scores = s.buffer("scores", [_ROWS, length], FLOAT, "local")
         self._factors = s.buffer("factors", [_ROWS], FLOAT, "local")
 
@@ -147,10 +154,10 @@ class _Kernel:
         def down(panel: Expr, number: Expr) -> tirx.Stmt:
             return s.when([top + number * tile.rows < self._m], body(panel, number * tile.rows))
 
-        return s.loop(int(panels.shape[-3]), lambda p: s.loop(_ROWS // tile.rows, lambda t: down(p, t)))
+        return s.loop(shape_of(panels)[-3], lambda p: s.loop(_ROWS // tile.rows, lambda t: down(p, t)))
 
     def _score(self, item: Sequence[Expr], top: Expr) -> tirx.Stmt:
-        tile, depth = self._tiles[0], [int(self._queries.shape[-1])]
+        tile, depth = self._tiles[0], [shape_of(self._queries)[-1]]
 
         def one(panel: Expr, first: Expr) -> tirx.Stmt:
             def update(r: Expr, c: Expr, total: Expr, k: Sequence[Expr]) -> Expr:

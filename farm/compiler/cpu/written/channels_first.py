@@ -15,6 +15,7 @@ from farm.compiler.cpu import blocks, products, registers
 from farm.compiler.cpu.machine import Machine, Tile, product_tile
 from farm.compiler.cpu.written import kernel
 from farm.compiler.cpu.written.kernel import FLOAT
+from farm.compiler.sizes import is_open
 from farm.compiler.statements import Expr
 
 _NARROW_GROUP = 8
@@ -73,6 +74,8 @@ def convolve(
 
 
 def _pays(conv: Convolution, lanes: int, is_alone: bool) -> bool:
+    if is_open(*conv.result[1:]):
+        return False
     if conv.dtype != FLOAT or conv.weights.dtype != FLOAT or conv.stride[1] != 1 or conv.result[2] < lanes:
         return False
     if conv.groups == conv.image[3] == conv.result[3]:

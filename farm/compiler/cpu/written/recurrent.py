@@ -12,6 +12,7 @@ from farm.compiler.cpu import blocks, products, registers
 from farm.compiler.cpu.machine import CACHE_BYTES, Machine, product_tile
 from farm.compiler.cpu.written import kernel
 from farm.compiler.cpu.written.kernel import FLOAT
+from farm.compiler.inspection import shape_of
 from farm.compiler.statements import Expr
 
 _ENOUGH_TASKS = 8
@@ -21,7 +22,7 @@ def fuse(machine: Machine, builder: relax.BlockBuilder, call: ir.Call) -> relax.
     found = recurrence.of(call)
     if found is None or (matrices := rewrite.constant(builder, found.weights)) is None:
         return None
-    slots, directions, items, width = kernel.shape(call)
+    slots, directions, items, width = shape_of(call)
     times, lanes, is_lstm = slots - 1, machine.lanes(FLOAT), matrices.shape[2] == 4 * width
     tile, _ = product_tile(machine, items, matrices.shape[2], width, FLOAT)
     packed = products.pack(matrices, tile.columns)

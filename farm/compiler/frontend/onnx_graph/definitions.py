@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 
 from farm.compiler.frontend.onnx_graph.values import Node
+from farm.compiler.sizes import is_open
 
 
 def standard(node: Node) -> tuple[onnx.FunctionProto, dict[str, Any]] | None:
@@ -66,4 +67,6 @@ def _type(value: Any) -> onnx.TypeProto:
     if isinstance(value, list):
         return onnx.helper.make_sequence_type_proto(_type(value[0] if value else None))
     kind = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(value.dtype))
-    return onnx.helper.make_tensor_type_proto(kind, value.shape)
+    return onnx.helper.make_tensor_type_proto(
+        kind, [repr(size) if is_open(size) else size for size in value.shape]
+    )

@@ -1,7 +1,7 @@
-"""Walks a model's nodes with every shape known. Each node takes the first of these steps that applies:
+"""Walks a model's nodes. Each node takes the first of these steps that applies:
 
-1. A rule for control flow, sequences or shapes resolves it, so that it leaves no trace.
-2. With constant inputs, it is computed now.
+1. A rule for control flow, sequences, shapes or random numbers takes it, whatever its inputs are.
+2. With constant inputs, or small tensors of open sizes, it is computed now.
 3. A rule in `operators/` rewrites it as simpler nodes, or gives it a kernel.
 4. TVM's converter takes it.
 5. It is replaced by its definition.
@@ -9,93 +9,57 @@
 
 from __future__ import annotations
 
-from collections import ChainMap, defaultdict
+from collections import ChainMap
 from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import onnx
-from tvm import IRModule, ir, relax
+from tvm import IRModule, relax
 
-from farm.compiler import rewrite
-from farm.compiler.frontend.onnx_graph import definitions, operators, samples, tvm_converters
+from farm.compiler import sizes
+from farm.compiler.frontend.onnx_graph import (
+    definitions,
+    matching,
+    operators,
+    samples,
+    size_tensors,
+    tvm_converters,
+)
 from farm.compiler.frontend.onnx_graph.values import Node, Refused, Value, constant
-from farm.compiler.inspection import tensor_of
+from farm.compiler.frontend.onnx_graph.writer import Writer
 from farm.compiler.program import MAIN
 from farm.core.errors import FarmError, Unsupported
-from farm.core.runs.artifact import ONLY_ALIKE, SAME_NUMBERS
 from farm.core.runs.stages import sentence
 from farm.workloads import onnx_file
 from farm.workloads.tensors import DTYPES, Array
 
-_MOST_NAMED = 5
 
-
-def to_relax(model: onnx.ModelProto, inputs: Sequence[Array]) -> tuple[IRModule, tuple[str, ...]]:
-    """For inputs of these shapes, and with what the user must be told."""
-    graph = _Graph(model)
-    scope: dict[str, Any] = {}
-    parameters: list[relax.Var] = []
-    for declared, array in zip(model.graph.input, inputs, strict=True):
-        parameter = relax.Var(f"input_{len(parameters)}", relax.TensorType(array.shape, array.dtype.name))
-        parameters.append(parameter)
-        varying = Value(
-            graph, array.shape, array.dtype.name, None, parameter, None, array, frozenset([declared.name])
+def to_relax(
+    model: onnx.ModelProto, inputs: Sequence[Array], ranges: Mapping[str, tuple[int, int]] | None = None
+) -> tuple[IRModule, tuple[str, ...]]:
+    """Import it for inputs of these shapes, except for the `ranges`, and say what the user must know."""
+    graph = _Graph(model, ranges or {})
+    given = list(map(graph.parameter, model.graph.input, inputs))
+    scope = {declared.name: value for declared, (_, value) in zip(model.graph.input, given, strict=True)}
+    with graph.builder.function(MAIN, [parameter for parameter, _ in given], pure=False):
+        graph.check_inputs()
+        outputs = graph.walk(model.graph, scope, definitions.opsets(model.opset_import))
+        if not all(isinstance(value, Value) for value in outputs):
+            raise Unsupported("one of its outputs is no tensor; export it with tensors only")
+        exprs = [value.expr for value in outputs]
+        graph.builder.emit_func_output(
+            graph.builder.emit(exprs[0] if len(exprs) == 1 else relax.Tuple(exprs))
         )
-        scope[declared.name] = varying if array.size else constant(graph, array)
-    with graph.builder.function(MAIN, parameters):
-        with graph.builder.dataflow():
-            outputs = graph.walk(model.graph, scope, definitions.opsets(model.opset_import))
-            if not all(isinstance(value, Value) for value in outputs):
-                raise Unsupported("one of its outputs is no tensor; export it with tensors only")
-            exprs = [value.expr for value in outputs]
-            result = graph.builder.emit_output(exprs[0] if len(exprs) == 1 else relax.Tuple(exprs))
-        graph.builder.emit_func_output(result)
-    return graph.builder.get(), graph.warnings()
+    return graph.module(), graph.warnings()
 
 
-class _Graph:
-    def __init__(self, model: onnx.ModelProto) -> None:
-        self.builder = relax.BlockBuilder()
+class _Graph(Writer):
+    def __init__(self, model: onnx.ModelProto, ranges: Mapping[str, tuple[int, int]]) -> None:
+        super().__init__(ranges)
         self._functions = {(each.domain, each.name): each for each in model.functions}
         self._callers: Mapping[str, Any] = {}
-        self._fixed: defaultdict[str, set[str]] = defaultdict(set)
-        self._drawn: dict[str, None] = {}
-        self._title = ""
-        """Names the model's own node that is being imported, whatever a rule or a definition makes of it."""
         self._in_definition = False
-
-    def warnings(self) -> tuple[str, ...]:
-        found = []
-        if self._fixed:
-            names = ", ".join(f'"{name}"' for name in sorted(set().union(*self._fixed.values())))
-            found.append(
-                f"the values of {names} decide a size or a branch at {_first_few(self._fixed)}, which is "
-                f"taken as a constant: {ONLY_ALIKE}"
-            )
-        if self._drawn:
-            found.append(f"{_first_few(self._drawn)} {SAME_NUMBERS}, which were drawn when it was built")
-        return tuple(found)
-
-    def note_drawn(self) -> None:
-        self._drawn[self._title] = None
-
-    def fix(self, value: Value, node: Node) -> Array:
-        if value.known is None:
-            self._fixed[self._title or node.operator] |= value.inputs
-        return samples.sample(value)
-
-    def emit(self, expression: relax.Expr) -> Value:
-        expression = self.builder.normalize(expression)
-        if (known := rewrite.constant(self.builder, expression)) is not None:
-            return constant(self, known)
-        if (tensor := tensor_of(expression.ty)) is None:
-            raise Refused("TVM leaves the size of its result open")
-        if 0 in tensor.shape:
-            return constant(self, np.empty(tensor.shape, tensor.dtype))
-        bound = expression if isinstance(expression, ir.Var) else self.builder.emit(expression)
-        return Value(self, tensor.shape, tensor.dtype, bound=bound)
 
     def run(self, body: onnx.GraphProto, inputs: Sequence[Any], node: Node) -> list[Any]:
         own = {declared.name: value for declared, value in zip(body.input, inputs, strict=True)}
@@ -113,27 +77,39 @@ class _Graph:
     def _add_all(
         self, protos: Iterable[onnx.NodeProto], scope: MutableMapping[str, Any], opsets: Mapping[str, int]
     ) -> None:
-        outer = self._title
+        outer = self.title
         for proto in protos:
-            self._title = outer if self._in_definition else onnx_file.title(proto)
+            self.title = outer if self._in_definition else onnx_file.title(proto)
             inputs = [scope.get(name) for name in proto.input]
             attributes = definitions.attributes(proto.attribute, self._callers)
             wanted, domain = tuple(map(bool, proto.output)), definitions.domain(proto.domain)
             node = Node(self, proto.op_type, inputs, attributes, wanted, domain, opsets, proto.name, scope)
             try:
-                outputs = self.add(node)
+                outputs = self._added_or_fixed(node)
                 if any(wanted[len(outputs) :]):
                     raise Refused(f"its output {len(outputs)}, counted from 0, is not implemented")
             except (Unsupported, MemoryError):
                 raise
             except Exception as error:  # TVM's converters raise all sorts.
-                cause = str(error) if isinstance(error, Refused | FarmError) else sentence(error)
+                cause = (
+                    str(error) if isinstance(error, Refused | FarmError | sizes.NotFixed) else sentence(error)
+                )
                 where = f' at node "{proto.name}"' if proto.name else ""
                 raise Unsupported(
                     f"TVM cannot import the ONNX operator {proto.op_type} as it is used{where}: {cause}"
                 ) from error
+            finally:
+                self.title = outer
             scope.update((name, value) for name, value in zip(proto.output, outputs, strict=False) if name)
-        self._title = outer
+
+    def _added_or_fixed(self, node: Node) -> list[Any]:
+        """An operator that needs fixed sizes gets those of the sample, if the data decides them."""
+        given = list(node.inputs)
+        try:
+            return self.add(node)
+        except sizes.NotFixed:
+            fixed = [self.with_fixed_shape(each) if isinstance(each, Value) else each for each in given]
+            return self.add(replace(node, inputs=fixed))
 
     def add(self, node: Node) -> list[Any]:
         key = f"{node.domain}.{node.operator}" if node.domain else node.operator
@@ -144,26 +120,33 @@ class _Graph:
         given = [value for value in node.inputs if value is not None]
         if any(isinstance(value, list) for value in given):
             return self._by_definition(node, key)
-        if all(value.known is not None for value in given):
-            if onnx_file.is_random(node.operator):
-                self.note_drawn()
+        if all(value.known is not None for value in given) and not onnx_file.is_random(node.operator):
             arrays = samples.evaluate(node, [value and value.known for value in node.inputs])
             if operators.quantized.keeps_weights_narrow(node):
                 return [replace(self._computed(node, key)[0], known=arrays[0])]
             return [None if array is None else constant(self, array) for array in arrays]
+        if (outputs := self._of_sizes(node)) is not None:
+            return _derived(node, outputs)
         for dtype in {value.dtype for value in given} - set(DTYPES):
             raise Refused(f"the farm has no tensors of {dtype}")
         for position in operators.SIZE_OPERANDS.get(key, ()):
             if (value := node.operands(position + 1)[position]) is not None and value.known is None:
                 node.inputs[position] = constant(self, self.fix(value, node))
                 return self.add(node)
-        depends = frozenset().union(*(value.inputs for value in given))
-        return [
-            value
-            if value is None or value.known is not None
-            else replace(value, source=(node, n), inputs=depends)
-            for n, value in enumerate(self._computed(node, key))
-        ]
+        if not any(sizes.is_open(*value.shape) for value in given):
+            return _derived(node, self._computed(node, key))
+        return _derived(node, self._computed(replace(node, inputs=matching.operands(node)), key))
+
+    def _of_sizes(self, node: Node) -> list[Value] | None:
+        data = size_tensors.operands(node)
+        if data is None or any(each.known is None and each.sizes is None for each in data):
+            return None
+        try:
+            return [
+                constant(self, *each) for each in size_tensors.evaluate(node, list(map(self.sizes_in, data)))
+            ]
+        except sizes.NotFixed:
+            return None
 
     def _computed(self, node: Node, key: str) -> list[Any]:
         if key in operators.IN_FLOAT32 and node.inputs[0].dtype == "float16":
@@ -198,10 +181,15 @@ class _Graph:
         return [scope.get(name) for name in function.output]
 
 
-def _first_few(titles: Iterable[str]) -> str:
-    every = list(titles)
-    more = f" and {len(every) - _MOST_NAMED} more" if len(every) > _MOST_NAMED else ""
-    return ", ".join(every[:_MOST_NAMED]) + more
+def _derived(node: Node, outputs: Sequence[Any]) -> list[Any]:
+    """Note in each output how its sample is computed, and which of the model's inputs it depends on."""
+    depends = frozenset[str]().union(*(value.inputs for value in node.inputs if value is not None))
+    return [
+        value
+        if value is None or value.known is not None
+        else replace(value, source=(node, n), inputs=depends)
+        for n, value in enumerate(outputs)
+    ]
 
 
 def _listed(outputs: Any) -> list[Any]:

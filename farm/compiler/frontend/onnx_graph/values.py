@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,7 +12,9 @@ import numpy as np
 import onnx
 from tvm import relax, te
 
-from farm.compiler import rewrite
+from farm.compiler import rewrite, sizes, windows
+from farm.compiler.frontend.onnx_graph.scopes import Scope
+from farm.compiler.sizes import Size
 from farm.workloads.tensors import Array
 
 OPSET = 21
@@ -20,6 +23,7 @@ OPSET = 21
 
 class Graph(Protocol):
     builder: relax.BlockBuilder
+    scope: Scope
 
     def add(self, node: Node) -> list[Any]: ...
 
@@ -28,14 +32,31 @@ class Graph(Protocol):
 
     def emit(self, expression: relax.Expr) -> Value: ...
 
+    def symbol(self, low: int = 0, high: int = sizes.UNBOUNDED) -> Size:
+        """Make an open size, which the caller then defines in the current function."""
+
+    def sizes_in(self, value: Value) -> Array:
+        """Return what a small tensor of integers holds. What cannot be known now is read from the device."""
+
+    def count_in(self, value: Value, most: Size = sizes.UNBOUNDED) -> Size:
+        """Return the one integer in a tensor as a size, limited to between 0 and `most`."""
+
+    def simple(self, size: Size) -> Size:
+        """Return a size that is never negative, as a new symbol if its formula has grown long."""
+
+    def on_device(self, value: Value) -> relax.Expr:
+        """Return a tensor of the value's `sizes`."""
+
+    def require(self, size: Size, problem: str) -> None:
+        """Have a call fail with the `problem` of the current node if the size is negative."""
+
+    def require_equal(self, first: Size, second: Size, problem: str) -> None: ...
+
     def fix(self, value: Value, node: Node) -> Array:
-        """Return what the value is on the workload's inputs. It is compiled for that, and the user is told.
+        """Return what the value is on the workload's inputs. A call on which it differs then fails.
 
-        No rule may learn a sample's values in another way, since `farm export` refuses by what this records.
+        No rule may learn a sample's values in another way.
         """
-
-    def note_drawn(self) -> None:
-        """Tell the user that the current node's random numbers are constants in the code."""
 
 
 class Refused(Exception):
@@ -45,7 +66,7 @@ class Refused(Exception):
 @dataclass(eq=False)
 class Value:
     graph: Graph
-    shape: tuple[int, ...]
+    shape: tuple[Size, ...]
     dtype: str
     known: Array | None = None
     """For a constant."""
@@ -56,13 +77,15 @@ class Value:
     """What it is on the workload's inputs, once that has been asked."""
     inputs: frozenset[str] = frozenset()
     """The model's inputs that it depends on."""
+    sizes: Array | None = None
+    """What a small tensor of open sizes holds."""
 
     @property
     def rank(self) -> int:
         return len(self.shape)
 
     @property
-    def size(self) -> int:
+    def size(self) -> Size:
         return math.prod(self.shape)
 
     @property
@@ -71,15 +94,18 @@ class Value:
 
     @property
     def expr(self) -> relax.Expr:
-        if self.bound is None:
-            assert self.known is not None
+        if self.sizes is not None:
+            return self.graph.on_device(self)
+        if self.known is not None and not self.graph.scope.has(self.bound):
             self.bound = rewrite.as_constant(self.known)
-        return self.bound
+        return self.graph.scope.reach(self.bound)
 
     def like(self, other: Operand) -> Value:
         """A plain number takes this value's type."""
         if isinstance(other, Value):
             return other
+        if isinstance(other, sizes.Open):
+            return constant(self.graph, integers(other)).cast(self.dtype)
         return constant(self.graph, np.asarray(other, self.dtype if isinstance(other, int | float) else None))
 
     def ops(self, name: str, *others: Operand | None, count: int, **attributes: Any) -> list[Value]:
@@ -125,10 +151,21 @@ class Value:
     def cast(self, dtype: str) -> Value:
         return self.op("Cast", to=onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
 
-    def reshape(self, *shape: int) -> Value:
-        return self.op("Reshape", integers(shape), allowzero=int(0 in shape))
+    def reshape(self, *shape: Size) -> Value:
+        return self.op("Reshape", integers(shape), allowzero=int(0 in shape or sizes.is_open(*shape)))
 
-    def expand(self, *shape: int) -> Value:
+    def window(
+        self,
+        shape: Sequence[Size],
+        starts: Sequence[Size] = (),
+        steps: Sequence[Size] = (),
+        fill: Value | None = None,
+    ) -> Value:
+        """Take `self[start + step * index]` along each axis, and `fill` where that lies outside."""
+        settings = (starts or [0] * self.rank, steps or [1] * self.rank, fill and fill.expr)
+        return self.graph.emit(windows.call(self.expr, shape, *settings))
+
+    def expand(self, *shape: Size) -> Value:
         return self.op("Expand", integers(shape))
 
     def permute(self, *axes: int) -> Value:
@@ -143,7 +180,7 @@ class Value:
         """A vector, shaped to be broadcast along one axis of a tensor."""
         return self if self.size == 1 and not self.rank else self.reshape(-1, *[1] * (rank - 1 - axis % rank))
 
-    def slice(self, axis: int, start: int, stop: int, step: int = 1) -> Value:
+    def slice(self, axis: int, start: Size, stop: Size, step: int = 1) -> Value:
         return self.op("Slice", *(integers([each]) for each in (start, stop, axis, step)))
 
     def parts(self, axis: int, count: int) -> list[Value]:
@@ -153,14 +190,14 @@ class Value:
     def take(self, indices: Operand, axis: int = 0) -> Value:
         return self.op("Gather", indices if isinstance(indices, Value) else integers(indices), axis=axis)
 
-    def pad(self, axis: int, before: int, after: int, fill: float = 0) -> Value:
+    def pad(self, axis: int, before: Size, after: Size, fill: float = 0) -> Value:
         return self.op("Pad", integers([before, after]), fill, integers([axis]))
 
     def reduce(self, kind: str, axes: Sequence[int], keep: bool = False) -> Value:
         return self.op(f"Reduce{kind}", integers(axes), keepdims=int(keep))
 
     def computed(
-        self, name: str, shape: Sequence[int], element: Callable[..., Any], *others: Operand
+        self, name: str, shape: Sequence[Size], element: Callable[..., Any], *others: Operand
     ) -> Value:
         """A kernel of our own. `element` gets the index and then the operands, as TVM's tensors."""
 
@@ -168,10 +205,10 @@ class Value:
             return te.compute(shape, lambda *index: element(index, *operands), name)
 
         operands = [self.expr, *(self.like(other).expr for other in others)]
-        return self.graph.emit(self.graph.builder.call_te(compute, *operands, primfunc_name_hint=name))
+        return self.graph.emit(rewrite.computation(self.graph.builder, name, compute, *operands))
 
 
-Operand: TypeAlias = Value | Array | Sequence[int] | float
+Operand: TypeAlias = Value | Array | Sequence[int] | float | sizes.Open
 
 
 @dataclass(eq=False)
@@ -208,6 +245,11 @@ class Node:
         value = self.operands(position + 1)[position]
         return self.get(name, default) if value is None else self.graph.fix(value, self).tolist()
 
+    def sizes(self, name: str, position: int, default: Any = None) -> Any:
+        """Return a `setting` of integers, which are open sizes where they are known only on the device."""
+        value = self.operands(position + 1)[position]
+        return self.get(name, default) if value is None else self.graph.sizes_in(value).tolist()
+
     def proto(self) -> onnx.NodeProto:
         inputs = [f"in{place}" if value is not None else "" for place, value in enumerate(self.inputs)]
         outputs = [f"out{place}" if wanted else "" for place, wanted in enumerate(self.wanted)]
@@ -220,12 +262,29 @@ Rule = Callable[[Node], Any]
 """Gives the output, a tuple of the outputs, or None to leave the node to TVM or to its definition."""
 
 
-def constant(graph: Graph, array: Array) -> Value:
+def constant(graph: Graph, array: Array, dtype: str = "int64") -> Value:
+    """An array of objects holds sizes of this `dtype`, and is a constant only if none is open."""
+    if array.dtype == object and sizes.is_open(*array.flat):
+        return Value(graph, array.shape, dtype, sizes=array)
+    array = array.astype(dtype) if array.dtype == object else array
     return Value(graph, array.shape, array.dtype.name, array)
 
 
+def counting(graph: Graph, length: Size) -> Value:
+    """Return the integers from 0 to before `length`."""
+    if not sizes.is_open(length):
+        return constant(graph, np.arange(length))
+    return graph.emit(
+        rewrite.computation(
+            graph.builder, "count", lambda: te.compute([length], lambda i: i.astype("int64"), "count")
+        )
+    )
+
+
 def integers(numbers: Any) -> Array:
-    return np.asarray(numbers, np.int64)
+    with contextlib.suppress(sizes.NotFixed):
+        return np.asarray(numbers, np.int64)
+    return np.asarray(numbers, object)
 
 
 def concat(values: Sequence[Value], axis: int) -> Value:

@@ -41,16 +41,15 @@ RULES: dict[str, Rule] = {
 
 _REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")
 _SIZE_SECOND = (
-    *("AffineGrid", "CenterCropPad", "CumProd", "CumSum", "Expand", "OneHot", "Reshape", "Split", "Squeeze"),
-    *("Tile", "TopK", "Trilu", "Unpack", "Unsqueeze", "Upsample", *(f"Reduce{kind}" for kind in _REDUCTIONS)),
+    *("AffineGrid", "CenterCropPad", "CumProd", "CumSum", "Squeeze", "Unpack", "Unsqueeze"),
+    *(f"Reduce{kind}" for kind in _REDUCTIONS),
 )
 SIZE_OPERANDS: dict[str, tuple[int, ...]] = {
-    **dict.fromkeys(("BlackmanWindow", "ConstantOfShape", "HammingWindow", "HannWindow"), (0,)),
+    **dict.fromkeys(("BlackmanWindow", "HammingWindow", "HannWindow"), (0,)),
     **dict.fromkeys(_SIZE_SECOND, (1,)),
     "MelWeightMatrix": (0, 1, 2, 3, 4),
-    "Range": (0, 1, 2),
 }
-"""The inputs that must be constants for the output to have a fixed shape. Rules fix others themselves."""
+"""These inputs are fixed to the sample's values, unless they are constants. Rules fix others themselves."""
 
 IN_FLOAT32 = frozenset(
     {

@@ -9,6 +9,9 @@ from typing import Any
 import numpy as np
 from tvm import relax, tirx
 
+from farm.compiler import rewrite, sizes
+from farm.compiler import statements as s
+from farm.compiler.frontend.onnx_graph import matching
 from farm.compiler.frontend.onnx_graph.values import Node, Rule, Value, dtype_named
 
 _LARGEST_EXPONENT_BITS = 6
@@ -88,19 +91,36 @@ def _cumulative(operator: Any, neutral: int, node: Node) -> Value:
     axis = int(np.asarray(node.setting("axis", 1)).item()) % x.rank
 
     def turned(value: Value) -> Value:
-        return value.slice(axis, -1, -x.shape[axis] - 1, -1) if node.get("reverse") else value
+        return value.slice(axis, -1, -sizes.UNBOUNDED, -1) if node.get("reverse") else value
 
     x = turned(x)
     if node.get("exclusive"):
         x = x.pad(axis, 1, -1, neutral)
+    if sizes.is_open(*x.shape):
+        return turned(_running(x, axis, tirx.Mul if neutral else tirx.Add))
     return turned(x if x.known is not None else node.graph.emit(operator(x.expr, axis)))
+
+
+def _running(x: Value, axis: int, combine: Any) -> Value:
+    """TVM's GPU kernels fail on open sizes."""
+    shape = (math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :]))
+    given, totals = buffers = [s.buffer(name, shape, x.dtype, "global") for name in ("given", "totals")]
+
+    def step(outer: s.Expr, place: s.Expr, inner: s.Expr) -> tirx.Stmt:
+        own = given[outer, place, inner]
+        total = tirx.if_then_else(place > 0, combine(totals[outer, place - 1, inner], own), own)
+        return s.store(totals, [outer, place, inner], total)
+
+    body = s.loop(shape[0], lambda o: s.loop(shape[1], lambda p: s.loop(shape[2], lambda i: step(o, p, i))))
+    made = rewrite.written(x.graph.builder, "running", buffers, body, [x.reshape(*shape).expr])
+    return x.graph.emit(made).reshape(*x.shape)
 
 
 def _log_cum_sum_exp(node: Node) -> Value:
     """Each step doubles the run that an element covers. ONNX's definition is a loop over all of them."""
     x: Value = node.inputs[0]
     axis, wide = node.get("axis", 0), x.cast("float64" if x.dtype == "float64" else "float32")
-    for step in range((x.shape[axis] - 1).bit_length()):
+    for step in range(int(x.shape[axis] - 1).bit_length()):
         earlier = wide.pad(axis, 1 << step, -(1 << step), -math.inf)
         larger = wide.op("Max", earlier)
         summed = larger + _log1p((wide.op("Min", earlier) - larger).op("Exp"))
@@ -163,6 +183,12 @@ def _elu(node: Node) -> Value:
     return ((x.op("Exp") - 1) * node.get("alpha", 1.0)).where(x < 0, x)
 
 
+def _equal(node: Node) -> Value | None:
+    """TVM's code for booleans that differ does not compile."""
+    first, second = node.inputs
+    return first.op("Xor", second).op("Not") if first.dtype == "bool" else None
+
+
 def _is_inf(node: Node) -> Value:
     """TVM's ignores the signs that are asked for."""
     x: Value = node.inputs[0]
@@ -177,7 +203,7 @@ def _where(node: Node) -> Value | None:
     if condition.known is None or condition.known.any() != condition.known.all():
         return None
     return choices[0 if condition.known.all() else 1].expand(
-        *np.broadcast_shapes(*(v.shape for v in node.inputs))
+        *matching.broadcast(node.graph, *(v.shape for v in node.inputs))
     )
 
 
@@ -197,6 +223,7 @@ RULES: dict[str, Rule] = {
     "CumProd": functools.partial(_cumulative, relax.op.cumprod, 1),
     "CumSum": functools.partial(_cumulative, relax.op.cumsum, 0),
     "Elu": _elu,
+    "Equal": _equal,
     "Gemm": _gemm,
     "IsInf": _is_inf,
     "Where": _where,

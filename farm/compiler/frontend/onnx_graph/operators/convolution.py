@@ -15,6 +15,7 @@ from tvm import relax, tirx
 from farm.compiler.frontend.onnx_graph.operators import windows
 from farm.compiler.frontend.onnx_graph.operators.windows import Window
 from farm.compiler.frontend.onnx_graph.values import Node, Rule, Value, integers
+from farm.compiler.sizes import is_open
 
 
 def _conv(node: Node) -> Value:
@@ -27,6 +28,8 @@ def _convolved(x: Value, weights: Value, around: Sequence[Window], groups: int) 
     if len(around) == 1:
         image, filters = (each.op("Unsqueeze", integers([2])) for each in (x, weights))
         return _convolved(image, filters, [Window(1), *around], groups).op("Squeeze", integers([2]))
+    if any(is_open(each.before, each.after) for each in around):
+        x, around = windows.padded(x, around, 0)
     if len(around) == 2:
         given = windows.attributes(around)
         settings = (given["strides"], given["pads"], given["dilations"], groups)

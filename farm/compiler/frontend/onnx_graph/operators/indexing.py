@@ -9,12 +9,18 @@ from typing import Any
 import numpy as np
 from tvm import relax, tirx
 
-from farm.compiler.frontend.onnx_graph.values import Node, Refused, Rule, Value, integers
+from farm.compiler import sizes
+from farm.compiler.frontend.onnx_graph import matching
+from farm.compiler.frontend.onnx_graph.values import Node, Refused, Rule, Value, counting, integers
 
 
 def _gather(node: Node) -> Value:
     x, indices, axis = node.inputs[0], node.inputs[1], node.get("axis", 0) % node.inputs[0].rank
-    if indices.known is not None:
+    if sizes.is_open(x.shape[axis]):
+        known = indices.known if indices.known is not None and indices.size else None
+        least = sizes.smaller(indices.size, 1) if known is None else max(known.max() + 1, -known.min())
+        node.graph.require(x.shape[axis] - least, "an index is out of range")
+    elif indices.known is not None:
         if ((indices.known < -x.shape[axis]) | (indices.known >= x.shape[axis])).any():
             raise Refused(f"an index is out of range for the length {x.shape[axis]}")
         positive = x.like(np.where(indices.known < 0, indices.known + x.shape[axis], indices.known))
@@ -30,7 +36,7 @@ def _gather(node: Node) -> Value:
     return result
 
 
-def _inside(place: Any, length: int) -> Any:
+def _inside(place: Any, length: sizes.Size) -> Any:
     """An index that is out of range, as one may be on a user's later inputs, must not read other memory."""
     place = place.astype("int64")
     return tirx.max(tirx.min(tirx.Select(place < 0, place + length, place), length - 1), 0)
@@ -62,7 +68,8 @@ def _scatter_nd(node: Node) -> Value:
     x, indices, updates = node.inputs
     if not updates.size:
         return x.op("Identity")
-    indices = indices.cast("int64")
+    updates = matching.of_shape(updates, (*indices.shape[:-1], *x.shape[indices.shape[-1] :]))
+    node.inputs[2], indices = updates, indices.cast("int64")
     indices = (indices + integers(x.shape[: indices.shape[-1]])).where(indices < 0, indices)
     return _scattered(node, lambda *operands: relax.op.scatter_nd(operands[0], indices.expr, *operands[1:]))
 
@@ -71,7 +78,7 @@ def _scatter_elements(node: Node) -> Value:
     x, indices, updates = node.inputs
     if not updates.size:
         return x.op("Identity")
-    axis = node.get("axis", 0) % x.rank
+    axis, node.inputs[2] = node.get("axis", 0) % x.rank, matching.of_shape(updates, indices.shape)
     return _scattered(
         node, lambda old, new, how: relax.op.scatter_elements(old, indices.expr, new, axis, how)
     )
@@ -81,7 +88,7 @@ def _scattered(node: Node, scatter: Callable[[relax.Expr, relax.Expr, str], rela
     x, _, updates = node.inputs
     if (reduction := node.get("reduction", "none").replace("none", "update")) != "mean":
         return node.graph.emit(scatter(x.expr, updates.expr, reduction))
-    old, new = (value.like(np.ones(value.shape, value.dtype)).expr for value in (x, updates))
+    old, new = (value.like(1).expand(*value.shape).expr for value in (x, updates))
     sums, counts = scatter(x.expr, updates.expr, "add"), scatter(old, new, "add")
     return node.graph.emit((relax.op.divide if x.is_float else relax.op.floor_divide)(sums, counts))
 
@@ -117,9 +124,9 @@ def _reverse_sequence(node: Node) -> Value:
 
 def _one_hot(node: Node) -> Value:
     indices, _, values = node.inputs
-    depth, axis = int(np.asarray(node.setting("depth", 1)).item()), node.get("axis", -1)
+    depth, axis = node.graph.count_in(node.inputs[1]), node.get("axis", -1)
     indices = indices.cast("int64").op("Unsqueeze", integers([axis]))
-    classes = indices.like(np.arange(depth)).along(axis, indices.rank)
+    classes = counting(node.graph, depth).along(axis, indices.rank)
     chosen = indices.equals(classes).op("Or", indices.equals(classes - depth))
     result: Value = values.take(1).where(chosen, values.take(0))
     return result
@@ -129,9 +136,9 @@ def _max_unpool(node: Node) -> Value:
     x: Value = node.inputs[0]
     rank = x.rank - 2
     pads = np.reshape(node.get("pads", [0] * 2 * rank), (2, -1)).sum(axis=0)
-    sizes = (np.array(x.shape[2:]) - 1) * node.get("strides", 1) + node.get("kernel_shape") - pads
-    shape = node.setting("output_shape", 2) or [*x.shape[:2], *sizes.tolist()]
-    zeros = x.like(np.zeros(math.prod(shape), x.dtype))
+    lengths = (np.array(x.shape[2:]) - 1) * node.get("strides", 1) + node.get("kernel_shape") - pads
+    shape = node.sizes("output_shape", 2) or [*x.shape[:2], *lengths.tolist()]
+    zeros = x.like(0).expand(math.prod(shape))
     return zeros.op("ScatterElements", node.inputs[1].reshape(-1), x.reshape(-1)).reshape(*shape)
 
 

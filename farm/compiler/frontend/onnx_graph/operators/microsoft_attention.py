@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from farm.compiler.frontend.onnx_graph.values import Node, Refused, Rule, Value, concat, stack
+from farm.compiler.frontend.onnx_graph.values import Node, Refused, Rule, Value, concat, counting, stack
 
 _MASKED = float(np.finfo(np.float16).min)
 
@@ -32,12 +32,9 @@ def _attend(node: Node, query: Value, key: Value, value: Value, *biases: Value |
 
 def _mask_biases(node: Node, mask: Value | None, query: Value, total: int) -> list[Value | None]:
     items, _, places, _ = query.shape
-    zero, keys = query.like(0), np.arange(total, dtype=np.int32)
-    causal = (
-        zero.where(np.tri(places, total, total - places, bool), _MASKED)
-        if node.get("unidirectional")
-        else None
-    )
+    zero, keys = query.like(0), counting(node.graph, total).cast("int32")
+    last = counting(node.graph, places).reshape(-1, 1).cast("int32") + (total - places)
+    causal = zero.where(keys.op("LessOrEqual", last), _MASKED) if node.get("unidirectional") else None
     if mask is None:
         return [causal]
     if mask.rank == 1 and mask.size in (items, 2 * items):  # The ends, and perhaps the starts.

@@ -14,6 +14,7 @@ from tvm import relax
 from farm.compiler.frontend.onnx_graph.operators import windows
 from farm.compiler.frontend.onnx_graph.operators.windows import Window
 from farm.compiler.frontend.onnx_graph.values import Node, Refused, Rule, Value, integers
+from farm.compiler.sizes import is_less, is_open
 from farm.workloads.tensors import Array
 
 
@@ -23,12 +24,9 @@ def _windows(node: Node) -> tuple[list[Window], list[Window]]:
     for each, length in zip(given, node.inputs[0].shape[2:], strict=True):
         reach = length + each.before + each.after - each.span
         last = -(-reach // each.stride) * each.stride
-        grows = (
-            node.get("ceil_mode")
-            and node.get("auto_pad", "NOTSET") != "VALID"
-            and last < length + each.before
-        )
-        whole.append(replace(each, after=each.after + last - reach) if grows else each)
+        grows = node.get("ceil_mode") and node.get("auto_pad", "NOTSET") != "VALID"
+        more = (last - reach) * is_less(last, length + each.before) if grows else 0
+        whole.append(replace(each, after=each.after + more))
     return given, whole
 
 
@@ -36,6 +34,9 @@ def _pooled(x: Value, kind: str, around: Sequence[Window], **options: bool) -> V
     if len(around) == 1:
         image = x.op("Unsqueeze", integers([2]))
         return _pooled(image, kind, [Window(1), *around], **options).op("Squeeze", integers([2]))
+    if any(is_open(each.before, each.after) for each in around):
+        lowest = -math.inf if x.is_float else int(np.iinfo(x.dtype).min)
+        x, around = windows.padded(x, around, lowest if kind == "max" else 0)
     given = windows.attributes(around)
     settings = [given[name] for name in ("kernel_shape", "strides", "pads", "dilations")]
     return x.graph.emit(getattr(relax.op.nn, f"{kind}_pool{len(around)}d")(x.expr, *settings, **options))
@@ -50,6 +51,8 @@ def _places(window: Window, length: int) -> Array:
 def _average(node: Node) -> Value:
     x: Value = node.inputs[0]
     given, whole = _windows(node)
+    if is_open(*x.shape[2:]):
+        return _open_average(x, given, whole, bool(node.get("count_include_pad")))
     shares = []
     for each, reaching, length in zip(given, whole, x.shape[2:], strict=True):
         places = _places(reaching, length)
@@ -57,6 +60,17 @@ def _average(node: Node) -> Value:
         shares.append(each.taps / ((places >= low) & (places < high)).sum(axis=1).clip(1))
     factors = functools.reduce(np.multiply.outer, shares).astype(x.dtype)
     return _pooled(x, "avg", whole, count_include_pad=True) * (None if (factors == 1).all() else factors)
+
+
+def _open_average(x: Value, given: list[Window], whole: list[Window], counts_padding: bool) -> Value:
+    """The same pooling of ones tells the share of each window that counts."""
+    means, ones = _pooled(x, "avg", whole, count_include_pad=True), x.like(1).expand(1, 1, *x.shape[2:])
+    if counts_padding:
+        ones = windows.padded(ones, given, 1)[0]
+        whole = [replace(b, before=0, after=b.after - a.after) for a, b in zip(given, whole, strict=True)]
+    if not any(each.before or each.after for each in whole):
+        return means
+    return means / _pooled(ones, "avg", whole, count_include_pad=True).op("Max", 1e-6)
 
 
 def _lp(node: Node) -> Value:

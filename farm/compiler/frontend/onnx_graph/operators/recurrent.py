@@ -1,4 +1,4 @@
-"""RNN, GRU and LSTM, unrolled. All inputs are multiplied at once, and both directions step side by side."""
+"""RNN, GRU and LSTM. All inputs are multiplied at once, and both directions step side by side."""
 
 from __future__ import annotations
 
@@ -9,7 +9,11 @@ from typing import Any
 import numpy as np
 
 from farm.compiler import recurrence
-from farm.compiler.frontend.onnx_graph.values import Node, Refused, Rule, Value, concat
+from farm.compiler.frontend.onnx_graph import matching
+from farm.compiler.frontend.onnx_graph.operators import control
+from farm.compiler.frontend.onnx_graph.values import Node, Refused, Rule, Value, concat, counting
+from farm.compiler.sizes import Size, is_open
+from farm.workloads.tensors import Array
 
 Activation = Callable[[Value], Value]
 Step = Callable[[Value, Sequence[Value]], Sequence[Value]]
@@ -63,11 +67,17 @@ def _unrolled(
     batch_first = bool(node.get("layout"))
     x = x.move(0, 1) if batch_first else x
     (times, items, _), (directions, _, width) = x.shape, matrices.shape
-    zeros = x.like(np.zeros((directions, items, width), x.dtype))
+    zeros = x.like(0).expand(directions, items, width)
     states: Sequence[Value] = [zeros if s is None else s.move(0, 1) if batch_first else s for s in initial]
     weighted = x.reshape(times * items, -1) @ weights.move(1, 2) + bias
     weighted = weighted.reshape(directions * times, items, -1)
     backwards = np.array([node.get("direction") == "reverse", True][:directions])
+    if is_open(times, items) or times > control.MOST_UNROLLED:
+        states = [matching.of_shape(each, zeros.shape) for each in states]
+        whole, *states = _looped(node, step, weighted, states, backwards, times)
+        return (
+            (whole.move(2, 0), *(state.move(0, 1) for state in states)) if batch_first else (whole, *states)
+        )
     order = np.where(backwards, np.arange(times)[::-1, None], np.arange(times)[:, None])
     lengths = None if lengths is None or np.all(lengths.known == times) else lengths.reshape(-1, 1)
     outputs, first = [], states
@@ -90,6 +100,30 @@ def _unrolled(
         last = both.reshape(-1, items, width)
         states = [last.take(ends), last.slice(0, times * directions, last.shape[0])][: len(states)]
     return (whole.move(2, 0), *(state.move(0, 1) for state in states)) if batch_first else (whole, *states)
+
+
+def _looped(
+    node: Node, step: Step, weighted: Value, states: Sequence[Value], backwards: Array, times: Size
+) -> list[Value]:
+    """Step through time on the device. Return all the outputs, and the last states."""
+    lengths, offsets = node.operands(5)[4], np.arange(len(backwards))
+
+    def places(number: Value) -> Value:
+        return (number.like(times - 1) - number).where(backwards, number)
+
+    def body(number: Value, old: Sequence[Value]) -> list[Value]:
+        now = places(number)
+        new = step(weighted.take(now + now.like(offsets) * times), old)
+        if lengths is None:
+            return [*new, new[0]]
+        running = lengths.reshape(-1, 1) > now.cast("int32").reshape(-1, 1, 1)
+        return [*(a.where(running, b) for a, b in zip(new, old, strict=True)), new[0].where(running, 0)]
+
+    *last, whole = control.counted(node, times, states, body)
+    if backwards.any():
+        order = places(counting(node.graph, times).reshape(-1, 1)) * len(backwards) + offsets
+        whole = whole.reshape(times * len(backwards), *whole.shape[2:]).take(order)
+    return [whole, *last]
 
 
 def _is_usual(node: Node) -> bool:

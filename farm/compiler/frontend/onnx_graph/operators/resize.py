@@ -8,6 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from farm.compiler import interpolation
+from farm.compiler.frontend.onnx_graph.operators import open_resize
 from farm.compiler.frontend.onnx_graph.values import Node, Refused, Rule, Value
 from farm.workloads.tensors import Array
 
@@ -27,6 +28,8 @@ def _resize(node: Node) -> Value:
     crops = transform == "tf_crop_and_resize"
     regions = np.reshape(node.setting("roi", 1) if crops else [0] * len(axes) + [1] * len(axes), (2, -1)).T
     x = x if is_nearest or x.is_float else x.cast("float32")
+    if not crops and not node.get("antialias") and open_resize.is_needed(node):
+        return open_resize.resize(node, x, axes, transform).cast(dtype)
     outside = np.zeros([1] * x.rank, bool)
     # The last axis first: it is the slowest to gather along, and the tensor is usually still small.
     for axis, (size, scale), region in sorted(
@@ -43,7 +46,8 @@ def _resize(node: Node) -> Value:
             x = x.take(_ROUNDINGS[rounding](places).clip(0, length - 1), axis)
         else:
             indices, weights = _taps(node, places, length, scale)
-            x = x.graph.emit(interpolation.along(x.expr, axis, indices, weights.astype(x.dtype)))
+            tables = (x.like(each).expr for each in (indices.astype("int32"), weights.astype(x.dtype)))
+            x = x.graph.emit(interpolation.along(x.expr, axis, *tables))
         if crops:
             outside = outside | ((places < 0) | (places > length - 1)).reshape(-1, *[1] * (x.rank - 1 - axis))
     if outside.any():

@@ -1,45 +1,46 @@
-"""Operators that select as many elements as their data says. Only that number is fixed while compiling."""
+"""Operators that select as many elements as their data says. That number is read from the device."""
 
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 
 import numpy as np
+from tvm import relax
 
-from farm.compiler.frontend.onnx_graph import tvm_converters
-from farm.compiler.frontend.onnx_graph.values import Node, Refused, Rule, Value, constant, integers, stack
-
-
-def _output_shape(node: Node, output: int = 0) -> tuple[int, ...]:
-    depends = frozenset().union(*(value.inputs for value in node.inputs if value))
-    every = replace(node, wanted=(True,) * max(len(node.wanted), output + 1))
-    return node.graph.fix(Value(node.graph, (), "", source=(every, output), inputs=depends), node).shape
+from farm.compiler import sizes, suppression
+from farm.compiler.frontend.onnx_graph import matching
+from farm.compiler.frontend.onnx_graph.values import Node, Refused, Rule, Value, counting, integers, stack
 
 
-def _places(flags: Value, count: int) -> Value:
-    """Of the first `count` true values of a vector. All the others are written to a spare slot."""
+def _places(flags: Value) -> Value:
+    """Return where a vector is true. The places of the false values are written to a spare slot."""
+    graph = flags.graph
     if flags.known is not None:
         return flags.like(np.flatnonzero(flags.known))
-    if not count:
-        return flags.like(integers([]))
-    slots = (flags.cast("int64").op("CumSum", integers(0)) - 1).op("Min", count).where(flags, count)
-    room = slots.like(np.zeros(count + 1, np.int64))
-    return room.op("ScatterElements", slots, np.arange(flags.size)).slice(0, 0, count)
+    ones = flags.cast("int64")
+    count = graph.count_in(ones.reduce("Sum", [0]), flags.size)
+    slots = (ones.op("CumSum", integers(0)) - 1).where(flags, count)
+    room = slots.like(0).expand(count + 1)
+    return room.op("ScatterElements", slots, counting(graph, flags.size)).slice(0, 0, count)
 
 
 def _non_zero(node: Node) -> Value:
+    """Exporters ask again for each use of a mask. One answer gives all those uses the same size."""
     x: Value = node.inputs[0]
-    places = _places(x.cast("bool").reshape(-1), _output_shape(node)[1])
-    shape = x.shape or (1,)
-    return stack([(places / math.prod(shape[n + 1 :])).op("Mod", size) for n, size in enumerate(shape)], 0)
+    found = node.graph.scope.found
+    if (key := ("NonZero", x.expr)) not in found:
+        places = _places(x.cast("bool").reshape(x.size))
+        shape = [sizes.larger(size, 1) for size in x.shape or (1,)]
+        rows = [(places / math.prod(shape[n + 1 :])).op("Mod", size) for n, size in enumerate(shape)]
+        found[key] = stack(rows, 0)
+    result: Value = found[key]
+    return result
 
 
 def _compress(node: Node) -> Value:
     x: Value = node.inputs[0] if "axis" in node.attributes else node.inputs[0].reshape(-1)
-    flags, axis = node.inputs[1], node.get("axis", 0)
-    count = int(flags.known.sum()) if flags.known is not None else _output_shape(node)[axis]
-    return x.take(_places(flags, count), axis)
+    axis = node.get("axis", 0)
+    return x.take(_places(node.inputs[1].slice(0, 0, x.shape[axis])), axis)
 
 
 def _sorted(keys: Value) -> list[Value]:
@@ -49,14 +50,13 @@ def _sorted(keys: Value) -> list[Value]:
 def _unique(node: Node) -> tuple[Value, ...]:
     x: Value = node.inputs[0] if "axis" in node.attributes else node.inputs[0].reshape(-1)
     axis = node.get("axis", 0)
-    length, count = x.shape[axis], _output_shape(node)[axis]
+    length = x.shape[axis]
     keys, order = _sorted(x if x.rank == 1 else _ranks(x.move(axis, 0).reshape(length, -1)))
-    is_first = (
-        keys.equals(keys.take(np.arange(length).clip(1) - 1)).op("Not").op("Or", np.arange(length) == 0)
-    )
-    starts = _places(is_first, count)
+    places = counting(node.graph, length)
+    is_first = keys.equals(keys.take((places - 1).op("Max", 0))).op("Not").op("Or", places.equals(0))
+    starts = _places(is_first)
     first = order.take(starts)
-    counts = starts.pad(0, -1, 1, length) - starts
+    counts = starts.pad(0, 0, 1, length).slice(0, 1, sizes.UNBOUNDED) - starts
     groups = is_first.cast("int64").op("CumSum", integers(0)) - 1
     inverse = groups.take(_sorted(order)[1])
     if not node.get("sorted", 1):
@@ -73,22 +73,42 @@ def _ranks(rows: Value) -> Value:
 
 
 def _non_max_suppression(node: Node) -> Value:
-    for position, value in enumerate(node.inputs[2:], 2):
-        node.inputs[position] = value and constant(node.graph, node.graph.fix(value, node))
-    shape = _output_shape(node)
-    if not shape[0]:
-        return constant(node.graph, np.empty(shape, np.int64))
-    # TVM suppresses a box whose overlap equals the threshold, and leaves unused rows at the end.
-    node.inputs = node.operands(5)
-    overlap = np.float32(np.asarray(node.setting("iou_threshold", 3, 0)).item())
-    node.inputs[3] = constant(node.graph, np.asarray(np.nextafter(overlap, np.float32(2))))
-    (selected,) = tvm_converters.convert(node)
-    return node.graph.emit(selected).slice(0, 0, shape[0])
+    boxes, scores, most, overlap, least = node.operands(5)
+    items, classes, count = scores.shape
+    boxes = matching.of_shape(boxes, (items, count, 4))
+    first, second = boxes.parts(2, 2)
+    if node.get("center_point_box"):
+        first, second = first - second / 2, first + second / 2
+    corners = first.op("Min", second).op("Concat", first.op("Max", second), axis=2)
+    most = (most or boxes.like(integers(0))).reshape()
+    slots = count if most.known is None else sizes.smaller(count, max(most.known.item(), 0))
+    takes_part = scores.equals(scores) if least is None else scores > least.reshape()
+    operands = (
+        corners,
+        scores,
+        takes_part.cast("int32"),
+        most.reshape(1),
+        (overlap or boxes.like(0)).reshape(1),
+    )
+    chosen = node.graph.emit(suppression.call(node.graph.builder, [each.expr for each in operands], slots))
+    chosen = chosen.slice(2, 0, slots).reshape(items * classes * slots)
+    places, slots, classes = _places(chosen > -1), sizes.larger(slots, 1), sizes.larger(classes, 1)
+    return stack(
+        [places / (classes * slots), (places / slots).op("Mod", classes), chosen.take(places).cast("int64")],
+        1,
+    )
 
 
-def _top_k(node: Node) -> None:
-    if node.inputs[0].dtype == "uint64":
+def _top_k(node: Node) -> tuple[Value, ...]:
+    x, axis = node.inputs[0], node.get("axis", -1)
+    if x.dtype == "uint64":
         raise Refused("TVM cannot sort uint64")
+    count = node.graph.count_in(node.inputs[1]) if node.opset > 1 and node.inputs[1:] else node.get("k")
+    node.graph.require(x.shape[axis] - count, "it asks for more elements than there are")
+    # To TVM, a count of 0 means all.
+    settings = (0 if sizes.is_open(count) else count, axis, "both", bool(node.get("largest", 1)), "int64")
+    both = node.graph.builder.emit(relax.op.topk(x.expr, *settings))
+    return tuple(node.graph.emit(relax.TupleGetItem(both, n)).slice(axis, 0, count) for n in (0, 1))
 
 
 RULES: dict[str, Rule] = {

@@ -26,7 +26,7 @@ def _position(node: Node, operand: int, default: int = 0) -> int:
 
 
 def _split(node: Node) -> list[Value]:
-    x, axis, sizes = node.inputs[0], node.get("axis", 0), node.setting("split", 1)
+    x, axis, sizes = node.inputs[0], node.get("axis", 0), node.sizes("split", 1)
     if sizes is None and not node.get("keepdims", 1):
         return [x.take(place, axis) for place in range(x.shape[axis])]
     ends = (

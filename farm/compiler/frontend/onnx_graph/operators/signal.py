@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from farm.compiler.frontend.onnx_graph.values import Node, Refused, Rule, Value
+from farm.compiler.frontend.onnx_graph.values import Node, Refused, Rule, Value, counting
 
 _LONGEST = 4096
 
@@ -42,7 +42,8 @@ def _stft(node: Node) -> Value:
     x = x.reshape(*x.shape[:2], -1)
     step = np.asarray(node.setting("frame_step", 1)).item()
     length = window.size if window else np.asarray(node.setting("frame_length", 3, x.shape[1])).item()
-    frames = x.take(np.arange(0, x.shape[1] - length + 1, step)[:, None] + np.arange(length), 1)
+    starts = counting(node.graph, (x.shape[1] - length) // step + 1) * step
+    frames = x.take(starts.reshape(-1, 1) + np.arange(length), 1)
     return _transformed(
         frames * (window and window.reshape(-1, 1)), length, False, bool(node.get("onesided", 1))
     )

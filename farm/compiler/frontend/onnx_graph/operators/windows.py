@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from farm.compiler.frontend.onnx_graph.values import Node
+from farm.compiler.frontend.onnx_graph.values import Node, Value
+from farm.compiler.sizes import larger
 
 
 @dataclass(frozen=True)
@@ -44,10 +45,17 @@ def over(node: Node, kernel: Sequence[int]) -> list[Window]:
         return windows
     return [
         each.padded_by(
-            max((length - 1) // each.stride * each.stride + each.span - length, 0), "UPPER" in automatic
+            larger((length - 1) // each.stride * each.stride + each.span - length, 0), "UPPER" in automatic
         )
         for each, length in zip(windows, node.inputs[0].shape[2:], strict=True)
     ]
+
+
+def padded(x: Value, windows: Sequence[Window], fill: float) -> tuple[Value, list[Window]]:
+    """Return the image with its padding, and the windows without. TVM's operators take no open padding."""
+    for axis, each in enumerate(windows, 2):
+        x = x.pad(axis, each.before, each.after, fill)
+    return x, [replace(each, before=0, after=0) for each in windows]
 
 
 def attributes(windows: Sequence[Window]) -> dict[str, list[int]]:
