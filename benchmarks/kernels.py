@@ -21,7 +21,7 @@ import tvm
 from tvm import relax
 
 from farm.compiler.targets import resolve
-from farm.core.runs.artifact import EXPECTED, LIBRARY, BuildRequest
+from farm.core.runs.artifact import EXPECTED, LIBRARY, BuildRequest, weight_file
 from farm.core.runs.variant import Variant
 from farm.core.runs.workload import Conv2d, Definition, Matmul, Workload
 from farm.engines.build import build
@@ -47,6 +47,9 @@ def ours(definition: Definition) -> Call:
     tvm.get_global_func("vm.builtin.tensor_cache.load")(
         str(artifact.folder), tvm.cpu().dlpack_device_type(), 0
     )
+    for number, tensor in artifact.mapped.items():
+        values = np.fromfile(artifact.folder / weight_file(number), tensor.dtype).reshape(tensor.shape)
+        tvm.get_global_func("vm.builtin.tensor_cache.update")(f"p_{number}", tvm.runtime.tensor(values))
     cached = tvm.get_global_func("vm.builtin.tensor_cache.get")
     args = [cached(f"in_{index}") for index in range(len(artifact.args))]
     if artifact.weights:

@@ -11,7 +11,8 @@ from tvm import IRModule, ir, relax, te, tirx
 
 from farm.compiler import sizes, statements
 from farm.compiler.inspection import find, operator_name, renewed, tensor_of
-from farm.workloads.tensors import Array
+from farm.workloads import mapping
+from farm.workloads.tensors import DTYPES, Array
 
 Rewrite = Callable[[relax.BlockBuilder, ir.Call], relax.Expr | None]
 """Gives a call's replacement, or None to keep it."""
@@ -70,6 +71,8 @@ def constant(builder: relax.BlockBuilder, value: relax.Expr) -> Array | None:
 
 
 def as_constant(array: Array) -> relax.Expr:
+    if array.nbytes >= mapping.LARGE_BYTES and array.dtype.name in DTYPES:
+        return relax.const(tvm.runtime.from_dlpack(mapping.spilled(array)))
     return relax.const(np.asarray(array, order="C"), array.dtype.name)
 
 

@@ -17,7 +17,7 @@ import numpy as np
 from farm.core.errors import FarmError
 from farm.core.lab.device import Backend
 from farm.core.lab.platform import Platform
-from farm.core.runs.artifact import TENSOR_INDEX, Artifact
+from farm.core.runs.artifact import TENSOR_INDEX, Artifact, weight_file
 from farm.core.runs.bundle import file_sha256
 from farm.exporting import ports
 from farm.exporting.trials import Trial
@@ -65,7 +65,7 @@ def write(subject: Subject, trial: Trial, folder: Path) -> tuple[str, ...]:
     _copy(_run_program(arch), folder / "run").chmod(0o755)
     _copy(_library(arch), folder / "lib" / _LIBRARY)
     _copy(Path(__file__).with_name("farm_model.py"), folder / "farm_model.py")
-    for name in ("example.c", "farm_model.c", "farm_model.h"):
+    for name in ("example.c", "farm_model.c", "farm_model.h", "mapped_tensor.h"):
         _copy(SOURCES / name, folder / "src" / name)
     for name in _HEADERS:
         _copy(plugins.ffi_headers() / name, folder / "include" / name)
@@ -111,6 +111,8 @@ def _settings(subject: Subject, libraries: Sequence[str]) -> Iterator[tuple[obje
         yield "pins_threads", int(artifact.runtime.pins_threads)
     if any(file.name == TENSOR_INDEX for file in artifact.bundle.files):
         yield "tensors", "model"
+    for number, tensor in artifact.mapped.items():
+        yield "mapped", f"p_{number}", weight_file(number), tensor.dtype, *tensor.shape
     for index, tensor in enumerate(artifact.args):
         role = "out" if index in artifact.outputs else "inout" if index in artifact.updated else "in"
         yield "argument", role, tensor.dtype, *tensor.shape

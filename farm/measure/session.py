@@ -9,12 +9,13 @@ import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import tvm
 from tvm.rpc.base import RPC_SESS_MASK
 
 from farm.core.errors import ArtifactLost
 from farm.core.lab.device import Backend
-from farm.core.runs.artifact import TENSOR_INDEX, Artifact
+from farm.core.runs.artifact import TENSOR_INDEX, Artifact, weight_file
 from farm.core.runs.bundle import file_sha256
 from farm.measure.tasks import Place
 
@@ -86,6 +87,16 @@ class Session:
     def load_tensors(self) -> None:
         if any(file.name == TENSOR_INDEX for file in self.artifact.bundle.files):
             self.function("vm.builtin.tensor_cache.load")(self.folder, *self._device_numbers)
+        for number, tensor in self.artifact.mapped.items():
+            if self.has_agent:
+                path = f"{self.folder}/{weight_file(number)}"
+                self.function("farm.map_weight")(f"p_{number}", path, tensor.dtype, *tensor.shape)
+            else:
+                values = np.memmap(
+                    self.artifact.folder / weight_file(number), tensor.dtype, "c", 0, tensor.shape
+                )
+                sent = self.keep(tvm.runtime.empty(tensor.shape, tensor.dtype, self.device).copyfrom(values))
+                self.function("vm.builtin.tensor_cache.update")(f"p_{number}", sent, True)
 
     def time(
         self, call: Call, calls: int, samples: int, flush: int = 0, before: str = ""
@@ -107,6 +118,7 @@ class Session:
         for file in self.artifact.bundle.files:
             if file_sha256(path := self.artifact.folder / file.name) != file.sha256:
                 raise ArtifactLost(f"{path} has changed since it was built")
-            self.remote.upload(str(path))
+            if file.name not in map(weight_file, self.artifact.mapped):  # `load_tensors` sends those.
+                self.remote.upload(str(path))
             self.bytes_uploaded += file.size
         return str(self.function("tvm.rpc.server.workpath")(""))

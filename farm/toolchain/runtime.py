@@ -33,7 +33,7 @@ class Runtime:
 def agent(arch: str) -> Path:
     folder = zig.NATIVE / "agent"
     headers, sources = plugins.ffi_headers(), sorted(folder.glob("*.c"))
-    return zig.build_native(AGENT, folder, "cc", arch, [*PROGRAM_FLAGS, "-isystem", headers, *sources])
+    return zig.build_native(AGENT, zig.NATIVE, "cc", arch, [*PROGRAM_FLAGS, "-isystem", headers, *sources])
 
 
 def runtime(arch: str, backend: Backend, own_libraries: bool) -> Runtime:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from farm.core.runs.artifact import EXPECTED, TENSOR_INDEX
+from farm.core.runs.artifact import EXPECTED, TENSOR_INDEX, weight_file
 from farm.core.runs.bundle import Bundle
+from farm.core.runs.workload import Tensor
+from farm.workloads import mapping, tensors
 from farm.workloads.case import Case
 from farm.workloads.tensors import Array
 
@@ -20,10 +22,20 @@ _SHARD_BYTES = 8 << 20
 _ALONE_BYTES = 512 << 10
 
 
-def write(folder: Path, case: Case, weights: Sequence[Array] = ()) -> Bundle:
+def to_be_mapped(weights: Sequence[Array]) -> dict[int, Tensor]:
+    """Return `Artifact.mapped` for a CPU. Smaller weights are copied, to new places in each process."""
+    return {n: tensors.describe(array) for n, array in enumerate(weights) if array.nbytes > _SHARD_BYTES}
+
+
+def write(folder: Path, case: Case, weights: Sequence[Array] = (), mapped: Collection[int] = ()) -> Bundle:
     """Beside the libraries that are there already. The bundle is all that the device needs."""
     inputs = {f"in_{index}": array for index, array in case.inputs.items()}
-    write_tensors(folder, inputs | {f"p_{index}": array for index, array in enumerate(weights)})
+    write_tensors(
+        folder, inputs | {f"p_{index}": array for index, array in enumerate(weights) if index not in mapped}
+    )
+    for index in mapped:
+        with (folder / weight_file(index)).open("wb") as file:
+            mapping.write(weights[index], file)
     bundle = Bundle.of(folder.iterdir())
     if case.expected is not None or case.further:
         outputs = {f"out_{index}": array for index, array in enumerate(case.expected or ())}
@@ -37,16 +49,16 @@ def write(folder: Path, case: Case, weights: Sequence[Array] = ()) -> Bundle:
     return bundle
 
 
-def write_tensors(folder: Path, tensors: Mapping[str, Array]) -> None:
+def write_tensors(folder: Path, arrays: Mapping[str, Array]) -> None:
     """In the format that TVM's runtime loads with `vm.builtin.tensor_cache.load`."""
     shards: list[dict[str, Any]] = []
-    for name, array in sorted(tensors.items(), key=lambda item: item[1].nbytes >= _ALONE_BYTES):
+    for name, array in sorted(arrays.items(), key=lambda item: item[1].nbytes >= _ALONE_BYTES):
         if not shards or array.nbytes >= _ALONE_BYTES or shards[-1]["nbytes"] + array.nbytes > _SHARD_BYTES:
             file = f"tensors-{len(shards)}.bin"
             shards.append({"dataPath": file, "format": "raw-shard", "nbytes": 0, "records": []})
         shard = shards[-1]
         with (folder / shard["dataPath"]).open("ab") as output:
-            output.write(np.ascontiguousarray(array).data)
+            mapping.write(array, output)
         record = {"name": name, "shape": array.shape, "dtype": array.dtype.name, "format": "raw"}
         shard["records"].append(record | {"nbytes": array.nbytes, "byteOffset": shard["nbytes"]})
         shard["nbytes"] += array.nbytes

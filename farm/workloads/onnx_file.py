@@ -11,12 +11,14 @@ from onnx import external_data_helper, version_converter
 
 from farm.core.errors import InputError
 from farm.core.runs.workload import EXPORT_KERAS, EXPORT_TORCH, Tensor
-from farm.workloads.tensors import Array, require_memory
+from farm.workloads import onnx_weights, tensors
 
 # TVM's importer and onnxruntime both have gaps below this opset.
 _OLDEST_OPSET = 11
 # Later versions only add element types that TVM lacks, yet onnxruntime refuses any it has not heard of.
 NEWEST_IR = 10
+_COPIES_OF_WEIGHTS = 1.25
+_HEAD_BYTES = 4096
 _IR_WITH_PLAIN_INITIALISERS = 4
 
 CONVERSION_ERRORS = (RuntimeError, version_converter.ConvertError, onnx.shape_inference.InferenceError)
@@ -46,13 +48,12 @@ _SIGNATURES = (
 
 
 def read(path: Path) -> onnx.ModelProto:
-    """Return the model without any external data."""
+    """Return the model, with its external data and its large weights left in their files."""
     try:
-        data = path.read_bytes()
+        model = _parse(path)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
-    model = _parse(path, data)
-    for tensor in _external_tensors(model.graph):
+    for tensor in onnx_weights.external(model.graph):
         _check_external(path, tensor)
     weights = {tensor.name for tensor in model.graph.initializer}
     inputs = [value for value in model.graph.input if value.name not in weights]
@@ -63,19 +64,10 @@ def read(path: Path) -> onnx.ModelProto:
 
 
 def complete(model: onnx.ModelProto, path: Path) -> onnx.ModelProto:
-    """Return what `read` gave, with its external data and at an opset that is still well supported."""
-    require_memory(
-        Tensor(tuple(tensor.dims), onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).name)
-        for tensor in _external_tensors(model.graph)
-    )
-    # Not onnx's own loader: it refuses symbolic links, and Hugging Face's cache is made of them.
-    for tensor in _external_tensors(model.graph):
-        place = external_data_helper.ExternalDataInfo(tensor)
-        with (path.parent / place.location).open("rb") as file:
-            file.seek(place.offset or 0)
-            tensor.raw_data = file.read(place.length or -1)
-        tensor.data_location = onnx.TensorProto.DEFAULT
-        del tensor.external_data[:]
+    """Return what `read` gave, ready to be saved, and at an opset that is still well supported."""
+    size = sum(onnx_weights.size(each, path.parent) for each in onnx_weights.external(model.graph))
+    tensors.require_memory([Tensor((size,), "uint8")], _COPIES_OF_WEIGHTS)
+    onnx_weights.load_small(model, path.parent)
     if any(used.domain in ("", "ai.onnx") and used.version < _OLDEST_OPSET for used in model.opset_import):
         # The converter lacks some old operators that the importer knows.
         with contextlib.suppress(*CONVERSION_ERRORS):
@@ -90,13 +82,6 @@ def graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
         for attribute in node.attribute:
             if attribute.HasField("g"):
                 yield from graphs(attribute.g)
-
-
-def array(tensor: onnx.TensorProto, folder: Path) -> Array:
-    """Return a tensor's values, and leave it as it is. `folder` holds its external data."""
-    own = onnx.TensorProto()
-    own.CopyFrom(tensor)
-    return onnx.numpy_helper.to_array(own, str(folder))
 
 
 def reads(graph: onnx.GraphProto) -> Iterator[str]:
@@ -133,28 +118,23 @@ def dtypes(graph: onnx.GraphProto) -> set[str]:
     return {onnx.helper.tensor_dtype_to_np_dtype(kind).name for kind in kinds if kind}
 
 
-def _parse(path: Path, data: bytes) -> onnx.ModelProto:
-    if not data:
-        raise InputError(f"{path} is empty")
-    model = onnx.ModelProto()
+def _parse(path: Path) -> onnx.ModelProto:
+    with path.open("rb") as file:
+        if not (data := file.read(_HEAD_BYTES)):
+            raise InputError(f"{path} is empty")
     with contextlib.suppress(Exception):  # protobuf's error types differ between its implementations.
-        model.ParseFromString(data)
+        model = onnx_weights.parsed(path)
         if model.graph.output and model.opset_import:
             return model
     for offset, signature, what in _SIGNATURES:
         if data.startswith(signature, offset):
             raise InputError(f"{path} is {what}")
-    if b"tensorflow" in data[:4096] or b"Placeholder" in data[:4096]:
+    if b"tensorflow" in data or b"Placeholder" in data:
         raise InputError(f"{path} is a TensorFlow graph; {_EXPORT}")
     if data.startswith(b"\x08"):  # A model's first field is its IR version.
-        raise InputError(f"{path} is truncated or damaged ({len(data):,} bytes); copy or export it again")
+        size = path.stat().st_size
+        raise InputError(f"{path} is truncated or damaged ({size:,} bytes); copy or export it again")
     raise InputError(f"{path} is not an ONNX model")
-
-
-def _external_tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
-    for part in graphs(graph):
-        constants = [attribute.t for node in part.node for attribute in node.attribute]
-        yield from filter(external_data_helper.uses_external_data, [*part.initializer, *constants])
 
 
 def _check_external(path: Path, tensor: onnx.TensorProto) -> None:

@@ -19,6 +19,8 @@ from farm.workloads.precision.editing import all_nodes
 from farm.workloads.tensors import Array
 
 _ONLY_FATAL = 4
+_MOST_PACKED_BYTES = 128 << 20
+"""A model with more weights is run from their file, without a packed copy of them."""
 _IN_FLOAT32 = 1
 """This is the `accuracy_level` at which MatMulNBits does not round its input."""
 _SOURCE = re.compile(
@@ -34,13 +36,6 @@ _SHARING = "ConstantSharing"
 
 class CannotLoad(BuildFailed):
     """onnxruntime refuses the model, which TVM may still compile."""
-
-
-def save(model: onnx.ModelProto, folder: Path) -> Path:
-    """Move the weights out of `model` into files, which lifts protobuf's 2 GB limit."""
-    path = folder / "model.onnx"
-    onnx.save(model, path, save_as_external_data=True, location="model.data")
-    return path
 
 
 def imported(module: str = "onnxruntime") -> Any:
@@ -64,12 +59,18 @@ def session(model: Path | onnx.ModelProto, threads: int = 1, folded: Path | None
     else:
         # Without VNNI its integer kernels saturate, so QDQ models are computed as they are written.
         options.add_session_config_entry("session.disable_quant_qdq", "1")
+        if isinstance(model, Path) and _size_of_weights(model) > _MOST_PACKED_BYTES:
+            options.add_session_config_entry("session.disable_prepacking", "1")
         model = _exact(model, options)
     unwanted = _REQUANTIZING + (_UNWANTED if folded else [_SHARING])
     source = model if isinstance(model, Path) else model.SerializeToString()
     return onnxruntime.InferenceSession(
         source, options, ["CPUExecutionProvider"], disabled_optimizers=unwanted
     )
+
+
+def _size_of_weights(model: Path) -> int:
+    return sum(file.stat().st_size for file in model.parent.glob("model.data"))
 
 
 def _exact(given: Path | onnx.ModelProto, options: Any) -> Path | onnx.ModelProto:
@@ -128,7 +129,7 @@ def departs(node: onnx.NodeProto) -> bool:
     return node.op_type in ("DFT", "STFT")  # It leaves errors of 1e-4 where the answer is zero.
 
 
-def folded(path: Path) -> onnx.ModelProto | None:
+def folded(path: Path) -> Path | None:
     """The model in standard operators, with constants, shape arithmetic and batch norms folded.
 
     TVM's own folding compiles a kernel for each constant, and its importer fails on much shape arithmetic.
@@ -142,7 +143,7 @@ def folded(path: Path) -> onnx.ModelProto | None:
             session(first, folded=result)
     except Exception:  # As in `outputs`. TVM may still import it, or will name the operator.
         return None
-    return onnx.load(result)
+    return result
 
 
 def cause(error: Exception) -> str:

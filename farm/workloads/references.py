@@ -19,6 +19,7 @@ from farm.workloads import (
     onnx_file,
     onnx_inputs,
     onnx_runtime,
+    onnx_weights,
     operators,
     randomness,
     tensors,
@@ -53,7 +54,7 @@ def network_case(
 ) -> Case:
     """Return the case of a built-in network. Its model is in float32, whatever the network's own type."""
     with stages("load"):
-        path = onnx_runtime.save(networks.model(network), scratch)
+        path = onnx_weights.save(networks.model(network), scratch)
         case = (
             Case.seeded([networks.image(network)])
             if image is None
@@ -78,7 +79,7 @@ def file_case(definition: ModelFile, stages: Stages, with_reference: bool, scrat
         shapes = onnx_inputs.resolve(model.graph, definition, given)
         ranges = onnx_inputs.fix_shapes(model.graph, definition, given)
         inputs = onnx_inputs.arrays(model.graph, shapes, given)
-        path = onnx_runtime.save(model := onnx_file.complete(model, definition.file), scratch)
+        path = onnx_weights.save(model := onnx_file.complete(model, definition.file), scratch)
         original = None if read.original is None else scratch / f"original{definition.suffix}"
         if original and read.original:
             original.write_bytes(read.original)

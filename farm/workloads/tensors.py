@@ -26,12 +26,12 @@ def describe(array: Array) -> Tensor:
     return Tensor(array.shape, array.dtype.name)
 
 
-def require_memory(tensors: Iterable[Tensor]) -> None:
+def require_memory(tensors: Iterable[Tensor], copies: float = _COPIES) -> None:
     size = sum(tensor.size_bytes for tensor in tensors)
     available = psutil.virtual_memory().available
-    if size * _COPIES > available:
+    if size * copies > available:
         raise OutOfMemory(
-            f"the tensors take {_gib(size)}, and preparing them {_gib(size * _COPIES)}, but the machine "
+            f"the tensors take {_gib(size)}, and preparing them {_gib(size * copies)}, but the machine "
             f"that compiles has {_gib(available)} available; use smaller shapes"
         )
 
@@ -72,7 +72,7 @@ def without_sign(array: Array) -> Array:
     return np.asarray(np.abs(array))
 
 
-def _gib(size: int) -> str:
+def _gib(size: float) -> str:
     return f"{size / 2**30:,.1f} GiB"
 
 

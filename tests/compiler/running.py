@@ -5,7 +5,7 @@ import tvm
 from tvm import relax
 
 from farm.compiler.targets import resolve
-from farm.core.runs.artifact import LIBRARY, TENSOR_INDEX, BuildRequest
+from farm.core.runs.artifact import LIBRARY, TENSOR_INDEX, BuildRequest, weight_file
 from farm.core.runs.variant import Variant
 from farm.core.runs.workload import Compute, Schedule, Workload
 from farm.engines.build import build
@@ -22,6 +22,9 @@ def run(artifact, inputs=None):
     tvm.get_global_func("vm.builtin.tensor_cache.clear")()
     if (artifact.folder / TENSOR_INDEX).exists():
         tvm.get_global_func("vm.builtin.tensor_cache.load")(str(artifact.folder), 1, 0)
+    for number, tensor in artifact.mapped.items():
+        values = np.fromfile(artifact.folder / weight_file(number), tensor.dtype).reshape(tensor.shape)
+        tvm.get_global_func("vm.builtin.tensor_cache.update")(f"p_{number}", tvm.runtime.tensor(values))
     cached = tvm.get_global_func("vm.builtin.tensor_cache.get")
     args = [
         tvm.runtime.tensor(np.ones(arg.shape, arg.dtype))

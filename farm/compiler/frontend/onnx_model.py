@@ -9,7 +9,7 @@ import onnx
 from farm.compiler.frontend.onnx_graph import importer
 from farm.compiler.program import Program
 from farm.core.runs.stages import Stages
-from farm.workloads import networks, onnx_file, onnx_runtime
+from farm.workloads import networks, onnx_file, onnx_runtime, onnx_weights
 from farm.workloads.case import Case
 
 
@@ -18,7 +18,8 @@ def load(case: Case, stages: Stages, to_float16: bool = False) -> Program:
     with stages("fold"):
         # onnxruntime would fold a float16 model into a float32 one.
         half = "float16" in onnx_file.dtypes(onnx.load(case.model, load_external_data=False).graph)
-        model = (None if half else onnx_runtime.folded(case.model)) or onnx.load(case.model)
+        path = (None if half else onnx_runtime.folded(case.model)) or case.model
+        model = onnx.load(path) if to_float16 else onnx_weights.mapped(path)
     with stages("import"):
         if to_float16:
             networks.to_float16(model)

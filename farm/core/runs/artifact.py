@@ -6,6 +6,7 @@ Its folder holds:
 - KERNELS, for a model built `per_kernel`: its kernels without the VM, which hides them from TVM's timer;
 - TENSOR_INDEX and the shards that it names, in TVM's tensor-cache format, raw-encoded. `in_N` is
   argument N (those in `outputs` are left out) and `p_N` is a model's weight N. Absent with no tensors;
+- for each of `Artifact.mapped`, its values alone, in the file that `weight_file` names;
 - for another engine than TVM, its model and `engine.txt`. LIBRARY is then the shim that runs them;
 - EXPECTED, where there is a reference: `out_0`, `out_1`… in the order of the outputs. With a `StandIn`,
   `seeded_in_N` and `seeded_out_N` are its inputs and outputs. `checkK_in_N` and `checkK_out_N` are those of
@@ -45,6 +46,10 @@ NUMBERS_AT_ITS_EDGES = (
     "its strings pass in and out as their places in a table, and a map or a sequence is verified by a tensor "
     "that it holds; the time includes those look-ups"
 )
+
+
+def weight_file(number: int) -> str:
+    return f"p_{number}.bin"
 
 
 class Reuse(Enum):
@@ -229,6 +234,8 @@ class Artifact:
     """Which weight holds the seed of a model's random operators and their count of draws."""
     data_dependent: bool = False
     """Whether the values of its inputs decide which kernels it launches, or how large."""
+    mapped: Mapping[int, Tensor] = field(default_factory=dict)
+    """By number, these large weights are not in TENSOR_INDEX. A device maps their files."""
     checks: tuple[Check, ...] = ()
     signature: Signature | None = None
     """A model file or a built-in network has one."""

@@ -22,7 +22,7 @@ from farm.core.runs.stages import Stages
 from farm.core.runs.workload import Compute, Conv2d, Library, Matmul, Network, PythonKernel
 from farm.engines.runtimes import Engine
 from farm.toolchain import engines
-from farm.workloads import case_files, models, networks, onnx_runtime, operators, references
+from farm.workloads import case_files, models, networks, onnx_weights, operators, references
 from farm.workloads.case import Case
 from farm.workloads.precision import unsigned_weights
 
@@ -139,7 +139,7 @@ def _with_model(
     if isinstance(definition, Matmul | Conv2d):
         case = references.operator_case(definition, stages, with_reference=True)
         model = operators.as_onnx(definition, case.inputs[1])
-        taken = Case.on([*case.inputs.values()][: len(model.graph.input)], onnx_runtime.save(model, folder))
+        taken = Case.on([*case.inputs.values()][: len(model.graph.input)], onnx_weights.save(model, folder))
         return replace(taken, expected=case.expected, reference=case.reference)
     asked = request.variant.compute, request.inner_from, request.in_float64
     with models.model_case(
@@ -154,7 +154,7 @@ def _with_model(
         case.require_graph(request.variant.engine == "onnxruntime")
         if isinstance(definition, Network) and definition.dtype == "float16":
             networks.to_float16(model := onnx.load(case.model))
-            return replace(case, model=onnx_runtime.save(model, folder))
+            return replace(case, model=onnx_weights.save(model, folder))
         for file in case.model.parent.glob(f"{case.model.stem}.*"):
             file.rename(folder / file.name)
         return replace(case, model=folder / case.model.name)

@@ -11,6 +11,7 @@ from farm.compiler import codegen, inspection, scheduling
 from farm.compiler.frontend.load import load
 from farm.compiler.pipeline import compile_program, refuse_impossible
 from farm.compiler.program import Program
+from farm.core.lab.device import Backend
 from farm.core.runs.artifact import KERNELS, LIBRARY, Artifact, BuildRequest, Kernel
 from farm.core.runs.stages import Stages
 from farm.core.runs.workload import Library
@@ -55,7 +56,8 @@ class Tvm(Engine):
                 if request.per_kernel and program.kind == "model" and kernels:
                     codegen.link(compiled.module.imports[0], folder / KERNELS, request.platform)
         with stages("write"):
-            bundle = case_files.write(folder, program.case, weights)
+            mapped = case_files.to_be_mapped(weights) if request.platform.backend is Backend.CPU else {}
+            bundle = case_files.write(folder, program.case, weights, mapped)
         artifact = Artifact(
             key,
             folder,
@@ -74,6 +76,7 @@ class Tvm(Engine):
             engine_version=metadata.version("apache-tvm"),
             warnings=warnings + scheduling.warnings(kernels, request),
             reference_failure=program.case.reference_failure,
+            mapped=mapped,
             checks=program.case.checks,
             signature=program.case.signature,
             random_state=random_state,

@@ -15,7 +15,7 @@ import numpy as np
 import onnx
 
 from farm.core.errors import BuildFailed, Unsupported, suggestion
-from farm.workloads import onnx_file, onnx_runtime
+from farm.workloads import onnx_file, onnx_runtime, onnx_weights
 from farm.workloads.precision import calibration, equalizing
 from farm.workloads.precision.calibration import Calibration
 from farm.workloads.precision.editing import Writer, all_nodes, bodies, drop_unread, name_uniquely
@@ -42,7 +42,7 @@ class Recipe:
 
 def prepared(path: Path) -> Path:
     """Return the model with its batch norms folded, a new opset, and a name of its own for everything."""
-    model = onnx_runtime.folded(path) or onnx.load(path)
+    model = onnx_weights.mapped(onnx_runtime.folded(path) or path)
     if onnx_file.opset(model) < _OPSET_WITH_CHANNELS:
         # The converter lacks some old operators. All of a weight's channels then share a scale.
         with contextlib.suppress(*onnx_file.CONVERSION_ERRORS):
@@ -54,7 +54,7 @@ def prepared(path: Path) -> Path:
         model.graph.input.remove(value)
     model.ir_version = max(model.ir_version, onnx.IR_VERSION_2020_5_8)
     (folder := path.parent / "float").mkdir()
-    return onnx_runtime.save(model, folder)
+    return onnx_weights.save(model, folder)
 
 
 def quantized(path: Path, samples: Sequence[Sequence[Array]], recipe: Recipe) -> Path:
@@ -91,7 +91,7 @@ def saved_beside(path: Path, model: onnx.ModelProto, name: str) -> Path:
     drop_unread(model.graph)
     shutil.rmtree(folder := path.parent.with_name(name), ignore_errors=True)
     folder.mkdir()
-    return onnx_runtime.save(model, folder)
+    return onnx_weights.save(model, folder)
 
 
 def equalized(

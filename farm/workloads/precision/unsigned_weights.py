@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from farm.workloads import onnx_file
+from farm.workloads import mapping, onnx_file, onnx_weights
 from farm.workloads.precision.editing import Writer
 
 _PRODUCTS = {
@@ -63,7 +63,8 @@ def convert(model: onnx.ModelProto, folder: Path, also_dequantized: bool) -> boo
             return False  # It has no kernel for a signed input and unsigned weights.
         if name not in constants:
             return True
-        weights = onnx_file.array(constants[name], folder)
+        mapping.release()
+        weights = onnx_weights.array(constants[name], folder)
         return bool(weights.size and max(-int(weights.min()), int(weights.max())) > _SAFE_WEIGHT)
 
     writer, changed = Writer(model), False

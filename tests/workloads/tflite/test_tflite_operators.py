@@ -13,7 +13,7 @@ from farm.core.runs.variant import Variant
 from farm.engines.build import build
 from farm.measure.verify import verify
 from farm.toolchain import wheels
-from farm.workloads import onnx_runtime
+from farm.workloads import onnx_runtime, onnx_weights
 from farm.workloads.formats.tflite import operators
 from farm.workloads.precision import noise, translated_layers
 from farm.workloads.precision.cutting import Cutter
@@ -115,5 +115,5 @@ def test_each_operator_on_the_litert_engine(tmp_path, monkeypatch, name):
 def test_no_quantised_operator_is_called_wrong_against_litert_s_own_kernels(tmp_path, name, dtype):
     for seed in range(4):
         model, writer = written(tmp_path, name, dtype, seed)
-        cutter = Cutter(onnx_runtime.save(model.read(Stages()).model, tmp_path), [*writer.feeds.values()])
+        cutter = Cutter(onnx_weights.save(model.read(Stages()).model, tmp_path), [*writer.feeds.values()])
         translated_layers.verify(cutter, model.file, "LiteRT")

@@ -31,7 +31,7 @@ from farm.compiler.frontend.onnx_graph.writer import Writer
 from farm.compiler.program import MAIN
 from farm.core.errors import FarmError, Unsupported
 from farm.core.runs.stages import sentence
-from farm.workloads import onnx_file
+from farm.workloads import onnx_file, onnx_weights
 from farm.workloads.tensors import DTYPES, Array
 
 
@@ -70,7 +70,7 @@ class _Graph(Writer):
         self, body: onnx.GraphProto, scope: MutableMapping[str, Any], opsets: Mapping[str, int]
     ) -> list[Any]:
         for tensor in body.initializer:
-            scope.setdefault(tensor.name, constant(self, onnx.numpy_helper.to_array(tensor)))
+            scope.setdefault(tensor.name, constant(self, onnx_weights.array(tensor)))
         self._add_all(body.node, scope, opsets)
         return [scope[output.name] for output in body.output]
 

@@ -8,7 +8,7 @@ import onnx
 
 from farm.compiler.frontend.onnx_graph.values import Node, Refused, Value
 from farm.core.errors import BuildFailed
-from farm.workloads import onnx_runtime
+from farm.workloads import mapping, onnx_runtime
 from farm.workloads.onnx_file import NEWEST_IR
 from farm.workloads.tensors import Array
 
@@ -31,7 +31,7 @@ def evaluate(node: Node, inputs: Sequence[Array | None]) -> list[Array | None]:
             outputs = onnx_runtime.outputs_by_definition(model, feeds)
         except onnx_runtime.CannotLoad:
             raise refusal from None
-    found = dict(zip(names, outputs, strict=True))
+    found = dict(zip(names, map(mapping.spilled, outputs), strict=True))
     return [found.get(name) for name in proto.output]
 
 

@@ -10,6 +10,7 @@ enum { RAISED = -1 };
 /* Looked up at run time, so that one agent serves any folder of TVM libraries. */
 #define FFI_FUNCTIONS(X)          \
   X(TVMFFIBytesFromByteArray)     \
+  X(TVMFFIDataTypeFromString)     \
   X(TVMFFIErrorMoveFromRaised)    \
   X(TVMFFIErrorSetRaisedFromCStr) \
   X(TVMFFIFunctionCall)           \

@@ -10,6 +10,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "../export/mapped_tensor.h"
 #include "agent.h"
 #include "ffi.h"
 
@@ -120,6 +121,28 @@ static int without_offset(void* self, const TVMFFIAny* arguments, int32_t count,
   return ffi.TVMFFITensorFromDLPack(view, false, false, &result->v_ptr);
 }
 
+/* Takes a weight's name in TVM's cache, its file, its type and its sizes. */
+static int map_weight(void* self, const TVMFFIAny* arguments, int32_t count, TVMFFIAny* result) {
+  enum { FIRST_SIZE = 3 };
+  TVMFFIByteArray path, type_name;
+  if (count <= FIRST_SIZE || !bytes_of(&arguments[1], &path) || !bytes_of(&arguments[2], &type_name)) {
+    return raise_error("map_weight takes a name, a file, a type and sizes");
+  }
+  DLDataType type;
+  if (ffi.TVMFFIDataTypeFromString(&type_name, &type) != 0) return RAISED;
+  int64_t shape[count - FIRST_SIZE];
+  for (int32_t i = FIRST_SIZE; i < count; i++) shape[i - FIRST_SIZE] = arguments[i].v_int64;
+  char file[PATH_MAX];
+  snprintf(file, sizeof file, "%.*s", (int)path.size, path.data);
+  DLManagedTensor* mapped = map_tensor(file, type, shape, count - FIRST_SIZE);
+  if (mapped == NULL) return (errno == ENOMEM ? raise_out_of_memory : raise_error)(strerror(errno));
+  TVMFFIAny entry[] = {arguments[0], {.type_index = kTVMFFITensor}, {.type_index = kTVMFFIBool, .v_int64 = 1}};
+  if (ffi.TVMFFITensorFromDLPack(mapped, false, false, &entry[1].v_ptr) != 0) return RAISED;
+  int status = ffi.TVMFFIFunctionCall(global("vm.builtin.tensor_cache.update"), entry, COUNT(entry), result);
+  ffi.TVMFFIObjectDecRef(entry[1].v_ptr);
+  return status;
+}
+
 /* Takes a module, the name of its function, and that one's arguments. A VM copies the bare tensors
  * that RPC passes, and would run on inputs that nobody can look at afterwards. */
 static int call_without_copies(void* self, const TVMFFIAny* arguments, int32_t count, TVMFFIAny* result) {
@@ -226,6 +249,7 @@ void run_server(const Options* options, const char* scratch, int control) {
   publish("farm.cpu_seconds", cpu_seconds);
   publish("farm.call_without_copies", call_without_copies);
   publish("farm.note_out_of_memory", lacks_memory);
+  publish("farm.map_weight", map_weight);
   publish("farm.checksum", checksum);
   publish("farm.without_offset", without_offset);
   TVMFFIObjectHandle loop = global("rpc.ServerLoop");

@@ -22,6 +22,8 @@
 #include <tvm/ffi/c_api.h>
 #include <unistd.h>
 
+#include "mapped_tensor.h"
+
 enum { TEXT_SIZE = 256, ERROR_SIZE = 4096, MOST_AXES = 64, WORD_BITS = 32, NO_FILE = -1 };
 /* TVM's own numbers. */
 enum { POOLED_ALLOCATOR = 2, NAME_ATTRIBUTE = 5, ON_LISTED_CORES = -2 };
@@ -55,7 +57,8 @@ struct FarmModel {
   X(TVMFFIErrorMoveFromRaised) \
   X(TVMFFIFunctionCall)        \
   X(TVMFFIFunctionGetGlobal)   \
-  X(TVMFFIObjectDecRef)
+  X(TVMFFIObjectDecRef)        \
+  X(TVMFFITensorFromDLPack)
 #define DECLARE(name) __typeof__(name)* name;
 #define LOOK_UP(name) \
   if (!ffi.name && !(ffi.name = (__typeof__(name)*)dlsym(RTLD_DEFAULT, #name))) return fail("%s", dlerror());
@@ -360,6 +363,30 @@ static bool add_argument(FarmModel* model, const char* line) {
          append(&model->arguments, tensor) && (!is_written || append(&model->outputs, tensor));
 }
 
+/* A line is the weight's name in TVM's cache, its file, its type and its sizes. */
+static bool map_weight(FarmModel* model, const char* line) {
+  char name[TEXT_SIZE], file[TEXT_SIZE], type_name[TEXT_SIZE], path[PATH_MAX];
+  int used = 0, rank = 0;
+  if (sscanf(line, "%255s %255s %255s%n", name, file, type_name, &used) != 3) {
+    return fail("model.txt has the weight \"%s\", without a file and a type", line);
+  }
+  int64_t shape[MOST_AXES];
+  for (char* next = (char*)line + used; *next == ' ' && rank < MOST_AXES; rank++) {
+    shape[rank] = strtoll(next, &next, 10);
+  }
+  DLDataType type;
+  if (!succeeded(ffi.TVMFFIDataTypeFromString(&(TVMFFIByteArray){type_name, strlen(type_name)}, &type)) ||
+      !locate(model, "model", file, path)) {
+    return false;
+  }
+  DLManagedTensor* mapped = map_tensor(path, type, shape, rank);
+  if (mapped == NULL) return fail("cannot map %s: %s", path, strerror(errno));
+  TVMFFIAny tensor = {.type_index = kTVMFFITensor};
+  return succeeded(ffi.TVMFFITensorFromDLPack(mapped, false, false, &tensor.v_ptr)) &&
+         append(&model->owned, tensor) &&
+         call_global(NULL, NULL, "vm.builtin.tensor_cache.update", LIST(TEXT(name), tensor, FALSE));
+}
+
 static bool load_tensors(FarmModel* model) {
   char path[PATH_MAX];
   const char* line = farm_setting(model, "tensors", 0);
@@ -367,6 +394,9 @@ static bool load_tensors(FarmModel* model) {
                        !call_global(NULL, NULL, "vm.builtin.tensor_cache.load",
                                     LIST(TEXT(path), INTEGER(model->device.device_type), INTEGER(0))))) {
     return false;
+  }
+  for (int i = 0; (line = farm_setting(model, "mapped", i)) != NULL; i++) {
+    if (!map_weight(model, line)) return false;
   }
   for (int i = 0; (line = farm_setting(model, "argument", i)) != NULL; i++) {
     if (!add_argument(model, line)) return false;
