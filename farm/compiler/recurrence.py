@@ -27,11 +27,15 @@ class Recurrence(NamedTuple):
     """An LSTM's first cell state, or the bias that a GRU adds before it resets."""
     backwards: relax.Expr
     """A shape: 1 for each direction that starts at the end."""
+    limit: relax.Expr
+    """A constant: an LSTM clips its cell to this magnitude, unless it is 0."""
 
 
-def call(operands: Sequence[relax.Expr], backwards: Sequence[bool]) -> relax.Expr:
+def call(operands: Sequence[relax.Expr], backwards: Sequence[bool], limit: float = 0) -> relax.Expr:
     directions = relax.ShapeExpr(list(map(int, backwards)))
-    return relax.call_pure_packed(_NAME, *operands, directions, ty_args=operands[0].ty)
+    return relax.call_pure_packed(
+        _NAME, *operands, directions, relax.const(limit, "float32"), ty_args=operands[0].ty
+    )
 
 
 def of(call: ir.Call) -> Recurrence | None:

@@ -668,7 +668,8 @@ def _sequence(w, kind):
 def _both(w, kind, layout):
     if "BIDIRECTIONAL" not in kind:
         return w.result()
-    layout["mergeOutputs"] = w.pick(False, True)
+    # With items first and merged outputs, LiteRT's LSTM reads the second item's state from beyond its tensor.
+    layout["mergeOutputs"] = w.pick(False, layout["timeMajor"] or "RNN" in kind)
     return [w.result() for _ in range(2 - layout["mergeOutputs"])]
 
 

@@ -21,10 +21,11 @@ from farm.workloads import identity, models
 from farm.workloads.check import check_workload
 from farm.workloads.formats.tflite import operators
 from farm.workloads.precision import noise
-from tests.compiler.running import request, run, verified
+from tests.compiler.running import expected, request, run, verified
 from tests.support import tflite_models
 from tests.support.lab import write
 from tests.support.tflite_writer import Writer
+from tests.workloads.tflite.operator_cases import TANH
 
 
 def case_of(model, compute=Compute.FLOAT32):
@@ -196,3 +197,17 @@ def test_channels_stay_first_between_convolutions_where_they_are_computed_so(tmp
     machine = relax.VirtualMachine(tvm.compile(mod, "llvm"), tvm.cpu())
     got = machine["main"](tvm.runtime.tensor(program.case.inputs[0])).numpy()
     verify([got], program.case.expected, program.case.reference)
+
+
+def test_an_lstm_that_clips_its_cell_is_one_kernel_in_each_direction(tmp_path):
+    w = Writer()
+    inputs = [w.input(6, 2, 5)]
+    for _ in range(2):
+        weights = [w.floats(4, depth, reach=2) for depth in (5, 4) for _ in range(4)]
+        inputs += [*weights, -1, -1, -1, *(w.floats(4) for _ in range(4)), -1, -1]
+    inputs += [*(w.tensor((2, 4), isVariable=True) for _ in range(4)), *[-1] * 9]
+    options = {"fusedActivationFunction": TANH, "cellClip": 0.4, "mergeOutputs": True, "timeMajor": True}
+    result = w.op("BIDIRECTIONAL_SEQUENCE_LSTM", inputs, None, "BidirectionalSequenceLSTM", **options)
+    artifact = verified(TfliteModel(w.write(tmp_path / "m.tflite", result)))
+    assert sum(kernel.calls for kernel in artifact.kernels if kernel.rule == "fused recurrence") == 2
+    assert 0.3 < np.abs(expected(artifact)[0]).max() < np.tanh(0.4)

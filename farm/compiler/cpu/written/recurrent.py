@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 
 from tvm import ir, relax, tirx
@@ -33,6 +34,8 @@ def fuse(machine: Machine, builder: relax.BlockBuilder, call: ir.Call) -> relax.
     apart = tasks[0] * tasks[1] >= (2 if matrices[0].nbytes <= 2 * CACHE_BYTES else _ENOUGH_TASKS)
     inner = tirx.ForKind.SERIAL if apart else blocks.loop_kind(matrices[0].size * tile.rows // lanes)
     backwards = [int(flag) for flag in found.backwards.values]
+    limit = rewrite.constant(builder, found.limit)
+    cell_step = functools.partial(_lstm, limit.item() if limit else 0) if is_lstm else _gru
 
     def sequence(number: Expr) -> tirx.Stmt:
         direction, block = s.unravel(number, tasks)
@@ -73,7 +76,7 @@ def fuse(machine: Machine, builder: relax.BlockBuilder, call: ir.Call) -> relax.
                 places = [gate * width + unit for gate in range(4 if is_lstm else 3)]
                 given = [weighted[direction * times + now, item, place] for place in places]
                 fed = [sums[r, place] for place in places]
-                steps = (_lstm if is_lstm else _gru)(given, fed, hidden[r, unit], carried[r, unit])
+                steps = cell_step(given, fed, hidden[r, unit], carried[r, unit])
                 stores = [s.store(state.source, state.indices, value) for state, value in steps]
                 return [*stores, s.store(result, [now, direction, item, unit], hidden[r, unit])]
 
@@ -88,11 +91,14 @@ def fuse(machine: Machine, builder: relax.BlockBuilder, call: ir.Call) -> relax.
     return kernel.call(builder, "lstm" if is_lstm else "gru", "fused recurrence", buffers, body, operands)
 
 
-def _lstm(given: Sequence[Expr], fed: Sequence[Expr], hidden: Expr, cell: Expr) -> list[tuple[Expr, Expr]]:
+def _lstm(
+    limit: float, given: Sequence[Expr], fed: Sequence[Expr], hidden: Expr, cell: Expr
+) -> list[tuple[Expr, Expr]]:
     """What each state becomes, in the order in which they are assigned."""
     admit, show, keep, candidate = (x + y for x, y in zip(given, fed, strict=True))
+    following = tirx.sigmoid(keep) * cell + tirx.sigmoid(admit) * tirx.tanh(candidate)
     return [
-        (cell, tirx.sigmoid(keep) * cell + tirx.sigmoid(admit) * tirx.tanh(candidate)),
+        (cell, tirx.max(tirx.min(following, limit), -limit) if limit else following),
         (hidden, tirx.sigmoid(show) * tirx.tanh(cell)),
     ]
 

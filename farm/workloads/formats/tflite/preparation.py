@@ -21,6 +21,7 @@ from farm.workloads.formats.tflite.file import numbers, text
 from farm.workloads.tensors import Array
 
 DETECTION = "TFLite_Detection_PostProcess"
+_ALIGNMENT = 16
 _USUAL_SIGNATURE = "serving_default"
 _ON_VARIABLES = {"VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE"}
 _SIZED_BY_DATA = {"WHERE", "UNIQUE", "WHILE", "IF"}
@@ -31,6 +32,14 @@ _SIZED_BY_INTEGERS = {
     *("SPARSE_TO_DENSE", "SEGMENT_SUM", "NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5"),
     *(f"UNSORTED_SEGMENT_{name}" for name in ("MAX", "MIN", "PROD", "SUM")),
 }
+
+
+class _AligningBuilder(flatbuffers.Builder):  # type: ignore[misc]
+    """LiteRT would copy weights that are not aligned as a converter aligns them."""
+
+    def CreateNumpyVector(self, x: Array) -> int:
+        self.Prep(_ALIGNMENT, x.nbytes)
+        return int(super().CreateNumpyVector(x))
 
 
 @dataclass
@@ -46,7 +55,7 @@ class Prepared:
     def content(self) -> bytes:
         if self.unedited is not None:
             return self.unedited
-        builder = flatbuffers.Builder()
+        builder = _AligningBuilder()
         builder.Finish(self.model.Pack(builder), file.IDENTIFIER)
         return bytes(builder.Output())
 

@@ -14,13 +14,14 @@ from farm.compiler.frontend.onnx_graph.operators import (
     randomness,
     recurrent,
     resize,
+    scanned_lstm,
     selection,
     sequences,
     signal,
 )
 from farm.compiler.frontend.onnx_graph.values import Rule
 
-RESOLVED: dict[str, Rule] = control.RULES | sequences.RULES | randomness.RULES
+RESOLVED: dict[str, Rule] = control.RULES | scanned_lstm.RULES | sequences.RULES | randomness.RULES
 """These see their node first, even if its inputs are constants."""
 
 RULES: dict[str, Rule] = {

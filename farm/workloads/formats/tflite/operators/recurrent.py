@@ -100,11 +100,10 @@ def _lstm(layer: Layer, x: Value, first: int, state: int, backwards: bool = Fals
     def step(now: Value, states: Sequence[Value]) -> list[Value]:
         hidden, cell = states
         sums = (concat([hidden] * len(gates), 1) * recurrent if is_diagonal else hidden @ recurrent) + now
+        parts = sums.ops("Split", count=len(gates), axis=1, num_outputs=len(gates))
 
         def summed(gate: int, seen: Value) -> Value:
-            start = gates.index(gate) * width
-            own = sums.slice({1: (start, start + width, 1)})
-            own += (peephole := peepholes[gate]) and peephole * seen
+            own = parts[gates.index(gate)] + ((peephole := peepholes[gate]) and peephole * seen)
             if norm := norms[gate]:
                 return own.op("LayerNormalization", norm, given[11 + gate], epsilon=_NORM_EPSILON)
             return own
