@@ -22,6 +22,7 @@ from farm.exporting import destination
 from farm.jobs import candidates
 from farm.results.layout import answer_sentence
 from farm.results.storage.store import new_run_id
+from farm.workloads import snapshots
 from farm.workloads.surroundings import current_commit
 
 USUAL_LOSS_POINTS = 1.0
@@ -70,6 +71,7 @@ def choose(
         suite, chosen = fleet.prepare(suite, devices, options, run_id, on_progress)
         # Of a range of sizes, the largest is the one that limits are set for.
         workload = suite.workloads[0].at_each_point()[-1]
+        snapshots.raise_failure(workload)
         search = _search(suite, workload, limits, bool(engines), bool(computes))
         firsts = ((each.name, next(candidates.variants(search, each.backend))) for each in chosen)
         plan = Plan(
@@ -136,7 +138,7 @@ def _search(
     computes = suite.computes if has_computes or suite.computes != Suite.computes else tuple(Compute)
     if not (data and (data.metric or has_cosine)) and set(computes) != {Compute.FLOAT32}:
         lacking = "a `metric`, or a `tolerance` such as {cosine: 0.99}" if data else "--samples"
-        if Compute.FLOAT32 not in computes and not (workload.snapshot and workload.snapshot.failure):
+        if Compute.FLOAT32 not in computes:
             raise InputError(f"nothing could show that {computes[0]} is accurate enough; give {lacking}")
         log.info("lower precisions are left out, since nothing could show their accuracy; give %s", lacking)
         computes = (Compute.FLOAT32,)

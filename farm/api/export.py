@@ -19,6 +19,7 @@ from farm.core.runs.artifact import LIBRARY, NUMBERS_AT_ITS_EDGES, Artifact, Bui
 from farm.core.runs.job import Job, RunOptions
 from farm.core.runs.model_file import ModelFile, formats
 from farm.core.runs.result import Accuracy, Result, Run
+from farm.core.runs.score import Score
 from farm.core.runs.variant import Variant
 from farm.core.runs.workload import Compute, Network, Schedule, Workload
 from farm.devices import gpu
@@ -67,7 +68,7 @@ def export(
     on the device if there is one, and a variant that misses it is refused.
     """
     destination.check(Path(folder))
-    request, facts = build_request(workload, where, schedule, compute)
+    request, facts = build_request(workload, where, schedule, compute, is_judged=True)
     ((known, checked),) = run_keys.given_keys(engines={engine: settings}).engines.items()
     if known != Engine.TVM:
         variant = Variant(engine=known, compute=request.variant.compute, settings=checked)
@@ -106,7 +107,7 @@ def export(
         raise WrongResult(f"{title} is not exported: {error}") from None
     if judged.missed:
         raise WrongResult(f"{title} is not exported: {judged.missed}")
-    accuracy = _described(artifact, judged.accuracy, measured)
+    accuracy = _described(artifact, judged.accuracy, judged.score, measured)
     own_engine = facts.platform.backend is not Backend.CPU or bool(
         isinstance(where, Device) and where.own_runtime(known)
     )
@@ -152,7 +153,7 @@ def export_stored(
         trial = trials.chosen(
             artifact, _has_own_inputs(job.workload, result.parameters, result.is_kept), with_inputs
         )
-        accuracy = _described(artifact, result.accuracy, f"on {result.device}")
+        accuracy = _described(artifact, result.accuracy, result.score, f"on {result.device}")
         subject = contents.Subject(
             title,
             artifact,
@@ -241,14 +242,17 @@ def _estimated(artifact: Artifact, request: BuildRequest) -> Scored:
     return Scored(found[0], missed=shortfall(reference, *found))
 
 
-def _described(artifact: Artifact, accuracy: Accuracy | None, where: str) -> str:
+def _described(artifact: Artifact, accuracy: Accuracy | None, score: Score | None, where: str) -> str:
     if not (artifact.reference and artifact.reference.from_float):
         return ""
     if accuracy is None or accuracy.cosine is None or not (count := accuracy.samples):
         return "not measured"
-    return (
+    text = (
         f"cosine {accuracy.cosine:.6g} to the float model on the worst of {count} held-out samples, {where}"
     )
+    if score is None:
+        return text
+    return f"{text}; {score.title} {wording.percent(score.value)}, a loss of {score.loss_points:.2f} points"
 
 
 def _result(run: Run, jobs: Sequence[Job], workload: str, device: str | None, schedule: str | None) -> Result:

@@ -168,7 +168,7 @@ class Fleet:
             done = {r.job for r in store.run(run_id).results if not r.is_unfinished}
         if left := {job.device for job in plan.jobs if job.number not in done}:
             own_leases.refuse_compiling()
-        plan = self._loop.wait(inputs.for_resuming(self._workers, plan, done))
+        plan = self._loop.wait(inputs.for_resuming(self._workers, plan, done, run_id))
         names = {job.device for job in plan.jobs}
         self._loop.wait(
             self._connection.include([d for d in self.inventory.devices if d.name in names and d.enabled])

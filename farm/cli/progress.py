@@ -82,8 +82,8 @@ class Display:
 
     def _say_once(self, device: str, activity: str) -> None:
         """A bar is drawn again only now and then, so that a log is not filled with it."""
-        doing, has_bar, _ = activity.partition(" [")
         before, said_at = self._said.get(device, ("", 0.0))
-        if doing != before or (has_bar and time.monotonic() - said_at > _BAR_SECONDS):
-            self._said[device] = doing, time.monotonic()
+        is_new = activity.partition(" [")[0] != before.partition(" [")[0]
+        if activity != before and (is_new or time.monotonic() - said_at > _BAR_SECONDS):
+            self._said[device] = activity, time.monotonic()
             note(f"{device}: {activity}")

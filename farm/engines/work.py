@@ -66,14 +66,21 @@ def importing() -> Work[None]:
 
 
 def evaluating(
-    workload: Workload, seconds: float, log: Path | None = None, progress: Path | None = None
+    workload: Workload,
+    seconds: float,
+    log: Path | None = None,
+    progress: Path | None = None,
+    to_score: bool = False,
 ) -> Work[Snapshot] | None:
     """Return work that completes a snapshot with Python's results or with samples, as if in this process.
 
     With samples, `seconds` is the limit for each one, and the file `progress` says how far it has come.
+    `to_score` has the float model run on all of them, which a build does not need.
     """
     if workload.samples:
-        reading = work(_read_samples, workload, Surroundings.here(), progress, seconds, seconds=math.inf)
+        reading = work(
+            _read_samples, workload, Surroundings.here(), to_score, progress, seconds, seconds=math.inf
+        )
         return replace(reading, log=log, needs_compiler=False)
     if not _scripts(workload):
         return None
@@ -118,7 +125,7 @@ def _evaluate(workload: Workload, surroundings: Surroundings) -> Snapshot:
 
 
 def _read_samples(
-    workload: Workload, surroundings: Surroundings, progress: Path | None, seconds: float
+    workload: Workload, surroundings: Surroundings, to_score: bool, progress: Path | None, seconds: float
 ) -> Snapshot:
     from farm.workloads.data import preparing
 
@@ -126,7 +133,7 @@ def _read_samples(
     folder = folders.data()  # Before the user's variables can name another.
     if _scripts(workload) or workload.samples.is_dir():
         _become_the_user(workload, surroundings, folder.parent)
-    return replace(workload.snapshot, data=preparing.prepared(workload, folder, progress, seconds))
+    return replace(workload.snapshot, data=preparing.prepared(workload, folder, to_score, progress, seconds))
 
 
 def _become_the_user(workload: Workload, surroundings: Surroundings, store: Path) -> None:

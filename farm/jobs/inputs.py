@@ -45,7 +45,10 @@ async def read_sources(
     run_id: str | None = None,
     on_reading: Callable[[str, str], object] | None = None,
 ) -> list[Workload]:
-    """`on_reading` is told a workload's name, and how far the reading of its samples has come."""
+    """Samples are made ready for scoring only for a run, which has a `run_id`.
+
+    `on_reading` is told a workload's name, and how far the reading of its samples has come.
+    """
     copying = asyncio.Lock()  # A sweep's workloads share their files, which only the first has to read.
 
     async def read(workload: Workload) -> Workload:
@@ -54,7 +57,9 @@ async def read_sources(
                 workload = replace(workload, snapshot=await asyncio.to_thread(snapshots.take, workload))
             log = logs.of_python(run_id, workload.name) if run_id else None
             with _progress_file(workload, on_reading) as progress:
-                if evaluate := evaluating(workload, options.build_timeout_seconds, log, progress):
+                if evaluate := evaluating(
+                    workload, options.build_timeout_seconds, log, progress, bool(run_id)
+                ):
                     snapshot = await Wait(options).through(
                         workers.work(evaluate), lambda: workers.hindrance(None, "")
                     )
@@ -93,10 +98,10 @@ def _progress_file(workload: Workload, tell: Callable[[str, str], object] | None
             watching.cancel()
 
 
-async def for_resuming(workers: Workers, plan: Plan, done: Collection[int]) -> Plan:
+async def for_resuming(workers: Workers, plan: Plan, done: Collection[int], run_id: str) -> Plan:
     """The rest of a run is built from the same sources as its start, or not at all."""
     lacking = await asyncio.to_thread(_lacking, [job for job in plan.jobs if job.number not in done])
-    again = await read_sources(workers, lacking, plan.options)
+    again = await read_sources(workers, lacking, plan.options, run_id)
     for before, now in zip(lacking, again, strict=True):
         if before.snapshot and not before.snapshot.failure and not _has_the_same_sources(before, now):
             raise InputError(

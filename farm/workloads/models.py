@@ -31,6 +31,9 @@ from farm.workloads.precision import cases, holding_out, layers, losses
 from farm.workloads.precision.quantizing import Recipe
 from farm.workloads.tensors import Array
 
+_RANKING_CALIBRATION = 16
+"""This many samples give ranges that are good enough to rank layers by, in a fraction of the time."""
+
 
 @contextlib.contextmanager
 def model_case(
@@ -77,7 +80,7 @@ def layer_losses(workload: Workload, compute: Compute) -> tuple[LayerLoss, ...]:
     with as_given(workload, Stages(), False, None) as case:
         assert case.model is not None
         data = workload.data
-        calibrating = data.calibration_samples() if data else [[*case.inputs.values()]]
+        calibrating = data.calibration_samples()[:_RANKING_CALIBRATION] if data else [[*case.inputs.values()]]
         held_out = list(data.inputs(data.numbers(HELD_OUT)[: losses.MOST_SAMPLES])) if data else []
         return losses.by_layer(
             case.model, compute, calibrating, held_out or calibrating, Recipe(workload.keep_float)

@@ -294,6 +294,21 @@ def test_on_gives_python_the_users_files_or_stops_it(done, farm, tmp_path):
     assert "not the same on the controller" in errors[3]
 
 
+def test_on_chooses_with_a_folder_of_samples_and_the_users_own_functions(done, tmp_path):
+    onnx_models.write(tmp_path / "m.onnx", "(float[1, 2] x) => (float[1, 2] y) { y = Relu(x) }")
+    for name, text in {"0/a": "2 1", "0/b": "1 2", "1/c": "1 3", "1/d": "1 4"}.items():
+        (file := tmp_path / "data" / name).parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(text)
+    (tmp_path / "own.py").write_text(
+        "def read(path): return [float(each) for each in path.read_text().split()]\n"
+        "def right(outputs, labels): return (outputs['y'].argmax(1) == labels).mean()\n"
+    )
+    data = "m.onnx --samples data --preprocess own.py:read --metric own.py:right -d pi"
+    assert "right 75.0%" in done(f"run {data} --processes 1")
+    assert "Ship default+1thread on pi" in done(f"choose {data} -e tvm -c float32 --threads 1 -o ship")
+    assert (tmp_path / "ship/run").is_file()
+
+
 def test_on_refuses_a_controller_of_another_version(done):
     assert "different versions" in done("runs", status=1, FARM_ON_COMMAND="echo farm-on 1; read -r _ #")
 

@@ -53,11 +53,18 @@ def test_a_folder_a_table_and_an_archive_give_the_same_data(read, tmp_path):
         assert np.array_equal(data.labels(), labels) and (data.metric, data.has_labels) == ("top1", True)
 
 
+@pytest.mark.parametrize("text", ["\ufeff x ; Label\r\n{};2.0\r\n;\r\n", "\n\tx\tlabels\n7\t{}\t2\n"])
+def test_a_table_may_be_as_a_spreadsheet_or_pandas_writes_it(read, tmp_path, text):
+    (tmp_path / "rows.csv").write_text(text.format("3 " * 16))
+    data = read("rows.csv").data
+    assert data.has_labels and data.labels().tolist() == [2] and (next(data.inputs([0]))[0] == 3).all()
+
+
 def test_folders_that_are_numbered_need_not_be_all_and_named_ones_must(read, tmp_path):
     pictures(tmp_path / "numbered", ["2", "0"])
     assert read("numbered").data.labels().tolist() == [0] * 4 + [2] * 5
     pictures(tmp_path / "named", NAMES[:2])
-    with pytest.raises(InputError, match="names 2 classes, but the model scores 3"):
+    with pytest.raises(InputError, match=r"names 2 classes \(ant, bee\), but the model scores 3"):
         read("named")
 
 
@@ -68,7 +75,9 @@ def test_folders_that_are_numbered_need_not_be_all_and_named_ones_must(read, tmp
         ("x,label\n" + "1 " * 16 + ",0\n" + "1 " * 15 + ",0", r"rows.csv:3: besides .* 15 numbers"),
         ("x,label\n" + "nan " * 16 + ",0", "gives NaN on sample 0"),
         ("sentence,label\nfine,1", r'rows.csv:2: column "sentence" .* give a `preprocess`'),
-        ("x,label\n1", "rows.csv:2: the row's cells"),
+        ("x,label\n1", "rows.csv:2: it has 1 cells"),
+        ("x,x,label\n1,2,0", 'two columns are named "x"'),
+        ('x,label\n"1,0\n2,1', "rows.csv:3: unexpected end of data"),
         ("x,label\n", "holds no samples"),
     ],
 )

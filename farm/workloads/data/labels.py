@@ -12,6 +12,7 @@ from farm.core.errors import BadSamples
 from farm.core.runs.classes import class_scores
 from farm.workloads.tensors import Array
 
+_MOST_NAMED = 5
 _OWN = "give a `metric` of your own, as FILE.py:FUNCTION"
 
 
@@ -43,9 +44,10 @@ def as_classes(labels: Array, names: Sequence[str], outputs: Sequence[Array]) ->
         distinct, numbers = np.unique(labels, return_inverse=True)
         names, labels = distinct.tolist(), numbers.reshape(labels.shape)
     if names and len(names) != classes:
+        some = ", ".join(map(str, names[:_MOST_NAMED]))
         raise BadSamples(
-            f"it names {len(names)} classes, but the model scores {classes}, so their order cannot tell "
-            "which is which; name each by its number, from 0"
+            f"it names {len(names)} classes ({some}), but the model scores {classes}, so their order cannot "
+            "tell which is which; name each by its number, from 0"
         )
     if (wrong := labels[~np.isin(labels, np.arange(classes))]).size:
         raise BadSamples(

@@ -41,10 +41,15 @@ Watch = Callable[[str, Iterable[T], int], Iterator[T]]
 
 
 def prepared(
-    workload: Workload, folder: Path, progress: Path | None = None, step_seconds: float | None = None
+    workload: Workload,
+    folder: Path,
+    to_score: bool = True,
+    progress: Path | None = None,
+    step_seconds: float | None = None,
 ) -> Data:
     """Return the workload's data, in `folder`. It writes what it is doing to the file `progress`.
 
+    Only `to_score` does it have labels and the float model's outputs.
     With `step_seconds`, this process ends if any one step takes longer, so give it only in a fork.
     """
 
@@ -65,7 +70,7 @@ def prepared(
     wind_up()
     try:
         with tempfile.TemporaryDirectory(prefix="farm-model-") as scratch:
-            data = _prepared(workload, folder, Path(scratch), watch)
+            data = _prepared(workload, folder, Path(scratch), to_score, watch)
     except OSError as error:
         raise BuildFailed(f"cannot write its samples to {folder}: {error.strerror}") from None
     others = (path for path in data.folder.iterdir() if not any(f.is_relative_to(path) for f in data.files))
@@ -73,7 +78,7 @@ def prepared(
     return data
 
 
-def _prepared(workload: Workload, folder: Path, scratch: Path, watch: Watch[Any]) -> Data:
+def _prepared(workload: Workload, folder: Path, scratch: Path, to_score: bool, watch: Watch[Any]) -> Data:
     definition = workload.definition
     assert isinstance(definition, Network | ModelFile)
     read = (definition.check() or definition.read(Stages())) if isinstance(definition, ModelFile) else None
@@ -116,8 +121,11 @@ def _prepared(workload: Workload, folder: Path, scratch: Path, watch: Watch[Any]
         run = cases.runner(case)
     except Exception:  # onnxruntime's errors share no narrower base. The build says what it cannot load.
         return data
-    data = _with_float_outputs(workload, data, case, run, watch)
+    if to_score:
+        data = _with_float_outputs(workload, data, case, run, watch)
     data = replace(data, times_first=data.times_first and _needs_real_values(case, run, data))
+    if not to_score:
+        return data
     try:
         return _with_score(workload, data, case, parts, given_labels, reader.source.classes)
     except (BadSamples, BuildFailed) as error:

@@ -20,6 +20,7 @@ from farm.workloads.data.conversions import Inputs, Sample
 from farm.workloads.tensors import Array
 
 LABELS_KEY, LABEL_COLUMN = "labels", "label"
+_SEPARATORS = ",;\t"
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,9 @@ def _stacks(path: Path, may_have_labels: bool) -> Source:
             for number, arrays in enumerate(zip(*map(_rows, members.values()), strict=True)):
                 named: dict[Any, Array] = dict(zip(members, arrays, strict=True))
                 its_label = named.pop(label, None)
-                yield Item(f"{path}, sample {number}", named, its_label)
+                yield Item(
+                    f"{path}, sample {number}", named, None if its_label is None else its_label.tolist()
+                )
 
     return Source(max(counts.values()), items, lambda arrays, _: arrays)
 
@@ -132,22 +135,39 @@ def _listed(folder: Path) -> list[Path]:
 
 def _table(path: Path) -> Source:
     def items() -> Iterator[Item]:
-        try:
-            with path.open(newline="", encoding="utf-8-sig") as file:
-                reader = csv.DictReader(file)
-                for row in reader:
-                    place = f"{path}:{reader.line_num}"
-                    if None in row or None in row.values():
-                        raise BadSamples(
-                            f"{place}: the row's cells are not as many as the first line's names"
-                        )
-                    if not row.get(LABEL_COLUMN, "absent").strip():
-                        raise BadSamples(f"{place}: its label is empty")
-                    label = row.pop(LABEL_COLUMN, None)
-                    yield Item(place, row, label and label.strip())
-        except OSError as error:
-            raise BadSamples(f"cannot read {path}: {error.strerror}") from None
-        except (UnicodeError, csv.Error) as error:
-            raise BadSamples(f"{path} is not a CSV file in UTF-8: {error}") from None
+        rows = _lines(path)
+        place, names = next(rows, ("", []))
+        names = [LABEL_COLUMN if name.lower() in (LABEL_COLUMN, LABELS_KEY) else name for name in names]
+        for name in (name for name in names if name and names.count(name) > 1):
+            raise BadSamples(f'{place}: two columns are named "{name}"; the first line must name each')
+        for place, cells in rows:
+            if len(cells) != len(names):
+                raise BadSamples(
+                    f"{place}: it has {len(cells)} cells, but the first line has {len(names)} names"
+                )
+            # A column without a name is a spreadsheet's spare one, or the index that pandas writes.
+            row = {name: cell for name, cell in zip(names, cells, strict=True) if name}
+            if (label := row.pop(LABEL_COLUMN, None)) == "":
+                raise BadSamples(f"{place}: its label is empty")
+            yield Item(place, row, label)
 
     return Source(sum(1 for _ in items()), items, conversions.from_row)
+
+
+def _lines(path: Path) -> Iterator[tuple[str, list[str]]]:
+    """Yield the place and the cells of each row that is not empty. The first line shows the separator."""
+    try:
+        with path.open(newline="", encoding="utf-8-sig") as file:
+            first = next((line for line in file if line.strip()), "")
+            file.seek(0)
+            separator = max(_SEPARATORS, key=first.count)
+            reader = csv.reader(file, delimiter=separator, skipinitialspace=True, strict=True)
+            for cells in reader:
+                if any(stripped := [cell.strip() for cell in cells]):
+                    yield f"{path}:{reader.line_num}", stripped
+    except OSError as error:
+        raise BadSamples(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeError:
+        raise BadSamples(f"{path} is not in UTF-8; save it as CSV UTF-8") from None
+    except csv.Error as error:
+        raise BadSamples(f"{path}:{reader.line_num}: {error}") from None
