@@ -14,6 +14,8 @@ from farm.core.runs.workload import Tensor
 
 RULE = "farm.rule"
 """The attribute that names the rule of a kernel that was written with its schedule."""
+WEIGHTS_OF_A_ROW = "farm.weights_of_a_row"
+"""A kernel that is a product says here by how many weights it multiplies each row of its first operand."""
 READ_SIZES = "vm.builtin.tensor_to_shape"
 ON_HOST = "tirx.is_host_func"
 """The attribute of a function that checks sizes. It is no kernel, and runs on the CPU."""
@@ -101,6 +103,9 @@ def graph_flops(mod: IRModule) -> int:
     for function in mod.functions.values():
         for call in calls(function) if isinstance(function, relax.Function) else ():
             name = operator_name(call)
+            if name == "relax.call_tir" and WEIGHTS_OF_A_ROW in (attributes := mod[call.args[0]].attrs):
+                rows = tensor_of(call.args[1].fields[0].ty)
+                total += 2 * int(attributes[WEIGHTS_OF_A_ROW]) * rows.shape[0] if rows else 0
             if name != "relax.matmul" and name not in _CONVOLUTIONS:
                 continue
             data, weights, output = (tensor_of(value.ty) for value in (*call.args, call))

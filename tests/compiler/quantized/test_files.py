@@ -107,6 +107,7 @@ def test_weights_of_a_few_bits_stay_packed(tmp_path, options):
     artifact = verified(models.in_bits(tmp_path, **options))
     (product,) = (kernel for kernel in artifact.kernels if "in_bits" in kernel.name)
     assert product.rule.startswith("tiled sum")
+    assert artifact.flops == 2 * options["rows"] * 72 * options.get("n", 100)
     assert max(product.args, key=lambda arg: np.prod(arg.shape) * (arg.shape[1] > 21)).dtype == "uint8"
 
 

@@ -197,7 +197,12 @@ class Value:
         return self.op(f"Reduce{kind}", integers(axes), keepdims=int(keep))
 
     def computed(
-        self, name: str, shape: Sequence[Size], element: Callable[..., Any], *others: Operand
+        self,
+        name: str,
+        shape: Sequence[Size],
+        element: Callable[..., Any],
+        *others: Operand,
+        attributes: Mapping[str, object] | None = None,
     ) -> Value:
         """A kernel of our own. `element` gets the index and then the operands, as TVM's tensors."""
 
@@ -205,7 +210,9 @@ class Value:
             return te.compute(shape, lambda *index: element(index, *operands), name)
 
         operands = [self.expr, *(self.like(other).expr for other in others)]
-        return self.graph.emit(rewrite.computation(self.graph.builder, name, compute, *operands))
+        return self.graph.emit(
+            rewrite.computation(self.graph.builder, name, compute, *operands, attributes=attributes)
+        )
 
 
 Operand: TypeAlias = Value | Array | Sequence[int] | float | sizes.Open

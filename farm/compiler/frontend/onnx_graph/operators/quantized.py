@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from tvm import ir, relax, te
 
-from farm.compiler import rewrite
+from farm.compiler import inspection, rewrite
 from farm.compiler.frontend.onnx_graph.values import Node, Refused, Rule, Value, concat, dtype_named
 from farm.compiler.quantized.operands import BYTES
 from farm.workloads.tensors import DTYPES
@@ -209,7 +209,11 @@ def _matmul_in_bits(node: Node) -> Value:
         return te.sum(a(row, byte * each_byte + at[2]) * weight, at)
 
     sums = rows.computed(
-        "matmul_in_bits", (-(-n // columns), rows.shape[0], columns), element, *map(panels, constants)
+        "matmul_in_bits",
+        (-(-n // columns), rows.shape[0], columns),
+        element,
+        *map(panels, constants),
+        attributes={inspection.WEIGHTS_OF_A_ROW: k * n},
     )
     return sums.move(0, 1).reshape(*x.shape[:-1], -1).slice(x.rank - 1, 0, n).cast(x.dtype) + bias
 
