@@ -14,6 +14,7 @@ from farm.compiler import (
     float16_range,
     inspection,
     interpolation,
+    layers,
     layout,
     precision,
     recurrence,
@@ -32,6 +33,7 @@ from farm.compiler.quantized import words
 from farm.compiler.weights import Weights
 from farm.core.lab.device import Backend
 from farm.core.lab.platform import Platform
+from farm.core.runs.layers import LayerMap
 from farm.core.runs.stages import Stages
 from farm.core.runs.workload import Compute, Schedule
 
@@ -43,6 +45,7 @@ class Fused:
     calls: dict[str, int]
     """How often each kernel is called, in the order of first calls."""
     weights: Weights = field(default_factory=Weights)
+    layers: LayerMap | None = None
 
 
 def fuse(
@@ -82,16 +85,18 @@ def fuse(
         )
         mod = rewrite.apply(mod, rewrite.first_of(transposed_product.fuse, windows.lower))
         mod = relax.backend.DispatchSortScan()(relax.backend.DispatchSampling()(mod))
-        mod = passes.AnnotateTIROpPattern()(passes.LegalizeOps()(mod))
+        mod = passes.AnnotateTIROpPattern()(layers.marked(passes.LegalizeOps()(mod)))
     with stages("fold"):
         # Each check and each size that is read from the device ends a block, and nothing fuses across it.
         mod = passes.FoldConstant()(passes.ConvertToDataflow(1)(mod))
     with stages("fuse"), target:
-        mod = _with_sizes_together(passes.FuseOps()(mod))
+        mod, groups = layers.fused(mod)
+        mod = _with_sizes_together(mod)
         for step in (passes.FuseTIR, passes.RewriteDataflowReshape, passes.DeadCodeElimination):
             mod = step()(mod)
         mod, detached = weights.detach(windows.without_copies(mod))
-        return Fused(mod, _count_calls(mod), detached)
+        calls = _count_calls(mod)
+        return Fused(mod, calls, detached, layers.layer_map(mod, calls, groups, program.nodes))
 
 
 @relax.expr_functor.mutator

@@ -15,6 +15,7 @@ from farm.core.errors import Unsupported
 from farm.core.lab.device import Backend
 from farm.core.lab.platform import Platform
 from farm.core.runs.artifact import BuildRequest, Kernel
+from farm.core.runs.layers import LayerMap
 from farm.core.runs.stages import Stages
 from farm.core.runs.workload import Library, Schedule, Workload
 from farm.workloads import library, snapshots
@@ -28,6 +29,7 @@ class Compiled:
     scheduled: tvm.IRModule
     warnings: tuple[str, ...]
     """These name the rules that failed."""
+    layers: LayerMap | None
 
 
 def fused_kernels(
@@ -70,4 +72,4 @@ def compile_program(program: Program, request: BuildRequest, stages: Stages) -> 
         mod, kernels = scheduling.schedule_kernels(fused, request, failed)
     with stages("codegen"):
         module = codegen.generate(mod, request.platform)
-    return Compiled(module, kernels, fused.weights, mod, failures.warnings(failed))
+    return Compiled(module, kernels, fused.weights, mod, failures.warnings(failed), fused.layers)

@@ -7,6 +7,7 @@ from typing import Literal
 
 from tvm import IRModule
 
+from farm.core.runs.layers import Node
 from farm.core.runs.workload import Compute
 from farm.workloads.case import Case
 
@@ -28,3 +29,5 @@ class Program:
     """For convolutions; None leaves the choice to the compiler."""
     compute: Compute = Compute.FLOAT32
     """A 16-bit type asks the compiler to narrow the operands of its float32 products."""
+    nodes: tuple[Node, ...] = ()
+    """Those of the ONNX graph that it was imported from."""

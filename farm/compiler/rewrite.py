@@ -9,7 +9,7 @@ import numpy as np
 import tvm
 from tvm import IRModule, ir, relax, te, tirx
 
-from farm.compiler import sizes, statements
+from farm.compiler import layers, sizes, statements
 from farm.compiler.inspection import find, operator_name, renewed, tensor_of
 from farm.workloads import mapping
 from farm.workloads.tensors import DTYPES, Array
@@ -41,7 +41,7 @@ def apply(mod: IRModule, rewrite: Rewrite) -> IRModule:
         if isinstance(function, relax.Function):
             rewriter.builder_.update_func(variable, rewriter.visit_expr(function))
     return relax.transform.DeadCodeElimination()(
-        relax.transform.CanonicalizeBindings()(rewriter.builder_.get())
+        relax.transform.CanonicalizeBindings()(layers.marked(rewriter.builder_.get()))
     )
 
 

@@ -41,7 +41,7 @@ class _Layers:
 
     def node(self, op: str, inputs: Sequence[str], **attributes: Any) -> str:
         name = f"{op.lower()}_{len(self._graph.node)}"
-        self._graph.node.append(helper.make_node(op, inputs, [name], **attributes))
+        self._graph.node.append(helper.make_node(op, inputs, [name], name, **attributes))
         return name
 
     def conv(

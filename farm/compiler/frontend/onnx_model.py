@@ -9,7 +9,7 @@ import onnx
 from farm.compiler.frontend.onnx_graph import importer
 from farm.compiler.program import Program
 from farm.core.runs.stages import Stages
-from farm.workloads import networks, onnx_file, onnx_runtime, onnx_weights
+from farm.workloads import networks, nodes, onnx_file, onnx_runtime, onnx_weights
 from farm.workloads.case import Case
 
 
@@ -24,4 +24,4 @@ def load(case: Case, stages: Stages, to_float16: bool = False) -> Program:
         if to_float16:
             networks.to_float16(model)
         mod, warnings = importer.to_relax(model, list(case.inputs.values()), case.ranges)
-        return Program(mod, replace(case, warnings=case.warnings + warnings))
+        return Program(mod, replace(case, warnings=case.warnings + warnings), nodes=nodes.listed(model.graph))

@@ -4,6 +4,7 @@ Its folder holds:
 
 - LIBRARY, linked for the device;
 - KERNELS, for a model built `per_kernel`: its kernels without the VM, which hides them from TVM's timer;
+- LAYERS, for a model that TVM compiled: its `LayerMap`;
 - TENSOR_INDEX and the shards that it names, in TVM's tensor-cache format, raw-encoded. `in_N` is
   argument N (those in `outputs` are left out) and `p_N` is a model's weight N. Absent with no tensors;
 - for each of `Artifact.mapped`, its values alone, in the file that `weight_file` names;
@@ -33,6 +34,7 @@ from farm.core.runs.workload import Cosine, Tensor, Workload, shapes_text
 LIBRARY = "library.so"
 TENSOR_INDEX = "tensor-cache.json"
 KERNELS = "kernels.so"
+LAYERS = "layers.json"
 EXPECTED = "expected.npz"
 
 Concern = Literal["unscheduled", "fallback"] | None
@@ -195,7 +197,7 @@ class Artifact:
     """Names it in the cache: a hash of all that it was built from."""
     folder: Path
     bundle: Bundle
-    """The files that the device needs: all but EXPECTED."""
+    """The files that the device needs: all but EXPECTED and LAYERS."""
     kind: Literal["function", "model"]
     """A function writes into its `outputs` arguments. A model is a Relax VM executable whose entry
     takes `args`, then one tuple of its weights if it has any, and returns a tensor or a tuple. With a

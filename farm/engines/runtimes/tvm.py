@@ -43,13 +43,13 @@ class Tvm(Engine):
         program.case.refuse_nan()
         kernels: tuple[Kernel, ...]
         weights: tuple[Array, ...]
-        warnings, random_state = program.case.warnings, None
+        warnings, random_state, layers = program.case.warnings, None, None
         if isinstance(definition, Library):
             shutil.copyfile(snapshots.copy_of(request.workload, definition.library), folder / LIBRARY)
             kernels, weights = (Kernel(program.entry, "prebuilt", args=program.case.args),), ()
         else:
             compiled = compile_program(program, request, stages)
-            kernels, weights = compiled.kernels, compiled.weights.arrays
+            kernels, weights, layers = compiled.kernels, compiled.weights.arrays, compiled.layers
             warnings, random_state = warnings + compiled.warnings, compiled.weights.random_state
             with stages("link"):
                 codegen.link(compiled.module, folder / LIBRARY, request.platform)
@@ -58,6 +58,8 @@ class Tvm(Engine):
         with stages("write"):
             mapped = case_files.to_be_mapped(weights) if request.platform.backend is Backend.CPU else {}
             bundle = case_files.write(folder, program.case, weights, mapped)
+            if layers:
+                layers.write(folder)
         artifact = Artifact(
             key,
             folder,

@@ -31,7 +31,7 @@ from farm.compiler.frontend.onnx_graph.writer import Writer
 from farm.compiler.program import MAIN
 from farm.core.errors import FarmError, Unsupported
 from farm.core.runs.stages import sentence
-from farm.workloads import onnx_file, onnx_weights
+from farm.workloads import nodes, onnx_file, onnx_weights
 from farm.workloads.tensors import DTYPES, Array
 
 
@@ -60,6 +60,7 @@ class _Graph(Writer):
         self._functions = {(each.domain, each.name): each for each in model.functions}
         self._callers: Mapping[str, Any] = {}
         self._in_definition = False
+        self._listed = {(each.name, each.outputs): n for n, each in enumerate(nodes.listed(model.graph))}
 
     def run(self, body: onnx.GraphProto, inputs: Sequence[Any], node: Node) -> list[Any]:
         own = {declared.name: value for declared, value in zip(body.input, inputs, strict=True)}
@@ -77,9 +78,10 @@ class _Graph(Writer):
     def _add_all(
         self, protos: Iterable[onnx.NodeProto], scope: MutableMapping[str, Any], opsets: Mapping[str, int]
     ) -> None:
-        outer = self.title
+        outer, outer_place = self.title, self.place
         for proto in protos:
             self.title = outer if self._in_definition else onnx_file.title(proto)
+            self.place = self._listed.get((nodes.name_of(proto), tuple(proto.output)), outer_place)
             inputs = [scope.get(name) for name in proto.input]
             attributes = definitions.attributes(proto.attribute, self._callers)
             wanted, domain = tuple(map(bool, proto.output)), definitions.domain(proto.domain)
@@ -99,7 +101,7 @@ class _Graph(Writer):
                     f"TVM cannot import the ONNX operator {proto.op_type} as it is used{where}: {cause}"
                 ) from error
             finally:
-                self.title = outer
+                self.title, self.place = outer, outer_place
             scope.update((name, value) for name, value in zip(proto.output, outputs, strict=False) if name)
 
     def _added_or_fixed(self, node: Node) -> list[Any]:

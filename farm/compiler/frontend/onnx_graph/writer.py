@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 from tvm import IRModule, ir, relax, tirx
 
-from farm.compiler import rewrite, sizes
+from farm.compiler import layers, rewrite, sizes
 from farm.compiler.frontend.onnx_graph import matching, samples, scopes, size_tensors
 from farm.compiler.frontend.onnx_graph.values import Graph, Node, Refused, Value, concat, constant
 from farm.compiler.inspection import READ_SIZES, open_tensor_of
@@ -34,6 +34,9 @@ class Writer(Graph):
         self.builder, self.scope = relax.BlockBuilder(), scopes.Scope()
         self.title = ""
         """Names the model's own node that is being imported, whatever a rule or a definition makes of it."""
+        self.place: int | None = None
+        """Where that node is in `nodes.listed`."""
+        self._places: dict[ir.Var, int] = {}
         self._ranges = {
             name: sizes.symbol(f"size_{place}", *ends) for place, (name, ends) in enumerate(ranges.items())
         }
@@ -72,7 +75,7 @@ class Writer(Graph):
             self.builder.emit(ir.Call(relax.ExternFunc(_CHECK_INPUTS), self._given))
 
     def module(self) -> IRModule:
-        mod = self.builder.get()
+        mod = layers.marked(self.builder.get(), self._places)
         if self._ranges:
             mod[_CHECK_INPUTS] = scopes.checker(_CHECK_INPUTS, self._given, self._first_checks)
             # With these, memory is planned once for the largest sizes.
@@ -109,6 +112,8 @@ class Writer(Graph):
             self.require(size, "its input is too small for it")
         bound = expression if isinstance(expression, ir.Var) else self.builder.emit(expression)
         self.scope.own.add(bound)
+        if self.place is not None:
+            self._places.setdefault(bound, self.place)
         return Value(self, tensor.shape, tensor.dtype, bound=bound)
 
     def symbol(self, low: int = 0, high: int = sizes.UNBOUNDED) -> Size:

@@ -1,0 +1,34 @@
+"""A model's node names reach its kernels' calls, and change nothing that is compiled."""
+
+from farm.core.runs.layers import LayerMap
+from farm.engines.build import build
+from farm.workloads.formats.onnx import OnnxModel
+from tests.compiler import onnx_models
+from tests.compiler.running import request
+
+
+def layers_of(path, target="llvm"):
+    artifact = build(request(OnnxModel(path), target=target))
+    return artifact, LayerMap.read(artifact.folder)
+
+
+def test_equal_kernels_are_shared_and_told_apart(tmp_path):
+    artifact, found = layers_of(onnx_models.blocks(tmp_path / "a.onnx", [128] * 3))
+    names = [f"block{n}/{part}/MatMul" for n in range(3) for part in ("up", "down")]
+    assert [site.layer for site in found.sites] == names
+    assert [kernel.calls for kernel in artifact.kernels] == [3, 3]
+    assert {site.weight_bytes for site in found.sites} == {64 * 128 * 4}
+    owners = {node.name: owner for node, owner in zip(found.nodes, found.owners, strict=True)}
+    assert owners["block1/up/Tanh"] == "block1/up/MatMul"
+    renamed, _ = layers_of(onnx_models.blocks(tmp_path / "b.onnx", [128] * 3, prefix="étage "))
+    assert renamed.digest == artifact.digest
+
+
+def test_a_layer_has_all_the_kernels_that_rewrites_make_of_it(tmp_path):
+    graph = """(float[1, 32, 16, 16] x) => (float[1, 32, 16, 16] y) {
+        [first] a = Conv<pads=[1, 1, 1, 1]>(x, v)  [relu] b = Relu(a)
+        [second] c = Conv<pads=[1, 1, 1, 1]>(b, w)  y = Softmax<axis=1>(c) }"""
+    path = onnx_models.write(tmp_path / "m.onnx", graph, v=(32, 32, 3, 3), w=(32, 32, 3, 3))
+    _, found = layers_of(path)
+    assert found.owners == ("first", "first", "second", "y")
+    assert [site.layer for site in found.sites if site.weight_bytes] == ["first", "second"]
