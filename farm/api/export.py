@@ -188,7 +188,7 @@ def _refuse_assumptions(title: str, artifact: Artifact) -> None:
     if artifact.assumptions:
         raise Unsupported(
             f"{title} is not exported, because other inputs would get wrong outputs: "
-            f"{'; '.join(artifact.assumptions)}. Export the part of the model that comes before that"
+            f"{'; '.join(artifact.assumptions)}. An earlier release built it; run it again"
         )
 
 

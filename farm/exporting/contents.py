@@ -31,6 +31,7 @@ SOURCES = zig.NATIVE / "export"
 _DEVICE_TYPES = {Backend.CPU: 1, Backend.CUDA: 2, Backend.OPENCL: 4}
 _TYPE_CODES = {"i": 0, "u": 1, "f": 2, "b": 6}
 _LIBRARY = "libfarm_model.so"
+_SHIPPED = ("example.c", "farm_model.c", "farm_model.h", "loading.h", "mapped_tensor.h", "tvm_calls.h")
 _HEADERS = ("dlpack/dlpack.h", "tvm/ffi/c_api.h")
 _LICENSED = ("apache-tvm", "apache-tvm-ffi", "tvm-farm")
 
@@ -65,7 +66,7 @@ def write(subject: Subject, trial: Trial, folder: Path) -> tuple[str, ...]:
     _copy(_run_program(arch), folder / "run").chmod(0o755)
     _copy(_library(arch), folder / "lib" / _LIBRARY)
     _copy(Path(__file__).with_name("farm_model.py"), folder / "farm_model.py")
-    for name in ("example.c", "farm_model.c", "farm_model.h", "mapped_tensor.h"):
+    for name in _SHIPPED:
         _copy(SOURCES / name, folder / "src" / name)
     for name in _HEADERS:
         _copy(plugins.ffi_headers() / name, folder / "include" / name)

@@ -147,8 +147,8 @@ def test_a_range_is_one_artifact_that_is_timed_at_three_sizes(fleet, folder):
     graph = "(float[n, 8] x) => (float[n, 4] y) { y = MatMul(x, w) }"
     entry = {"onnx": str(onnx_models.write(folder / "open.onnx", graph, w=(8, 4))), "shapes": {"n": "0..40"}}
     suite = write(folder / "suite.yaml", workloads={"m": entry})
-    run = fleet.run(suite, "board", engines=OTHERS[:2], options=QUICK)
-    for engine in OTHERS[:2]:
+    run = fleet.run(suite, "board", engines=["tvm", *OTHERS[:2]], options=QUICK)
+    for engine in ("tvm", *OTHERS[:2]):
         results = [result for result in run.results if result.engine == engine]
         assert [(r.workload, r.input_shapes, r.error or r.verified) for r in results] == [
             (f"m-n{size}", f"{size}x8", True) for size in (0, 16, 40)
@@ -157,6 +157,8 @@ def test_a_range_is_one_artifact_that_is_timed_at_three_sizes(fleet, folder):
             "n": "0",
             "n_range": "0..40",
         }
+    exported = farm.export_stored(run.id, "m", folder / "open", schedule="openvino")
+    assert exported.artifact == results[0].artifact and "[n=0..40]" in exported.title
 
 
 def test_a_wrong_answer_on_the_other_branch_is_found(fleet, folder):

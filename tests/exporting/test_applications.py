@@ -16,7 +16,7 @@ from tests.gpu.sessions import need_pocl
 from tests.support import lab, tflite_models
 from tests.support.programs import need
 
-ENGINES = ["onnxruntime", "openvino"]
+ENGINES = ["tvm", "onnxruntime", "openvino"]
 POSITIVE = """(float[n, 4] x) => (int64[2, ?] places, float[n, 4] doubled) {
     r = Relu(x) places = NonZero(r) doubled = Add(x, x) }"""
 PROGRAM = r"""
@@ -185,6 +185,24 @@ def test_models_on_one_gpu_share_it_with_one_on_the_cpu(tmp_path):
         list(ThreadPoolExecutor(6).map(work, [0, 1, 2] * 2))
     """
     in_python(code, *folders, PATH="/usr/bin:/bin", **need_pocl())
+
+
+def test_random_numbers_are_new_at_each_start_and_call_until_they_are_seeded(tmp_path):
+    file = onnx_models.write(
+        tmp_path / "m.onnx", "(float[64] x) => (float[64] y) { y = RandomNormalLike(x) }"
+    )
+    code = """
+        first, second, other = map(Model, [folders[0], *folders])
+        draw = lambda model: model.run({"x": np.zeros(64)})["y"].tobytes()
+        assert len({draw(first), draw(first), draw(second), draw(other), draw(other)}) == 5
+        first.seed(2**40 + 1), second.seed(2**40 + 1)
+        assert [draw(first), draw(first)] == [draw(second), draw(second)]
+        first.seed(2**40 + 1), second.seed(1)
+        assert draw(first) != draw(second)
+        with pytest.raises(ModelError, match="onnxruntime has no call that seeds"):
+            other.seed(1)
+    """
+    in_python(code, *(farm.export(file, "llvm", tmp_path / each, engine=each).folder for each in ENGINES[:2]))
 
 
 def test_litert_gives_outputs_that_grow_and_shrink(tmp_path):

@@ -1,12 +1,16 @@
 """An export holds none of the user's data, and no code that is right for only some inputs."""
 
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import farm
 from farm import OnnxModel
+from farm.api.export import _refuse_assumptions
+from farm.core.runs.artifact import ONLY_ALIKE, Artifact
+from farm.core.runs.bundle import Bundle
 from farm.core.runs.workload import Cosine, Network, Workload
 from tests.compiler import onnx_models
 
@@ -79,9 +83,7 @@ def test_a_bare_target_is_held_to_the_estimate_of_its_accuracy(tmp_path):
     assert "worst of 3 held-out samples, as estimated" in said(out)
 
 
-def test_a_size_that_the_values_decide_is_refused_with_its_node(tmp_path):
-    graph = "(float[6] x) => (float[1, ?] y) { r = Relu(x) [pick] p = NonZero(r) y = Cast <to = 1> (p) }"
-    file = onnx_models.write(tmp_path / "m.onnx", graph)
-    with pytest.raises(farm.FarmError, match=r'not exported.*node "pick" \(NonZero\)'):
-        farm.export(file, "llvm", tmp_path / "out")
-    assert not (tmp_path / "out").exists()
+def test_a_kept_artifact_that_is_right_only_for_its_sample_is_refused():
+    warning = f'the values of "x" decide a size at node "pick" (NonZero): {ONLY_ALIKE}'
+    with pytest.raises(farm.FarmError, match=r'not exported.*node "pick".*run it again'):
+        _refuse_assumptions("m", Artifact("", Path(), Bundle(()), "model", "main", (), warnings=(warning,)))
