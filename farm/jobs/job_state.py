@@ -27,6 +27,7 @@ MAX_RETAKES = 3
 BRIEF_SECONDS = 0.04
 """Of sampling in a process. A comparison gains more from many pairs, close in time, than from long ones."""
 COLD_CACHE_BYTES = 128 * 1024 * 1024
+_OF_THE_FIRST_CALL = ("first_call_seconds", "peak_memory_bytes", "peak_gpu_memory_bytes")
 
 
 @dataclass(eq=False)
@@ -123,11 +124,16 @@ class JobState:
         return list(self.side.outcomes.values()) if self.side else []
 
     def _taken(self) -> list[Process]:
-        return [
+        taken = [
             replace(process, started_at=outcome.started_at, device_seconds=outcome.seconds, turn=turn)
             for turn, outcome in (self.side.outcomes.items() if self.side else ())
             if turn >= self.first_turn and (process := outcome.measured.process)
         ]
+        first = self._outcomes()[0].measured.process if taken else None
+        # Of a slow model, only the first process measures these, and a search may have set that one aside.
+        if first and taken[0].first_call_seconds is None:
+            taken[0] = replace(taken[0], **{name: getattr(first, name) for name in _OF_THE_FIRST_CALL})
+        return taken
 
     def _next_task(self) -> TimingTask:
         memory = self.facts.memory_bytes if self.facts else None

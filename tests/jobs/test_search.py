@@ -68,7 +68,8 @@ class Lab(FakeWorkers):
             outputs = [[-x if name in self.wrong and x[0, 0] > 1 else x] for (x,) in task.samples]
             return LeaseOutcome(Measured(0.0, None, None, outputs=outputs), 0, 0.0, 0.0, 0.25, False)
         seconds = MS.get(name, 8) * 1e-3 * self.noise(name, task.threads or self.facts.threads)
-        process = Process((seconds,), peak_memory_bytes=self.megabytes.get(name, 50) * 10**6)
+        held = None if task.call_seconds else self.megabytes.get(name, 50) * 10**6  # As for a slow model.
+        process = Process((seconds,), peak_memory_bytes=held)
         return replace(outcome, measured=Measured(seconds, process, 0.0))
 
 
