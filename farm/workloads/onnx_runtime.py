@@ -20,7 +20,7 @@ from farm.workloads.tensors import Array
 
 _ONLY_FATAL = 4
 _MOST_PACKED_BYTES = 128 << 20
-"""A model with more weights is run from their file, without a packed copy of them."""
+"""A model with more weights is run from their file, without a packed or wider copy of them."""
 _IN_FLOAT32 = 1
 """This is the `accuracy_level` at which MatMulNBits does not round its input."""
 _SOURCE = re.compile(
@@ -30,6 +30,8 @@ _SOURCE = re.compile(
 _UNWANTED = ["MatMulAddFusion", "LayerNormFusionL1", "GeluFusionL1", "TransposeOptimizer"]
 # These round where a quantised model does not, or the other way round.
 _REQUANTIZING = ["WeightBiasQuantization", "DoubleQDQPairsRemover", "QDQPropagationTransformer"]
+# These keep a float32 copy of all narrower weights.
+_WIDENING = ["ConstantFolding", "FuseFp16InitializerToFp32NodeTransformer"]
 # A batch norm in training updates its statistics in place, and so any equal weight that shares their memory.
 _SHARING = "ConstantSharing"
 
@@ -49,6 +51,7 @@ def session(model: Path | onnx.ModelProto, threads: int = 1, folded: Path | None
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _ONLY_FATAL
     options.intra_op_num_threads = threads
+    unwanted = _REQUANTIZING + (_UNWANTED if folded else [_SHARING])
     if folded is not None:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
         options.optimized_model_filepath = str(folded)
@@ -60,9 +63,12 @@ def session(model: Path | onnx.ModelProto, threads: int = 1, folded: Path | None
         # Without VNNI its integer kernels saturate, so QDQ models are computed as they are written.
         options.add_session_config_entry("session.disable_quant_qdq", "1")
         if isinstance(model, Path) and _size_of_weights(model) > _MOST_PACKED_BYTES:
+            # Each weight is then widened just before its use, and freed after it.
             options.add_session_config_entry("session.disable_prepacking", "1")
+            options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
+            options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+            unwanted += _WIDENING
         model = _exact(model, options)
-    unwanted = _REQUANTIZING + (_UNWANTED if folded else [_SHARING])
     source = model if isinstance(model, Path) else model.SerializeToString()
     return onnxruntime.InferenceSession(
         source, options, ["CPUExecutionProvider"], disabled_optimizers=unwanted
