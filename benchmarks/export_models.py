@@ -1,16 +1,16 @@
 """Exports the public architectures that `benchmarks.models` times, with seeded, untrained weights.
 
-    python -m benchmarks.export_models FOLDER [--small] [NAME ...]
+    python -m benchmarks.export_models FOLDER [--small | --open] [NAME ...]
 
 It needs torch, torchvision, transformers and onnxscript, but not the farm, and downloads nothing.
 `--small` gives short inputs and two layers, for verifying on emulated devices.
+`--open` writes the models of `benchmarks.ranges`, with open sizes, into FOLDER/open.
 """
 
 import sys
 from pathlib import Path
 
 import torch
-import torchvision
 import transformers
 from torch import nn
 
@@ -65,8 +65,14 @@ def tokens():
     return torch.randint(0, 1000, (1, TOKENS))
 
 
+def vision():
+    import torchvision
+
+    return torchvision.models
+
+
 def deeplab():
-    return Output(torchvision.models.segmentation.deeplabv3_mobilenet_v3_large(weights_backbone=None), "out")
+    return Output(vision().segmentation.deeplabv3_mobilenet_v3_large(weights_backbone=None), "out")
 
 
 def whisper():
@@ -104,14 +110,17 @@ MODELS = {
     "dinov2": lambda: (dinov2(), image()),
     "smollm2": lambda: (smollm2(), tokens()),
     "distilbert": lambda: (distilbert(), tokens(), torch.ones(1, TOKENS, dtype=torch.int64)),
-    "convnext": lambda: (torchvision.models.convnext_tiny(), image()),
-    "efficientnet": lambda: (torchvision.models.efficientnet_b0(), image()),
+    "convnext": lambda: (vision().convnext_tiny(), image()),
+    "efficientnet": lambda: (vision().efficientnet_b0(), image()),
     "unet": lambda: (UNet(), image(256)),
     "lstm": lambda: (
         Output(nn.LSTM(256, 256, 2, bidirectional=True), 0),
         torch.randn(7 if SMALL else 100, 1, 256),
     ),
 }
+
+
+OPEN = {"distilbert": [({1: "tokens"}, {1: "tokens"})], "unet": [{2: "height", 3: "width"}]}
 
 
 @torch.no_grad()
@@ -127,15 +136,21 @@ def settle_batch_norms(model, inputs):
 
 
 def main():
-    folder, *names = (word for word in sys.argv[1:] if word != "--small")
-    Path(folder).mkdir(parents=True, exist_ok=True)
-    for name in names or MODELS:
+    folder, *names = (word for word in sys.argv[1:] if not word.startswith("--"))
+    is_open = "--open" in sys.argv
+    (folder := Path(folder, "open" * is_open)).mkdir(parents=True, exist_ok=True)
+    for name in names or (OPEN if is_open else MODELS):
         torch.manual_seed(0)
         model, *inputs = MODELS[name]()
         settle_batch_norms(model.eval(), inputs)
         labels = ["input", "attention_mask"][: len(inputs)]
         torch.onnx.export(
-            model, tuple(inputs), Path(folder, f"{name}.onnx"), input_names=labels, verbose=False
+            model,
+            tuple(inputs),
+            Path(folder, f"{name}.onnx"),
+            input_names=labels,
+            dynamic_shapes=OPEN[name] if is_open else None,
+            verbose=False,
         )
         print(name, flush=True)
 

@@ -12,6 +12,7 @@ from tvm import IRModule, ir, relax, tirx
 
 from farm.compiler import (
     float16_range,
+    grouping,
     inspection,
     interpolation,
     layers,
@@ -63,7 +64,10 @@ def fuse(
     passes = relax.transform
     target = tvm.target.Target(dict(platform.target))
     with stages("fold"):
-        mod = rewrite.apply(program.mod, rewrite.fold_batch_norm)
+        mod = (
+            program.mod if platform.backend is Backend.CPU else rewrite.without_checks_of_values(program.mod)
+        )
+        mod = rewrite.apply(mod, rewrite.fold_batch_norm)
         mod = passes.DecomposeOpsForInference()(mod)
         mod = rewrite.apply(mod, rewrite.first_of(rewrite.fold_layouts, float16_range.Widening()))
         mod = rewrite.apply(mod, rewrite.widen_sums)
@@ -90,51 +94,13 @@ def fuse(
         # Each check and each size that is read from the device ends a block, and nothing fuses across it.
         mod = passes.FoldConstant()(passes.ConvertToDataflow(1)(mod))
     with stages("fuse"), target:
-        mod, groups = layers.fused(mod)
-        mod = _with_sizes_together(mod)
+        mod, groups = layers.fused(grouping.without_mismatches(mod))
+        mod = grouping.with_sizes_together(mod)
         for step in (passes.FuseTIR, passes.RewriteDataflowReshape, passes.DeadCodeElimination):
             mod = step()(mod)
         mod, detached = weights.detach(windows.without_copies(mod))
         calls = _count_calls(mod)
         return Fused(mod, calls, detached, layers.layer_map(mod, calls, groups, program.nodes))
-
-
-@relax.expr_functor.mutator
-class _SizeJoiner(relax.PyExprMutator):
-    def __init__(self, mod: IRModule, groups: Mapping[ir.GlobalVar, relax.Function]) -> None:
-        super().__init__(mod)
-        self._groups = groups
-
-    def visit_call_(self, call: ir.Call) -> relax.Expr:
-        call = self.visit_expr_post_order(call)
-        if not isinstance(call.op, ir.GlobalVar) or (group := self._groups.get(call.op)) is None:
-            return call
-        (*own, shape), (*given, sizes) = group.params, call.args
-        scalars = {place for place, each in enumerate(own) if ir.is_prim_var(each)}
-        kind = relax.ShapeType([*(own[place] for place in scalars), *shape.ty.values])
-        own = [*(each for place, each in enumerate(own) if place not in scalars), relax.Var("sizes", kind)]
-        sizes = relax.ShapeExpr([*(given[place] for place in scalars), *sizes.ty.values])
-        joined = relax.Function(own, group.body, group.ret_ty, group.is_pure, group.attrs)
-        name = self.builder_.add_func(joined, call.op.name_hint)
-        return ir.Call(name, [*(each for place, each in enumerate(given) if place not in scalars), sizes])
-
-
-def _with_sizes_together(mod: IRModule) -> IRModule:
-    """TVM cannot fuse a group that takes some open sizes as scalars and others as a shape."""
-    functions = {name: each for name, each in mod.functions_items() if isinstance(each, relax.Function)}
-    groups = {
-        name: each
-        for name, each in functions.items()
-        if "Primitive" in each.attrs
-        and any(map(ir.is_prim_var, each.params))
-        and isinstance(each.params[-1].ty, relax.ShapeType)
-    }
-    if not groups:
-        return mod
-    joiner = _SizeJoiner(mod, groups)
-    for name in (name for name, each in functions.items() if "Primitive" not in each.attrs):
-        joiner.builder_.update_func(name, joiner.visit_expr(functions[name]))
-    return relax.transform.DeadCodeElimination()(joiner.builder_.get())
 
 
 def _count_calls(mod: IRModule) -> dict[str, int]:

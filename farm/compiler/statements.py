@@ -16,7 +16,8 @@ Expr = Any
 """An expression, or a Python number."""
 Body = Callable[[Expr], tirx.Stmt]
 
-_OPAQUE = 8  # TVM's kOpaque
+OPAQUE = 8
+"""TVM's pattern of a kernel that nothing is fused with."""
 
 
 def index(value: Expr) -> ir.Expr:
@@ -56,7 +57,7 @@ def launch(blocks: int, threads: int, body: Callable[[Expr, Expr], tirx.Stmt]) -
 def function(parameters: Sequence[Any], body: tirx.Stmt) -> tirx.PrimFunc:
     """Make a kernel that nothing is fused with."""
     func = tirx.PrimFunc(parameters, s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", body)))
-    return func.with_attr({"s_tir": True, "tirx.noalias": True, "op_pattern": _OPAQUE})
+    return func.with_attr({"s_tir": True, "tirx.noalias": True, "op_pattern": OPAQUE})
 
 
 def buffer(name: str, shape: Sequence[Size], dtype: str, scope: str) -> tirx.Buffer:

@@ -12,7 +12,7 @@ from typing import Any
 from tvm import IRModule, ir, relax, te, tirx
 
 from farm.compiler import rewrite, sizes
-from farm.compiler.inspection import operator_name, packed_name, shape_of
+from farm.compiler.inspection import open_tensor_of, operator_name, packed_name, shape_of
 from farm.compiler.sizes import Size
 from farm.compiler.statements import ravel, unravel
 
@@ -46,6 +46,11 @@ def permuted(window: ir.Call, x: relax.Expr, axes: Sequence[int]) -> relax.Expr:
 def lower(builder: relax.BlockBuilder, found: ir.Call) -> relax.Expr | None:
     if operator_name(found) == "relax.reshape":
         return _reshape(builder, found)
+    if operator_name(found) == "relax.nn.pad" and found.attrs.pad_mode == "constant":
+        x, firsts = found.args[0], [-int(each) for each in found.attrs.pad_width][::2]
+        if (result := open_tensor_of(found.ty)) and sizes.is_open(*result.shape):
+            fill = relax.const(found.attrs.pad_value, result.dtype)
+            found = builder.normalize(call(x, result.shape, firsts, [1] * len(firsts), fill))
     if not is_window(found):
         return None
     (shape, starts, steps), lengths = _settings(found), shape_of(found.args[1])
@@ -82,9 +87,10 @@ def _settings(window: ir.Call) -> list[Sequence[Size]]:
 
 def _reshape(builder: relax.BlockBuilder, found: ir.Call) -> relax.Expr | None:
     """TVM's would divide by every open size for each element."""
-    old, new = shape_of(found.args[0]), shape_of(found)
-    if not sizes.is_open(*old, *new):
+    given, result = open_tensor_of(found.args[0].ty), open_tensor_of(found.ty)
+    if given is None or result is None or not sizes.is_open(*given.shape, *result.shape):
         return None
+    old, new = given.shape, result.shape
 
     def compute(x: te.Tensor) -> te.Tensor:
         def element(*index: Any) -> Any:

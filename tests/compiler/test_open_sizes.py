@@ -10,6 +10,7 @@ from tvm import relax
 from farm.core.errors import Unsupported
 from farm.core.runs.artifact import LIBRARY
 from farm.engines.build import build
+from farm.measure.verify import saved_arrays, verify
 from tests.compiler import open_cases, running
 
 
@@ -86,3 +87,27 @@ def test_random_numbers_are_new_in_each_call_and_follow_the_seed(tmp_path, nodes
     assert (first.mean(), first.std()) == pytest.approx((mean, deviation), rel=0.03)
     alike = np.corrcoef([first, second, *other, np.roll(first, 1)]) - np.eye(5)
     assert np.abs(alike).max() < 0.03
+
+
+@pytest.mark.parametrize(
+    "nodes", ["y = Gather(x, k)", "i = Unsqueeze(k, v0) u = Slice(x, v0, v1) y = ScatterND(x, i, u)"]
+)
+def test_an_index_that_is_out_of_range_fails_the_call(tmp_path, nodes):
+    artifact, x = built(tmp_path, open_cases.FIXED, nodes), np.ones(6, "float32")
+    assert running.run(artifact, [x, np.int64([-6])])[0].all()
+    for index in (6, -7):
+        with pytest.raises(ValueError, match="an index is out of range"):
+            running.run(artifact, [x, np.int64([index])])
+
+
+def test_int8_products_of_open_sizes_are_summed_in_integers(tmp_path):
+    nodes = """a = Conv <pads = [1, 1, 1, 1]> (x, W) r = Relu(a)
+        t = Transpose <perm = [0, 2, 3, 1]> (r) y = MatMul(t, M)"""
+    model = open_cases.workload(tmp_path, open_cases.IMAGE, nodes, {"W": (16, 8, 3, 3), "M": (16, 24)})
+    artifact = build(running.request(model, compute="int8"))
+    products = [kernel.name for kernel in artifact.kernels if "product" in kernel.rule]
+    assert len(products) == 2 and all("cast" in name for name in products)
+    for number, check in enumerate(artifact.checks):
+        inputs, outputs = (saved_arrays(artifact, f"check{number}_{side}") for side in ("in", "out"))
+        verify(running.run(artifact, inputs), outputs, check.reference)
+    assert len(artifact.checks) >= 3

@@ -11,8 +11,8 @@ import math
 import tvm
 from tvm import tirx
 
-from farm.compiler.sizes import Size, usual
-from farm.compiler.statements import Expr
+from farm.compiler.sizes import Size, is_open, usual
+from farm.compiler.statements import Expr, index
 
 _LINE_BYTES = 64
 _READ, _INTO_SECOND_LEVEL, _DATA = 0, 2, 1
@@ -26,11 +26,15 @@ def hints(
     Every address lies inside `panels`. A prefetch never faults, but one into an unmapped page walks the page
     tables each time, which in a virtual machine made a product seven times slower.
     """
-    stride = -(-group_bytes // (usual(users) * steps))
-    lines = range(0, stride, _LINE_BYTES)
+
+    def stride_for(sharing: Expr) -> Expr:
+        return (group_bytes - 1) // (sharing * steps) + 1
+
+    stride = stride_for(index(users) if is_open(users) else users)
+    lines = range(0, stride_for(usual(users)), _LINE_BYTES)
     size = math.prod(map(int, panels.shape)) * tvm.DataType(str(panels.dtype)).itemsize
     last_share = size - 1 - (steps - 1) * stride - lines[-1]
-    if last_share < 0:
+    if size <= (steps - 1) * stride_for(1 if is_open(users) else users) + lines[-1]:
         return []
     # Only the share's start is limited. It is the same in every step, so the loop gains no instruction.
     share = tirx.min((tile + users) * group_bytes // users, last_share)

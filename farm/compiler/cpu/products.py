@@ -19,7 +19,7 @@ from farm.compiler.cpu import narrow
 from farm.compiler.cpu.dots import Dot
 from farm.compiler.cpu.machine import CACHE_BYTES, Tile, ranked_tiles
 from farm.compiler.inspection import open_tensor_of, operator_name, shape_of
-from farm.compiler.sizes import is_open, usual
+from farm.compiler.sizes import bounds, is_open, usual
 from farm.compiler.statements import ravel
 from farm.workloads.tensors import Array
 
@@ -27,6 +27,8 @@ TILE = "farm.tile"
 """The annotation that tells the schedule which tile the panels were packed for."""
 DOT = "farm.dot"
 """And for which `Dot`, by name. The sum's last axis is then its group."""
+MAY_BE_SHORT = "farm.may_be_short"
+"""And that an open number of rows may be so few that a lower tile wastes less."""
 
 # With this few rows, packing at run time costs more than it saves.
 FEW_ROWS = 4
@@ -83,7 +85,7 @@ def matmul(
                 b(*broadcast(matrix, right.shape[:-2]), *place),
             )
 
-        sums = product(term, batch, math.prod(row_axes), n, [k], tile, result.dtype, dot)
+        sums = product(term, batch, m, n, [k], tile, result.dtype, dot)
         return te.compute(
             result.shape,
             lambda *i: sums(*i[: len(batch)], ravel(i[len(batch) : -1], row_axes), i[-1]),
@@ -132,6 +134,11 @@ def product(
         attrs={
             TILE: [tile.rows, tile.columns, *{tile.cache_bytes} - {CACHE_BYTES}],
             **({DOT: dot.name} if dot else {}),
+            **(
+                {MAY_BE_SHORT: True}
+                if is_open(m) and len(depth) == 1 and not batch and bounds(m)[0] < _MANY_ROWS
+                else {}
+            ),
         },
     )
 

@@ -61,7 +61,7 @@ def _apply(sch: s_tir.Schedule, rules: Sequence[Rule], machine: Machine) -> list
     for block, variables in [(block, [sch.get(loop).loop_var for loop in loops]) for block, loops in nests]:
         loops = sch.get_loops(block)
         moved = loops and not sch.get(loops[0]).loop_var.same_as(variables[0])
-        if moved or tiled.STORES in sch.get(block).annotations:
+        if moved or any(mark in sch.get(block).annotations for mark in (tiled.STORES, transforms.WRITTEN)):
             continue  # An earlier block's rule took it into its own loops.
         name = next(filter(None, (rule(sch, block, machine) for rule in rules)), None)
         names.append(name or _share_outputs(sch, block))
@@ -75,7 +75,12 @@ def _write_marked(func: tirx.PrimFunc, machine: Machine) -> tirx.PrimFunc:
         place: block for place, nest in enumerate(nests) if (block := blocks.innermost(nest)) is not None
     }
     for place, block in owners.items():
-        if transposes.ACROSS in block.annotations:
+        if transforms.WRITTEN in block.annotations:
+            stages = [each for each in owners.values() if transforms.WRITTEN in each.annotations]
+            nests[place] = (
+                transforms.write(stages, machine) if block.same_as(stages[-1]) else tirx.Evaluate(0)
+            )
+        elif transposes.ACROSS in block.annotations:
             nests[place] = transposes.write(block, machine)
         elif (written := tiled.write(block, list(owners.values()), machine)) is not None:
             nests[place] = written

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from farm.compiler import statements as s
 from farm.compiler.cpu import blocks, prefetch, registers
 from farm.compiler.cpu.blocks import Block
 from farm.compiler.cpu.machine import CACHE_BYTES, Machine, Tile, largest_divisor
-from farm.compiler.cpu.products import DOT, TILE
+from farm.compiler.cpu.products import DOT, MAY_BE_SHORT, TILE
 from farm.compiler.inspection import find, tensor_of
 from farm.compiler.sizes import Size, is_open, usual
 from farm.compiler.statements import Expr
@@ -30,6 +31,8 @@ STORES = "farm.stores"
 _CHOSEN = "farm.chosen_tile"
 
 _MOST_ROWS = 8
+_WORTH_LOWER = 10
+"""A lower tile loads more for each multiplication, so it must save one row in this many."""
 
 
 def schedule(sch: s_tir.Schedule, block: Block, machine: Machine) -> str | None:
@@ -59,6 +62,16 @@ def _tiles(block: s_tir.SBlock, consumer: s_tir.SBlock | None, machine: Machine)
     tile = Tile(*map(int, block.annotations[_CHOSEN]))
     width = blocks.length(blocks.axes(block, reduce=False)[-1])
     whole = _of_size(block, consumer, machine, tile)
+    if (
+        consumer
+        and MAY_BE_SHORT in block.annotations
+        and (lower := replace(tile, rows=tile.rows * 2 // 3)).rows
+    ):
+        rows = _by_sums(consumer, block.writes[0].source, blocks.axes(block, reduce=False))[0][-2]
+        saved = -(-rows // tile.rows) * tile.rows - -(-rows // lower.rows) * lower.rows
+        return tirx.IfThenElse(
+            s.index(saved * _WORTH_LOWER) > rows, _of_size(block, consumer, machine, lower), whole
+        )
     if TILE in block.annotations or not is_open(width):
         return whole
     return tirx.IfThenElse(

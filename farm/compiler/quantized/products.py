@@ -12,7 +12,7 @@ import numpy as np
 from tvm import ir, relax
 
 from farm.compiler import rewrite
-from farm.compiler.inspection import operator_name, tensor_of
+from farm.compiler.inspection import open_tensor_of, operator_name
 from farm.compiler.quantized import operands
 from farm.compiler.quantized.operands import Activation
 from farm.compiler.quantized.placement import Placement
@@ -22,7 +22,9 @@ _INT8 = np.iinfo(np.int8)
 
 
 def in_integers(placement: Placement, builder: relax.BlockBuilder, call: ir.Call) -> relax.Expr | None:
-    if (name := operator_name(call)) not in ("relax.matmul", "relax.nn.conv2d") or not tensor_of(call.ty):
+    if (name := operator_name(call)) not in ("relax.matmul", "relax.nn.conv2d") or not open_tensor_of(
+        call.ty
+    ):
         return None
     x = operands.activation(builder, call.args[0])
     if x is None or (w := operands.weights(builder, call.args[1])) is None:

@@ -12,7 +12,7 @@ from tvm import ir, relax, te, tirx
 
 from farm.compiler import rewrite
 from farm.compiler.convolution import Convolution, convolution_of
-from farm.compiler.inspection import operator_name, tensor_of
+from farm.compiler.inspection import open_tensor_of, operator_name
 from farm.workloads.tensors import Array
 
 _DOT = "farm_dot"
@@ -77,7 +77,7 @@ def lower(shared: dict[object, relax.Expr], builder: relax.BlockBuilder, call: i
         return shared[key]
 
     if name == "relax.matmul":
-        if known.ndim != 2 or (result := tensor_of(call.ty)) is None:
+        if known.ndim != 2 or (result := open_tensor_of(call.ty)) is None:
             return None
         return _matmul(builder, words(len(result.shape) - 1), known, result.shape)
     layout = str(call.attrs.data_layout)

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.compiler import onnx_models
+from farm.core.runs.workload import Suite, Workload
+from tests.compiler import onnx_models, open_cases
 from tests.compiler.cpu import patterns
 from tests.support import lab
 
@@ -55,6 +56,15 @@ def test_networks_are_right_with_neon(fleet, tmp_path):
 @pytest.mark.slow
 def test_written_kernels_are_right_with_neon(fleet, tmp_path):
     assert_verified(fleet, tmp_path, "arm", patterns.suite(tmp_path))
+
+
+def test_open_sizes_branches_and_counts_are_right_with_neon(fleet, tmp_path):
+    workloads = []
+    for name in ("attention", "if", "non-zero"):
+        (folder := tmp_path / name).mkdir()
+        workloads.append(Workload(name, open_cases.workload(folder, *open_cases.CASES[name])))
+    results = fleet.run(Suite(tuple(workloads)), "arm", options=lab.QUICK).results
+    assert [(result.error, result.verified) for result in results] == [(None, True)] * 7
 
 
 def test_a_wrong_result_names_the_first_node_that_goes_wrong(fleet, tmp_path):

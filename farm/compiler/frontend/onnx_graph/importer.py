@@ -108,6 +108,8 @@ class _Graph(Writer):
         """An operator that needs fixed sizes gets those of the sample, if the data decides them."""
         given = list(node.inputs)
         try:
+            if not self._in_definition:
+                operators.indexing.check_indices(node)
             return self.add(node)
         except sizes.NotFixed:
             fixed = [self.with_fixed_shape(each) if isinstance(each, Value) else each for each in given]

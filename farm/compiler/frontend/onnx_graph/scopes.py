@@ -43,7 +43,7 @@ class Scope:
 
 
 def checker(name: str, symbols: Sequence[ir.Var], checks: Sequence[Check]) -> tirx.PrimFunc:
-    """Return a function of the symbols that raises for the first condition that does not hold.
+    """Return a function of symbols or buffers that raises for the first condition that does not hold.
 
     Call it by its name, as an external function. TVM drops a direct call, since nothing uses its result.
     """

@@ -50,6 +50,9 @@ class Graph(Protocol):
     def require(self, size: Size, problem: str) -> None:
         """Have a call fail with the `problem` of the current node if the size is negative."""
 
+    def require_none(self, flags: Value, problem: str) -> None:
+        """Have a call on a CPU fail if any of the flags is true. A GPU would have to wait for the answer."""
+
     def require_equal(self, first: Size, second: Size, problem: str) -> None: ...
 
     def fix(self, value: Value, node: Node) -> Array:

@@ -12,10 +12,10 @@ import numpy as np
 import onnx
 from tvm import IRModule, ir, relax, tirx
 
-from farm.compiler import layers, rewrite, sizes
+from farm.compiler import layers, rewrite, sizes, statements
 from farm.compiler.frontend.onnx_graph import matching, samples, scopes, size_tensors
 from farm.compiler.frontend.onnx_graph.values import Graph, Node, Refused, Value, concat, constant
-from farm.compiler.inspection import READ_SIZES, open_tensor_of
+from farm.compiler.inspection import CHECK_VALUES, READ_SIZES, open_tensor_of
 from farm.compiler.program import MAIN
 from farm.compiler.sizes import Size
 from farm.core.errors import Unsupported
@@ -192,6 +192,20 @@ class Writer(Graph):
             name = f"farm_check_{next(self._numbers)}"
             self.builder.add_func(scopes.checker(name, symbols, [check]), name)
             self.builder.emit(ir.Call(relax.ExternFunc(name), symbols))
+
+    def require_none(self, flags: Value, problem: str) -> None:
+        if flags.known is not None or flags.sizes is not None:
+            self.require(-sum(self.sizes_in(flags).flat), problem)
+            return
+        count = flags.cast("int32").reshape(flags.size).reduce("Sum", [0], keep=True)
+        name, given = (
+            f"{CHECK_VALUES}{next(self._numbers)}",
+            statements.buffer("count", [1], "int32", "global"),
+        )
+        self.builder.add_func(
+            scopes.checker(name, [given], [(given[0] <= 0, f"{self.title}: {problem}")]), name
+        )
+        self.builder.emit(ir.Call(relax.ExternFunc(name), [count.expr]))
 
     def require_equal(self, first: Size, second: Size, problem: str) -> None:
         self.require(sizes.smaller(first - second, second - first), problem)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,22 @@ from tvm import relax, tirx
 from farm.compiler import sizes
 from farm.compiler.frontend.onnx_graph import matching
 from farm.compiler.frontend.onnx_graph.values import Node, Refused, Rule, Value, counting, integers
+from farm.compiler.statements import ravel
+
+_INDEXED = ("Gather", "GatherElements", "GatherND", "Scatter", "ScatterElements", "ScatterND")
+
+
+def check_indices(node: Node) -> None:
+    """Have a call fail if it gives one of the model's own nodes an index that is out of range."""
+    if node.domain or node.operator not in _INDEXED or (indices := node.inputs[1]).known is not None:
+        return
+    shape, first = node.inputs[0].shape, node.get("batch_dims", 0)
+    lengths = (
+        shape[first : first + indices.shape[-1]] if "ND" in node.operator else shape[node.get("axis", 0)]
+    )
+    indices, limits = indices.cast("int64"), indices.like(integers(lengths))
+    outside = indices.op("GreaterOrEqual", limits).op("Or", indices + limits < 0)
+    node.graph.require_none(outside, "an index is out of range")
 
 
 def _gather(node: Node) -> Value:
@@ -37,7 +52,7 @@ def _gather(node: Node) -> Value:
 
 
 def _inside(place: Any, length: sizes.Size) -> Any:
-    """An index that is out of range, as one may be on a user's later inputs, must not read other memory."""
+    """A GPU cannot fail the call for an index that is out of range, but it must not touch other memory."""
     place = place.astype("int64")
     return tirx.max(tirx.min(tirx.Select(place < 0, place + length, place), length - 1), 0)
 
@@ -68,28 +83,35 @@ def _scatter_nd(node: Node) -> Value:
     x, indices, updates = node.inputs
     if not updates.size:
         return x.op("Identity")
-    updates = matching.of_shape(updates, (*indices.shape[:-1], *x.shape[indices.shape[-1] :]))
-    node.inputs[2], indices = updates, indices.cast("int64")
-    indices = (indices + integers(x.shape[: indices.shape[-1]])).where(indices < 0, indices)
-    return _scattered(node, lambda *operands: relax.op.scatter_nd(operands[0], indices.expr, *operands[1:]))
+    # It becomes a scatter of whole rows, since part of TVM's own GPU kernel runs on the CPU.
+    count, depth = math.prod(indices.shape[:-1]), indices.shape[-1]
+    lengths, width = x.shape[:depth], math.prod(x.shape[depth:])
+
+    def row(i: Any, places: Any) -> Any:
+        return ravel([_inside(places(i[0], n), length) for n, length in enumerate(lengths)], lengths)
+
+    rows = indices.reshape(count, depth).computed("rows", (count, width), row)
+    operands = (x.reshape(math.prod(lengths), width), rows, updates.reshape(count, width))
+    return _scattered(node, *operands, 0).reshape(*x.shape)
 
 
 def _scatter_elements(node: Node) -> Value:
     x, indices, updates = node.inputs
     if not updates.size:
         return x.op("Identity")
-    axis, node.inputs[2] = node.get("axis", 0) % x.rank, matching.of_shape(updates, indices.shape)
-    return _scattered(
-        node, lambda old, new, how: relax.op.scatter_elements(old, indices.expr, new, axis, how)
-    )
+    axis = node.get("axis", 0) % x.rank
+    inside = indices.computed("inside", indices.shape, lambda i, places: _inside(places(*i), x.shape[axis]))
+    return _scattered(node, x, inside, matching.of_shape(updates, indices.shape), axis)
 
 
-def _scattered(node: Node, scatter: Callable[[relax.Expr, relax.Expr, str], relax.Expr]) -> Value:
-    x, _, updates = node.inputs
+def _scattered(node: Node, x: Value, indices: Value, updates: Value, axis: int) -> Value:
+    def scatter(old: Value, new: Value, how: str) -> relax.Expr:
+        return relax.op.scatter_elements(old.expr, indices.expr, new.expr, axis, how)
+
     if (reduction := node.get("reduction", "none").replace("none", "update")) != "mean":
-        return node.graph.emit(scatter(x.expr, updates.expr, reduction))
-    old, new = (value.like(1).expand(*value.shape).expr for value in (x, updates))
-    sums, counts = scatter(x.expr, updates.expr, "add"), scatter(old, new, "add")
+        return node.graph.emit(scatter(x, updates, reduction))
+    old, new = (value.like(1).expand(*value.shape) for value in (x, updates))
+    sums, counts = scatter(x, updates, "add"), scatter(old, new, "add")
     return node.graph.emit((relax.op.divide if x.is_float else relax.op.floor_divide)(sums, counts))
 
 
