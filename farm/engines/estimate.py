@@ -16,10 +16,8 @@ from farm.workloads.precision import cases, noise
 def estimated(request: BuildRequest) -> tuple[Accuracy, Accuracy]:
     """Return the accuracy on the samples that count, and on those that calibrated the model."""
     compute, data = request.variant.compute, request.workload.data
-    rounds_results = engine_named(request.variant.engine).rounds_results
-    with models.model_case(
-        request.workload, Stages(), data is None, None, compute, rounds_results=rounds_results
-    ) as case:
+    recipe = engine_named(request.variant.engine).recipe(request)
+    with models.model_case(request.workload, Stages(), data is None, None, compute, recipe=recipe) as case:
         assert case.model is not None
         run = cases.runner(case) if compute == Compute.INT8 else noise.rounded_onnx(case.model, compute)
         counting, calibrating = Tally(True), Tally(True)

@@ -46,7 +46,7 @@ def layers_to_keep(
     """
     workload, data = request.workload, request.workload.data
     assert data
-    recipe = Recipe(workload.keep_float, engine_named(request.variant.engine).rounds_results)
+    recipe = engine_named(request.variant.engine).recipe(request)
     with models.as_given(workload, Stages(), False, None) as case:
         assert case.model is not None
         trials = _Trials(workload, quantizing.prepared(case.model), recipe, failed, loss_points)

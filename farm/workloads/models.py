@@ -44,20 +44,19 @@ def model_case(
     compute: Compute = Compute.FLOAT32,
     inner_from: int | None = None,
     in_float64: bool = False,
-    rounds_results: bool = False,
+    recipe: Recipe | None = None,
     engine_rounds: bool = False,
 ) -> Iterator[Case]:
     """Give a model's case, whose file lies under `room` for as long as the context is open.
 
-    `inner_from` and `in_float64` are as in `BuildRequest`, `rounds_results` as in `Recipe`, and
-    `engine_rounds` as in `Case`.
+    `inner_from` and `in_float64` are as in `BuildRequest`, and `engine_rounds` as in `Case`.
     """
     with as_given(workload, stages, with_reference, room) as case:
         data, own_inputs = workload.data, [[*case.inputs.values()]]
         held_out = data.count(HELD_OUT) if data else 0
         lacking = holding_out.lacking(compute, generated_inputs(workload, case, data), held_out)
         calibrating = data.calibration_samples() if data and compute == Compute.INT8 else own_inputs
-        case, recipe = replace(case, engine_rounds=engine_rounds), Recipe(workload.keep_float, rounds_results)
+        case, recipe = replace(case, engine_rounds=engine_rounds), recipe or Recipe(workload.keep_float)
         case = layers.marked(cases.computed_in(case, compute, calibrating, lacking, recipe, stages))
         if inner_from is not None:
             with stages("reference"):

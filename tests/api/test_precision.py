@@ -126,6 +126,13 @@ def test_every_engine_gets_the_same_quantised_model_and_held_out_samples(fleet, 
     assert ours.accuracy.cosine == pytest.approx(theirs.accuracy.cosine, abs=1e-4)
 
 
+def test_openvino_gets_weights_that_it_sums_rightly(fleet, tmp_path, model):
+    suite = lab.write(tmp_path / "suite.yaml", workloads={"m": model}, engines=["openvino"])
+    (result,) = fleet.run(suite, computes=["int8"], options=lab.QUICK).results
+    assert result.verified and result.accuracy.cosine > 0.99, result.error
+    assert not any("layer by layer" in warning for warning in result.warnings)
+
+
 def test_explain_names_the_layer_that_loses_most(tmp_path):
     spike = np.float32([1e6, *[1] * 31])
     arrays = {"w": models.weights(32, 32), "spike": spike, "v": models.weights(32, 32) / spike[:, None]}

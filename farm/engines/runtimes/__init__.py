@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Protocol
 
 from farm.core.runs.artifact import Artifact, BuildRequest, EngineRuntime
+from farm.workloads.precision.quantizing import Recipe
 
 
 class Engine(Protocol):
-    @property
-    def rounds_results(self) -> bool:
-        """Say whether a convolution runs in integers only if its result is rounded to 8 bits too."""
-        return False
+    def recipe(self, request: BuildRequest) -> Recipe:
+        """Return how `--compute int8` quantises a model for it."""
+        return Recipe(request.workload.keep_float)
 
     def refuse(self, request: BuildRequest) -> None:
         """Raise `Unsupported`, with the reason, for what the engine cannot run."""

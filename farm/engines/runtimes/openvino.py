@@ -49,5 +49,6 @@ ENGINE = Shimmed(
     _wheel,
     settings=lambda given, _: {**_FOR_LATENCY, **given},
     pins_threads=True,
+    seven_bits_without_vnni=True,
     in_16_bits=_IN_16_BITS,
 )

@@ -25,6 +25,7 @@ from farm.toolchain import engines
 from farm.workloads import case_files, models, networks, onnx_weights, operators, references
 from farm.workloads.case import Case
 from farm.workloads.precision import unsigned_weights
+from farm.workloads.precision.quantizing import Recipe
 
 Settings = Mapping[str, str]
 
@@ -49,6 +50,14 @@ class Shimmed(Engine):
     saturates_without_vnni: bool = False
     """Whether it needs unsigned weights on an x86 CPU that lacks those instructions."""
     rounds_results: bool = False
+    """This is as in `Recipe`."""
+    seven_bits_without_vnni: bool = False
+    """Whether only weights of seven bits keep its sums from saturating there."""
+
+    def recipe(self, request: BuildRequest) -> Recipe:
+        recipe = Recipe(request.workload.keep_float, self.rounds_results)
+        is_narrow = self.seven_bits_without_vnni and _lacks_vnni(request.platform)
+        return replace(recipe, weight_steps=unsigned_weights.SAFE_WEIGHT) if is_narrow else recipe
 
     def refuse(self, request: BuildRequest) -> None:
         precision.refuse_impossible(request)
@@ -80,7 +89,7 @@ class Shimmed(Engine):
 
     def build(self, request: BuildRequest, key: str, folder: Path) -> Artifact:
         stages, arch, definition = Stages(), request.platform.arch, request.workload.definition
-        case = _with_model(request, stages, folder, ONNX in self.languages, self.rounds_results)
+        case = _with_model(request, stages, folder, ONNX in self.languages, self.recipe(request))
         case.refuse_nan()
         assert case.model is not None
         with stages("link"):
@@ -131,9 +140,7 @@ class Shimmed(Engine):
         return {**self.when_quantized, **own}
 
 
-def _with_model(
-    request: BuildRequest, stages: Stages, folder: Path, in_onnx: bool, rounds_results: bool
-) -> Case:
+def _with_model(request: BuildRequest, stages: Stages, folder: Path, in_onnx: bool, recipe: Recipe) -> Case:
     """Return the case, with its model in `folder`."""
     definition = request.workload.definition
     if isinstance(definition, Matmul | Conv2d):
@@ -143,7 +150,7 @@ def _with_model(
         return replace(taken, expected=case.expected, reference=case.reference)
     asked = request.variant.compute, request.inner_from, request.in_float64
     with models.model_case(
-        request.workload, stages, True, folder, *asked, rounds_results, engine_rounds=True
+        request.workload, stages, True, folder, *asked, recipe, engine_rounds=True
     ) as case:
         assert case.model is not None
         if case.original and not in_onnx:

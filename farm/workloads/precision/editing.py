@@ -14,6 +14,8 @@ from farm.workloads import onnx_file
 from farm.workloads.tensors import Array
 
 _OPSET_WITH_AXES_AS_INPUT = 18
+ADDED = "farm.added."
+"""The names of the nodes and tensors that the farm adds start with this."""
 PRODUCTS = frozenset(
     {"Conv", "ConvTranspose", "MatMul", "Gemm", "Einsum", "LSTM", "GRU", "RNN"}
     | {"Attention", "MultiHeadAttention", "GroupQueryAttention", "FusedConv", "FusedGemm", "FusedMatMul"}
@@ -128,7 +130,7 @@ def defined_in(graph: onnx.GraphProto) -> list[str]:
 def unused_names(model: onnx.ModelProto) -> Iterator[str]:
     taken = {name for graph in onnx_file.graphs(model.graph) for name in defined_in(graph)}
     taken.update(node.name for node in all_nodes(model.graph))
-    return (name for number in itertools.count() if (name := f"farm.added.{number}") not in taken)
+    return (name for number in itertools.count() if (name := f"{ADDED}{number}") not in taken)
 
 
 def name_uniquely(model: onnx.ModelProto) -> None:

@@ -18,7 +18,7 @@ from farm.workloads import onnx_file, tensors, tolerance
 from farm.workloads.case import Case
 from farm.workloads.precision import cases, noise, translated_layers
 from farm.workloads.precision.cutting import Cutter, declared, read_by
-from farm.workloads.precision.editing import Writer, all_nodes, bodies
+from farm.workloads.precision.editing import ADDED, Writer, all_nodes, bodies
 from farm.workloads.tensors import Array
 
 _BY_RANGE = "DynamicQuantizeLinear"
@@ -123,11 +123,13 @@ def _layers(cutter: Cutter, engine_rounds: bool) -> tuple[list[onnx.NodeProto], 
 
 
 def _title(node: onnx.NodeProto, makers: Mapping[str, onnx.NodeProto]) -> str:
-    while node.op_type in ("QuantizeLinear", _BY_RANGE, *_AFTER_A_LAYER) and node.input[0] in makers:
+    """Name a layer by the last of the model's own nodes in it that computes something."""
+    passed = ("QuantizeLinear", _BY_RANGE, *_AFTER_A_LAYER)
+    while (node.op_type in passed or node.name.startswith(ADDED)) and node.input[0] in makers:
         if makers[node.input[0]].op_type == "DequantizeLinear":
             break
         node = makers[node.input[0]]
-    return f"the layer of {onnx_file.title(node)}"
+    return f"the layer that ends at {onnx_file.title(node)}"
 
 
 def _centre(model: onnx.ModelProto) -> None:

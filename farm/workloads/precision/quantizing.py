@@ -27,7 +27,7 @@ _IN_FLOATS = ("MatMul", "Gemm")
 _WITH_WEIGHTS = ("Conv", *_IN_FLOATS)
 _ACTIVATIONS = ("Relu", "Clip")
 _BETWEEN_CONVOLUTIONS = (*_ACTIVATIONS, "Add", "MaxPool", "AveragePool", "GlobalAveragePool", "Concat")
-_WEIGHT_STEPS, _ACTIVATION_STEPS, _BIAS_STEPS = 127, 255, 2**30
+_ACTIVATION_STEPS, _BIAS_STEPS = 255, 2**30
 _LEAST_SCALE = 2.0**-60
 """The product of two such scales is still a normal float32."""
 
@@ -38,6 +38,8 @@ class Recipe:
     """The layers that these names or globs match stay in floats."""
     rounds_results: bool = False
     """Whether a convolution's result is rounded even where only floats are computed from it."""
+    weight_steps: int = 127
+    """A channel's largest weight is this many steps from zero."""
 
 
 def prepared(path: Path) -> Path:
@@ -83,7 +85,7 @@ def calibrated(path: Path, samples: Sequence[Sequence[Array]]) -> Calibration:
 def written(path: Path, measured: Calibration, recipe: Recipe) -> Path:
     """Write the int8 form beside the `prepared` model, in place of any earlier one, and return its path."""
     model, chosen, ranges = equalized(path, measured, recipe)
-    _Quantizer(model, _weights(model), ranges, chosen).rewrite(model.graph)
+    _Quantizer(model, _weights(model), ranges, chosen, recipe.weight_steps).rewrite(model.graph)
     return saved_beside(path, model, "int8")
 
 
@@ -173,7 +175,9 @@ class _Quantizer:
         weights: Mapping[str, onnx.TensorProto],
         ranges: Mapping[str, calibration.Range],
         chosen: set[str],
+        weight_steps: int,
     ) -> None:
+        self._weight_steps = weight_steps
         self._writer, self._weights, self._ranges, self._chosen = Writer(model), weights, dict(ranges), chosen
         self._reads = Counter(onnx_file.reads(model.graph))
         self._narrowed: dict[tuple[str, int | None, bytes], list[str]] = {}
@@ -234,7 +238,7 @@ class _Quantizer:
         if not is_plain or self._writer.opset < _OPSET_WITH_CHANNELS:
             axis = None
         rest = tuple(each for each in range(array.ndim) if each != axis)
-        scales = np.maximum(np.abs(array).max(rest) / _WEIGHT_STEPS, _LEAST_SCALE)
+        scales = np.maximum(np.abs(array).max(rest) / self._weight_steps, _LEAST_SCALE)
         input_scale = self._scale_and_zero(node.input[1 - place])[0]
         if bias is not None:  # Beside tiny weights it would not fit in 32 bits.
             needed = np.abs(bias) / input_scale / _BIAS_STEPS

@@ -25,7 +25,7 @@ _PRODUCTS = {
 """These are the numbers of the inputs that hold weights and their zero point."""
 _ZERO_OF_INPUT = {"MatMulIntegerToFloat": 4, "QAttention": 6}
 _HALF_RANGE = 128
-_SAFE_WEIGHT = 64
+SAFE_WEIGHT = 64
 """Two products of such a weight and a byte still fit in 16 bits."""
 _BYTE = onnx.TensorProto.INT8
 
@@ -65,7 +65,7 @@ def convert(model: onnx.ModelProto, folder: Path, also_dequantized: bool) -> boo
             return True
         mapping.release()
         weights = onnx_weights.array(constants[name], folder)
-        return bool(weights.size and max(-int(weights.min()), int(weights.max())) > _SAFE_WEIGHT)
+        return bool(weights.size and max(-int(weights.min()), int(weights.max())) > SAFE_WEIGHT)
 
     writer, changed = Writer(model), False
     for graph in reversed(graphs):  # A graph's nodes are copied, so those nested in them go first.
