@@ -13,6 +13,7 @@ from farm import TfliteModel
 from farm.compiler import layout, rewrite
 from farm.compiler.frontend.load import load
 from farm.core.errors import InputError, Unsupported, WrongResult
+from farm.core.runs.sizes import SizeRange
 from farm.core.runs.stages import Stages
 from farm.core.runs.workload import Compute, Definition, Workload
 from farm.engines.build import build
@@ -211,3 +212,18 @@ def test_an_lstm_that_clips_its_cell_is_one_kernel_in_each_direction(tmp_path):
     artifact = verified(TfliteModel(w.write(tmp_path / "m.tflite", result)))
     assert sum(kernel.calls for kernel in artifact.kernels if kernel.rule == "fused recurrence") == 2
     assert 0.3 < np.abs(expected(artifact)[0]).max() < np.tanh(0.4)
+
+
+def test_an_int8_file_is_multiplied_in_integers_at_every_size_of_a_range(tmp_path):
+    w = Writer("int8")
+    x = w.input(1, 6, 6, 8, name="x", shapeSignature=[-1, -1, 6, 8])
+    inputs = [x, weights := w.weights(16, 3, 3, 8, axis=0), w.bias(x, weights, 16)]
+    x = w.op("CONV_2D", inputs, w.result(4), "Conv2D", strideW=1, strideH=1)
+    x = w.op("FULLY_CONNECTED", [x, w.weights(9, 16), -1], w.result(8), "FullyConnected", keepNumDims=True)
+    model = TfliteModel(w.write(tmp_path / "m.tflite", x), {"x_1": SizeRange(2, 20)})
+    artifact = build(request(model, target={"kind": "llvm", "mcpu": "haswell"}))
+    assert sum("pmaddwd" in kernel.rule for kernel in artifact.kernels) == 2
+    for height in (2, 13):
+        image = w.random.integers(-128, 128, (1, height, 6, 8), np.int8)
+        (got,), (want,) = run(artifact, [image]), model.run(model.file.read_bytes(), [image])
+        assert np.abs(got.astype(int) - want).max() <= 1

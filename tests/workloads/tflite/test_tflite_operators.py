@@ -42,6 +42,7 @@ def check_translation(folder, name, dtype, seed):
     """An integer may be one step off. Where the translation says that LiteRT approximates, it may be more."""
     model, writer = written(folder, name, dtype, seed)
     ours, theirs, graph = both_outputs(model, writer.feeds)
+    onnx_runtime.imported().InferenceSession(graph.SerializeToString())  # As an engine, it optimises more.
     share = max(map(noise.reference_error, graph.graph.node))
     rounds = any(map(noise.rounds_to_integers, graph.graph.node)) and name != "AVERAGE_POOL_2D"
     for got, want in zip(ours, theirs, strict=True):

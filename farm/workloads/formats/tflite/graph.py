@@ -16,6 +16,8 @@ from farm.workloads.onnx_file import NEWEST_IR, REFERENCE_ERROR
 from farm.workloads.tensors import Array
 
 OPSET = 21
+_OPSET_WITHOUT_16_BITS = 20
+"""At 21, onnxruntime's own optimiser can break an int8 graph that has a Transpose after DequantizeLinear."""
 _MOST_SIZES = 16
 """A longer constant is no shape, so inference need not see it."""
 _NARROW = ("int8", "int16", "uint16", "uint32")
@@ -201,6 +203,7 @@ class Graph:
         self.title = ""
         """New nodes are named after this."""
         self._uses: Counter[str] = Counter()
+        self._rounds_to_16_bits = False
 
     def constant(self, array: Array) -> Value:
         return Value(self, array.dtype, array.shape, np.asarray(array))
@@ -237,6 +240,8 @@ class Graph:
         )
         outputs = [self._typed(inferred[name].tensor_type) for name in node.output]
         self.append(kind, inputs, outputs, **attributes)
+        if kind in ("QuantizeLinear", "DequantizeLinear"):
+            self._rounds_to_16_bits |= given["in2"].dtype.itemsize == 2
         return outputs
 
     def append(
@@ -261,7 +266,8 @@ class Graph:
         for value in weights:
             assert value.known is not None
             graph.initializer.append(numpy_helper.from_array(value.known, value.name))
-        return helper.make_model(graph, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=NEWEST_IR)
+        opset = helper.make_opsetid("", OPSET if self._rounds_to_16_bits else _OPSET_WITHOUT_16_BITS)
+        return helper.make_model(graph, opset_imports=[opset], ir_version=NEWEST_IR)
 
     def _written(self, body: Body, weights: dict[Value, None]) -> onnx.GraphProto:
         """Nodes whose outputs nothing reads are left out."""
