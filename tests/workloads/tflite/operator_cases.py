@@ -623,6 +623,57 @@ def _(w, kind):
     )[1]
 
 
+def _combining(w, kind):
+    number, operands = w.start_graph(), [w.input(), w.input()]
+    w.end_graph(w.op(f"STABLEHLO_{kind}", operands) if kind else operands[1])
+    return number
+
+
+@case("STABLEHLO_AND", ("int32",))
+def _(w, kind):
+    return w.op(kind, [w.input(9, low=-9, high=9), w.given(np.int32(w.random.integers(0, 9, 9)))])
+
+
+@case("DILATE", NUMBERS)
+def _(w, kind):
+    return w.op(kind, [w.input(3, 4), w.constant(w.random.integers(1, 4, 2)), w.constant(7, w.dtype)])
+
+
+@case("STABLEHLO_PAD", NUMBERS)
+def _(w, kind):
+    edges = {f"edgePadding{side}": w.random.integers(-1, 3, 2).tolist() for side in ("Low", "High")}
+    gaps = w.random.integers(0, 3, 2).tolist()
+    return w.op(kind, [w.input(5, 4), w.constant(7, w.dtype)], None, "StablehloPad", interiorPadding=gaps, **edges)
+
+
+@case("STABLEHLO_REDUCE_WINDOW")
+def _(w, kind):
+    names = ("windowDimensions", "windowStrides", "baseDilations", "windowDilations")
+    settings = {name: w.random.integers(1, 3, 3).tolist() for name in names}
+    settings |= {"padding": w.random.integers(0, 3, 6).tolist()}
+    settings |= {"bodySubgraphIndex": _combining(w, w.pick("ADD", "MULTIPLY", "MAXIMUM", "MINIMUM"))}
+    return w.op(kind, [w.input(3, 5, 6), w.constant(0.5, "float32")], None, "StablehloReduceWindow", **settings)
+
+
+@case("STABLEHLO_GATHER", NUMBERS)
+def _(w, kind):
+    settings = {"offsetDims": w.pick([2, 3], [0, 2]), "collapsedSliceDims": [1], "sliceSizes": [2, 1, 3]}
+    settings |= {"startIndexMap": w.pick([1, 0], [1, 2]), "indexVectorDim": 2}
+    inputs = [w.input(4, 5, 6), w.given(np.int32(w.random.integers(0, 6, (3, 4, 2))))]
+    return w.op(kind, inputs, w.tensor((1, 1, 1, 1)), "StablehloGather", **settings)
+
+
+@case("STABLEHLO_SCATTER", NUMBERS)
+def _(w, kind):
+    combination, window_first = w.pick("", "ADD", "MAXIMUM"), w.pick(False, True)
+    settings = {"updateWindowDims": [0, 1] if window_first else [1, 2], "insertedWindowDims": [1]}
+    settings |= {"scatterDimsToOperandDims": [1], "indexVectorDim": 1}
+    settings |= {"updateComputationSubgraphIndex": _combining(w, combination)}
+    indices = w.given(np.int32([[3], [0], [3 if combination else 9]]))
+    inputs = [w.input(2, 5, 4), indices, w.input(*((2, 4, 3) if window_first else (3, 2, 4)))]
+    return w.op(kind, inputs, None, "StablehloScatter", **settings)
+
+
 @case("NON_MAX_SUPPRESSION_V4 NON_MAX_SUPPRESSION_V5")
 def _(w, kind):
     corners = w.random.random((20, 2), np.float32)

@@ -111,8 +111,8 @@ class Layer:
     outputs: Sequence[Output]
     call: Callable[[int, Sequence[Stored]], list[Stored]]
     """Translates another graph of the file, on these inputs."""
-    passes_through: Callable[[int, int], bool]
-    """Whether a graph of the file gives its input of this number back as that output."""
+    model: Any
+    """The file's `ModelT`."""
 
     def option(self, name: str, default: Any = 0) -> Any:
         return getattr(self.operator.builtinOptions or self.operator.builtinOptions2, name, default)

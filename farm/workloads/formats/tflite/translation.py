@@ -128,7 +128,7 @@ class _Translation:
             for tensor, number in zip(tensors, operator.outputs, strict=True)
         ]
         sources = [source.tensors[number] for number in operator.inputs]
-        layer = Layer(self.graph, kind, operator, given, sources, outputs, self.call, self._passes_through)
+        layer = Layer(self.graph, kind, operator, given, sources, outputs, self.call, self._model)
         if kind in operators.MOVES and any(each and each.imaginary for each in given):
             real, imaginary = (
                 _results(replace(layer, inputs=[each and _part(each, second) for each in given]))
@@ -142,10 +142,6 @@ class _Translation:
             if value.shape is None:
                 value.shape = (None,) * len(file.sizes_of(tensor))
         return results
-
-    def _passes_through(self, number: int, place: int) -> bool:
-        source = self._model.subgraphs[number]
-        return bool(source.inputs[place] == source.outputs[place])
 
     def _constant(self, source: Any, tensor: Any) -> Stored:
         if (values := file.constant_of(self._model, tensor)) is None:

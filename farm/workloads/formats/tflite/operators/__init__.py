@@ -11,6 +11,7 @@ from farm.workloads.formats.tflite.operators import (
     products,
     recurrent,
     reductions,
+    stablehlo,
 )
 
 RULES: dict[str, Rule] = {
@@ -23,6 +24,7 @@ RULES: dict[str, Rule] = {
     **products.RULES,
     **recurrent.RULES,
     **reductions.RULES,
+    **stablehlo.RULES,
 }
 
 MOVES = frozenset((*movement.RULES, "GATHER", "GATHER_ND")) - {"SHAPE", "RANK"}

@@ -37,7 +37,8 @@ def _if(layer: Layer) -> list[Value]:
 def _while(layer: Layer) -> list[Stored]:
     """What the body only hands on, as it does weights, is no value of the loop."""
     graph, given, number = layer.graph, _operands(layer), layer.option("bodySubgraphIndex")
-    changing = [place for place in range(len(given)) if not layer.passes_through(number, place)]
+    source = layer.model.subgraphs[number]
+    changing = [place for place in range(len(given)) if source.inputs[place] != source.outputs[place]]
 
     def with_values(values: Sequence[Value]) -> list[Stored]:
         own = dict(zip(changing, values, strict=True))
