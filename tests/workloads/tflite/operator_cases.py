@@ -643,7 +643,9 @@ def _(w, kind):
 def _(w, kind):
     edges = {f"edgePadding{side}": w.random.integers(-1, 3, 2).tolist() for side in ("Low", "High")}
     gaps = w.random.integers(0, 3, 2).tolist()
-    return w.op(kind, [w.input(5, 4), w.constant(7, w.dtype)], None, "StablehloPad", interiorPadding=gaps, **edges)
+    return w.op(
+        kind, [w.input(5, 4), w.constant(7, w.dtype)], None, "StablehloPad", interiorPadding=gaps, **edges
+    )
 
 
 @case("STABLEHLO_REDUCE_WINDOW")
@@ -652,7 +654,9 @@ def _(w, kind):
     settings = {name: w.random.integers(1, 3, 3).tolist() for name in names}
     settings |= {"padding": w.random.integers(0, 3, 6).tolist()}
     settings |= {"bodySubgraphIndex": _combining(w, w.pick("ADD", "MULTIPLY", "MAXIMUM", "MINIMUM"))}
-    return w.op(kind, [w.input(3, 5, 6), w.constant(0.5, "float32")], None, "StablehloReduceWindow", **settings)
+    return w.op(
+        kind, [w.input(3, 5, 6), w.constant(0.5, "float32")], None, "StablehloReduceWindow", **settings
+    )
 
 
 @case("STABLEHLO_GATHER", NUMBERS)

@@ -63,7 +63,9 @@ def _reduce_window(layer: Layer) -> Value:
     x = _spread(x, [factor - 1 for factor in _listed(layer, "baseDilations") or ones], start)
     x = padded(x, _listed(layer, "padding"), start)
     names = ("windowDimensions", "windowStrides", "windowDilations")
-    for axis, (taps, stride, dilation) in enumerate(zip(*(_listed(layer, n) or ones for n in names), strict=True)):
+    for axis, (taps, stride, dilation) in enumerate(
+        zip(*(_listed(layer, n) or ones for n in names), strict=True)
+    ):
         if (taps, stride) != (1, 1):
             count = (x.size(axis) - (taps - 1) * dilation - 1) // stride + 1
             places = (x.graph.counting(count) * stride).unsqueeze(1) + np.arange(taps) * dilation
@@ -85,7 +87,9 @@ def _coordinates(starts: dict[int, Value], window: dict[int, Size], x: Value) ->
         if axis in starts:
             place = starts[axis].unsqueeze(*range(starts[axis].rank, starts[axis].rank + len(window)))
         if axis in window:
-            place += x.graph.counting(window[axis]).unsqueeze(*range(1, len(window) - list(window).index(axis)))
+            place += x.graph.counting(window[axis]).unsqueeze(
+                *range(1, len(window) - list(window).index(axis))
+            )
         found.append(place)
     return found
 
@@ -115,7 +119,12 @@ def _gather(layer: Layer) -> Value:
 
 def _scatter(layer: Layer) -> Value:
     """An update that lies outside the tensor goes to a spare element."""
-    x, indices, updates, in_window = layer.raw(), _starts(layer), layer.raw(2), _listed(layer, "updateWindowDims")
+    x, indices, updates, in_window = (
+        layer.raw(),
+        _starts(layer),
+        layer.raw(2),
+        _listed(layer, "updateWindowDims"),
+    )
     starts = {axis: indices.take(n, -1) for n, axis in enumerate(_listed(layer, "scatterDimsToOperandDims"))}
     axes = [axis for axis in range(x.rank) if axis not in _listed(layer, "insertedWindowDims")]
     places = _coordinates(starts, dict(zip(axes, map(updates.size, in_window), strict=True)), x)
