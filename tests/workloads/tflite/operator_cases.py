@@ -625,7 +625,7 @@ def _(w, kind):
 
 def _combining(w, kind):
     number, operands = w.start_graph(), [w.input(), w.input()]
-    w.end_graph(w.op(f"STABLEHLO_{kind}", operands) if kind else operands[1])
+    w.end_graph(w.op(kind, operands, None, "Add" if kind == "ADD" else None) if kind else operands[1])
     return number
 
 
@@ -653,7 +653,11 @@ def _(w, kind):
     names = ("windowDimensions", "windowStrides", "baseDilations", "windowDilations")
     settings = {name: w.random.integers(1, 3, 3).tolist() for name in names}
     settings |= {"padding": w.random.integers(0, 3, 6).tolist()}
-    settings |= {"bodySubgraphIndex": _combining(w, w.pick("ADD", "MULTIPLY", "MAXIMUM", "MINIMUM"))}
+    settings |= {
+        "bodySubgraphIndex": _combining(
+            w, w.pick("ADD", "STABLEHLO_MULTIPLY", "MAXIMUM", "STABLEHLO_MINIMUM")
+        )
+    }
     return w.op(
         kind, [w.input(3, 5, 6), w.constant(0.5, "float32")], None, "StablehloReduceWindow", **settings
     )
@@ -669,7 +673,7 @@ def _(w, kind):
 
 @case("STABLEHLO_SCATTER", NUMBERS)
 def _(w, kind):
-    combination, window_first = w.pick("", "ADD", "MAXIMUM"), w.pick(False, True)
+    combination, window_first = w.pick("", "STABLEHLO_ADD", "STABLEHLO_MAXIMUM"), w.pick(False, True)
     settings = {"updateWindowDims": [0, 1] if window_first else [1, 2], "insertedWindowDims": [1]}
     settings |= {"scatterDimsToOperandDims": [1], "indexVectorDim": 1}
     settings |= {"updateComputationSubgraphIndex": _combining(w, combination)}

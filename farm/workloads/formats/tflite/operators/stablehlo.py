@@ -13,10 +13,10 @@ from farm.workloads.formats.tflite.layer import Layer, Rule
 from farm.workloads.formats.tflite.operators.movement import padded
 
 _COMBINATIONS = {
-    "STABLEHLO_ADD": ("Add", "Sum"),
-    "STABLEHLO_MULTIPLY": ("Mul", "Prod"),
-    "STABLEHLO_MAXIMUM": ("Max", "Max"),
-    "STABLEHLO_MINIMUM": ("Min", "Min"),
+    **dict.fromkeys(("ADD", "STABLEHLO_ADD"), ("Add", "Sum")),
+    **dict.fromkeys(("MUL", "STABLEHLO_MULTIPLY"), ("Mul", "Prod")),
+    **dict.fromkeys(("MAXIMUM", "STABLEHLO_MAXIMUM"), ("Max", "Max")),
+    **dict.fromkeys(("MINIMUM", "STABLEHLO_MINIMUM"), ("Min", "Min")),
 }
 """Each has ONNX's operator for two values, and its reduction."""
 
