@@ -18,6 +18,7 @@ from farm.api.connection import Connection
 from farm.api.following import Follower
 from farm.api.leases import CommandResult
 from farm.cluster.retrying import watched
+from farm.config import run_keys
 from farm.core.errors import InputError
 from farm.core.lab.channel import WAIT_SECONDS
 from farm.core.lab.device import Device, Inventory
@@ -37,6 +38,7 @@ from farm.jobs.checkup import Checkup
 from farm.jobs.profiling import Profile
 from farm.jobs.workers import Workers
 from farm.measure import scenarios
+from farm.registry import Engine
 from farm.results import Store
 from farm.results.storage.store import new_run_id
 from farm.workloads.surroundings import current_commit
@@ -286,12 +288,22 @@ class Fleet:
         *,
         schedules: Names = (),
         computes: Names = (),
+        engines: Names = (),
+        against: str | None = None,
         timeout: float | None = None,
     ) -> list[Profile]:
-        """Time per operator, measured on each device."""
+        """Time each layer and each kernel on each device.
+
+        onnxruntime is profiled too if it is among the `engines`, and so is what the run `against` kept.
+        """
+        asked = run_keys.given_keys(engines=engines).engines if engines else ()
+        for engine in (each for each in asked if each not in (Engine.TVM, Engine.ONNXRUNTIME)):
+            raise InputError(f"{engine} cannot be profiled; onnxruntime can, beside TVM")
+        earlier = planning.baselines(against)
         options = RunOptions() if timeout is None else RunOptions(timeout_seconds=timeout)
         suite, chosen = self.prepare(load_suite(workload, schedules, computes=computes), devices, options)
-        return self._loop.wait(profiling.profile(self._workers, suite, chosen, options))
+        suite, kept_runs = replace(suite, engines=tuple(asked)), earlier.good if earlier else None
+        return self._loop.wait(profiling.profile(self._workers, suite, chosen, options, kept_runs))
 
     def workers(self, devices: Names = ()) -> tuple[Workers, Loop, tuple[Device, ...]]:
         """Serve the parts of the farm that drive builds and leases themselves. It is not public."""

@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from farm.cli import answers, choose, devices, export, results, run, serve, tune, upkeep
+from farm.cli import choose, devices, explain, export, profile, results, run, serve, tune, upkeep
 from farm.cli.progress import note
 from farm.cli.tables import print_json
 from farm.config import schemas
@@ -54,7 +54,7 @@ for command in (
         results.report,
         results.metrics,
     ),
-    *(answers.profile, answers.explain, tune.tune, export.export),
+    *(profile.profile, explain.explain, tune.tune, export.export),
     *(upkeep.copy, upkeep.release, upkeep.prune),
     *(serve.serve, serve.node, schema),
 ):

@@ -87,6 +87,7 @@ Metric = Annotated[
 MaxWait = Annotated[float, duration("The longest wait for a device that someone else is using.")]
 Address = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Use this Ray cluster.")]
 Timeout = Annotated[float, duration("The limit for each process on a device. Waiting does not count.")]
+Top = Annotated[int, typer.Option(min=1, help="How many of the costliest rows to show.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document and nothing else.")]
 Verbose = Annotated[
     bool, typer.Option("--verbose", "-v", help="Also print each job's variant, sampling and own warnings.")

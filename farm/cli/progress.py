@@ -69,7 +69,8 @@ class Display:
                 result.status, result.status
             )
             job = wording.with_parameters(
-                f"{result.device} {result.workload} ({result.variant})", result.parameters
+                f"{result.device} {result.workload} ({wording.variant_title(result.variant)})",
+                result.parameters,
             )
             self.say(f"[{number}/{progress.jobs}] {job}: {outcome}")
         lines = [f"{device}: {activity}" for device, activity in progress.activities.items()]

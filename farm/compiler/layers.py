@@ -14,6 +14,7 @@ import tvm_ffi
 from tvm import IRModule, ir, relax, tirx
 
 from farm.compiler.inspection import operator_name, tensor_of
+from farm.compiler.program import MAIN
 from farm.core.runs.layers import LayerMap, Node, Site, inherited
 
 _MARK = re.compile(r"node_(\d+)")
@@ -78,6 +79,9 @@ def layer_map(
         Site(function, kernel, nodes[leaders[own[0]]].title if own else kernel, group.weight_bytes)
         for (function, kernel, group), own in zip(calls, members, strict=True)
     )
+    # A model in TVM's own IR can call kernels inside an `If`.
+    placed = {site.kernel for site in sites}
+    sites += tuple(Site(MAIN, kernel, kernel) for kernel in kernels if kernel not in placed)
     owners = tuple(nodes[leaders[place]].title if place in leaders else None for place in range(len(nodes)))
     return LayerMap(sites, tuple(nodes), owners)
 

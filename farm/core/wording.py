@@ -65,6 +65,11 @@ def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{plural}"
 
 
+def variant_title(name: str) -> str:
+    """Write a variant's name for a sentence, where `default` would not say that it is TVM's."""
+    return re.sub(r"^default(?![^+@])", "TVM", name)
+
+
 def parameters_text(parameters: Mapping[str, str]) -> str:
     return " ".join(f"{name}={value}" for name, value in sorted(parameters.items()))
 

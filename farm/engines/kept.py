@@ -19,7 +19,7 @@ from pydantic import TypeAdapter
 
 from farm.core.errors import FarmError, Unsupported
 from farm.core.lab.platform import Facts, Platform
-from farm.core.runs.artifact import EXPECTED, Artifact, Kernel
+from farm.core.runs.artifact import EXPECTED, LAYERS, Artifact, Kernel
 from farm.core.runs.bundle import file_sha256, is_whole, store_copy
 from farm.core.runs.job import Job, Plan
 from farm.core.runs.workload import Snapshot
@@ -101,6 +101,8 @@ def keep(run_id: str, plan: Plan, job: Job, artifact: Artifact, facts: Facts, so
     try:
         if artifact.reference or artifact.checks:
             files[EXPECTED] = file_sha256(artifact.folder / EXPECTED)
+        if (artifact.folder / LAYERS).exists():
+            files[LAYERS] = file_sha256(artifact.folder / LAYERS)
         sizes = {sha256: (artifact.folder / name).stat().st_size for name, sha256 in files.items()}
         folders.kept().mkdir(parents=True, exist_ok=True)
         with locks.locked(folders.kept(), shared=True):

@@ -15,6 +15,7 @@ from farm.core.runs.artifact import Artifact, BuildRequest, Reuse
 from farm.core.runs.job import Job, Plan
 from farm.core.runs.workload import Schedule
 from farm.core.system import folders
+from farm.core.wording import variant_title
 from farm.engines import kept
 from farm.jobs.job_state import JobState
 from farm.jobs.session import Deployment, DeviceSession
@@ -72,9 +73,8 @@ class Deployer:
         job, state.facts = state.job, session.facts
         if refusal := self._refusal(job, session.device):
             raise Unsupported(refusal)
-        session.activity = (
-            f"{'loading' if job.variant.kept else 'compiling'} {job.workload.name} ({job.variant.name})"
-        )
+        doing = "loading" if job.variant.kept else "compiling"
+        session.activity = f"{doing} {job.workload.name} ({variant_title(job.variant.name)})"
         if job.variant.kept:
             scratch = Path(self._held.enter_context(tempfile.TemporaryDirectory(prefix="farm-kept-")))
             found = await asyncio.to_thread(kept.load, job, session.facts, scratch)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from farm.core.errors import FarmError, FarmStopped, InputError, JobError, Status
@@ -12,6 +13,7 @@ from farm.core.runs.job import Job, Plan
 from farm.core.runs.result import Result, Stopped
 from farm.core.runs.variant import Variant
 from farm.engines.kept import Provenance
+from farm.jobs import layer_timing
 from farm.jobs.deploying import Deployer
 from farm.jobs.first_wrong_node import explained
 from farm.jobs.job_state import JobState
@@ -21,6 +23,7 @@ from farm.jobs.scoring import scored
 from farm.jobs.search import DeviceSearch
 from farm.jobs.session import DeviceSession
 from farm.jobs.workers import Workers
+from farm.results.analysis.comparison import is_regression
 from farm.results.analysis.stopping import leaving, pair_leaving
 
 GROUP_SIZE = 8
@@ -185,6 +188,7 @@ class Execution:
                 self._untimed[new.job.number], kept.side = kept, None
         states = {state.side: state for state in group if state.side}
         timed: list[tuple[JobState, Stopped]] = []
+        kept_of = dict(_new_and_kept([*states.values()]))
         async for side in rotate(session, list(states)):
             if side.error:
                 text = await explained(session, side.deployment.request, side.error)
@@ -195,13 +199,33 @@ class Execution:
             for each, reason in zip(active, self._leaving([states[each] for each in active]), strict=True):
                 if reason:
                     each.done = True
-                    if states[each].awaits_scoring:
+                    if states[each].awaits_scoring or self._has_regressed(states[each], kept_of):
                         timed.append((states[each], reason))
                     else:
                         self.close(states[each].finished(reason))
         # Only now, so that no lease comes between two processes that are compared.
         for state, reason in timed:
-            await self._score(session, state, reason)
+            if self._has_regressed(state, kept_of):
+                await self._find_slower_layers(session, state, kept_of[state])
+            if state.awaits_scoring:
+                await self._score(session, state, reason)
+            else:
+                self.close(state.finished(reason))
+
+    def _has_regressed(self, state: JobState, kept_of: Mapping[JobState, JobState]) -> bool:
+        percent, kept = self._plan.regression_percent, kept_of.get(state)
+        if percent is None or kept is None:
+            return False
+        return is_regression(kept.processes, state.processes, percent, self._ratios)
+
+    async def _find_slower_layers(self, session: DeviceSession, new: JobState, kept: JobState) -> None:
+        """The job has been timed, so it keeps its result even if the device is lost now."""
+        assert new.side and kept.side
+        before = session.seconds
+        with contextlib.suppress(JobError):
+            deployments = new.side.deployment, kept.side.deployment
+            new.slower_layers = await layer_timing.slower_layers(session, *deployments, new.threads)
+        new.checking_seconds += session.seconds - before
 
     async def _score(self, session: DeviceSession, state: JobState, stopped: Stopped) -> None:
         assert state.side

@@ -10,8 +10,10 @@ from farm.core.lab.device import Backend, Device
 from farm.core.lab.platform import Facts
 from farm.core.runs.artifact import Artifact
 from farm.core.runs.job import Job, RunOptions
+from farm.core.runs.layer_times import LayerTime
 from farm.core.runs.result import Process, Result, Stopped
 from farm.core.runs.workload import Compute, ScenarioSettings
+from farm.core.wording import variant_title
 from farm.engines.kept import Provenance
 from farm.jobs.rotation import Side
 from farm.jobs.scoring import Scored, can_score, of_verified_call
@@ -49,12 +51,13 @@ class JobState:
     sampling_seconds: float | None = None
     """Of each process, if not the usual time."""
     checking_seconds: float = 0.0
-    """Of the device's time, for verifying its layers."""
+    """Of the device's time, for verifying and profiling its layers."""
     first_turn: int = 0
     """Earlier processes only screened it for a search, and are no part of its result."""
+    slower_layers: tuple[LayerTime, ...] = ()
 
     def start(self, deployment: Deployment) -> None:
-        title = f"{self.job.workload.name} ({self.job.variant.name})"
+        title = f"{self.job.workload.name} ({variant_title(self.job.variant.name)})"
         self.side = Side(title, deployment, self._next_task, self.options.cool_down_seconds)
 
     @property
@@ -87,6 +90,7 @@ class JobState:
             other_device_seconds=self.checking_seconds + sum(screening),
             stopped=chosen(self.scenario).complete if stopped is Stopped.PROCESSES else stopped,
             verified=bool(errors),
+            slower_layers=self.slower_layers,
             max_abs_error=max(errors, default=None),
         )
         if scored := self.scored or (None if self.awaits_scoring else self._of_verified_call()):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from farm.core.errors import JobError, WrongResult
+from farm.core.wording import variant_title
 from farm.jobs.first_wrong_node import verify_inside
 from farm.jobs.session import Deployment, DeviceSession
 
@@ -21,7 +22,9 @@ class LayerChecks:
         if not (request and reference and reference.has_layers) or reference.least_cosine is not None:
             return ()
         if (key := (session.name, deployment.artifact.digest, reference.tolerance)) not in self._outcomes:
-            session.activity = f"verifying the layers of {request.workload.name} ({request.variant.name})"
+            session.activity = (
+                f"verifying the layers of {request.workload.name} ({variant_title(request.variant.name)})"
+            )
             try:
                 await verify_inside(session, replace(request, log=None))
                 self._outcomes[key] = None

@@ -10,7 +10,7 @@ from farm.core.errors import JobError
 from farm.core.lab.claim import Turn
 from farm.jobs.session import Deployment, DeviceSession
 from farm.jobs.workers import LeaseOutcome
-from farm.measure.tasks import Task, TimingTask
+from farm.measure.tasks import ProfilingTask, Task, TimingTask
 
 
 @dataclass(eq=False)
@@ -65,7 +65,7 @@ async def _measure(
 ) -> LeaseOutcome | None:
     session.activity = f"timing {side.title}, process {len(side.outcomes) + 1}"
     binary, task = side.deployment.artifact.digest, side.next_task()
-    if last and isinstance(task, TimingTask):
+    if last and isinstance(task, TimingTask | ProfilingTask):
         task = replace(task, core=last.measured.core)
     try:
         outcome = await session.measure(side.deployment, task, turn)

@@ -16,6 +16,7 @@ from farm.core.runs.result import Accuracy
 from farm.core.runs.score import Score
 from farm.core.runs.workload import Compute, Workload
 from farm.core.system import record_files
+from farm.core.wording import variant_title
 from farm.engines.work import scoring
 from farm.jobs.session import Deployment, DeviceSession
 from farm.measure.accuracy import Array, Tally, TopHits, require_cosine, shortfall
@@ -81,7 +82,7 @@ class _Stream:
         self.seconds = 0.0
         self._session, self._deployment, self._threads = session, deployment, threads
         self._data, self._reference = job.workload.data, deployment.artifact.reference
-        self._title = f"scoring {job.workload.name} ({job.variant.name})"
+        self._title = f"scoring {job.workload.name} ({variant_title(job.variant.name)})"
 
     async def judged(self, parts: Collection[Part], with_score: bool) -> tuple[Accuracy, Score | None]:
         data = self._data

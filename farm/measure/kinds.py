@@ -12,6 +12,7 @@ from tvm.runtime.vm import VirtualMachine
 from farm.core.errors import Unsupported
 from farm.core.lab.device import Backend
 from farm.core.runs.stages import plain
+from farm.measure import stopwatch
 from farm.measure.loaded import Loaded
 from farm.measure.session import Call, Session
 
@@ -77,7 +78,8 @@ class Shim(Loaded):
     def _open(self) -> Call:
         assert self.artifact.runtime
         engine, session = self.artifact.runtime.engine, self.session
-        said = str(self._function("open")(session.folder, session.place.runtime_folder or session.folder))
+        folders = [session.folder, session.place.runtime_folder or session.folder]
+        said = str(self._function("open")(*folders, *([session.scratch()] if session.is_profiled else [])))
         if refusal := " ".join(said.replace(f"{session.folder}/", "").split()):
             too_old = re.search(r"version `(GLIBC\w*_[0-9.]+)' not found", refusal)
             raise Unsupported(
@@ -106,6 +108,14 @@ class Shim(Loaded):
     def pin_threads(self, before_any_call: bool = False) -> None:
         if not (self.artifact.runtime and self.artifact.runtime.pins_threads):
             super().pin_threads()  # It has no use for TVM's own threads, so they are not started.
+
+    def time_inside(self, calls: int) -> list[stopwatch.Reading]:
+        """Time its nodes with the engine's own profiler, which can be read only once."""
+        self.time(1, calls)
+        return stopwatch.of_onnxruntime(self.session.remote.download(self._function("end_profile")()), calls)
+
+    def optimized_graph(self) -> bytes:
+        return bytes(self.session.remote.download("optimized.onnx"))
 
     def _function(self, name: str) -> Any:
         return self.session.keep(self.library[name])
@@ -161,14 +171,13 @@ class VmModel(Loaded):
             self._scramble_outputs()
         return super().call_on(fresh)
 
-    def time_inside(self, calls: int) -> tuple[float, dict[str, float]]:
-        """Return the mean time of the whole model, and of each function in those same calls."""
-        self._vm.module["set_instrument"]("farm.make_stopwatch")
-        (whole,) = self.time(calls, 1)
-        lines = (
-            line.split(" ", 1) for line in str(self.session.function("farm.stopwatch_totals")()).splitlines()
+    def time_inside(self, calls: int) -> stopwatch.Reading:
+        """Time the whole model, and each kernel's sites in those same calls."""
+        self._vm.module["set_instrument"]("farm.make_stopwatch", *self.session.device_numbers)
+        wholes = self.session.time(self._unrecorded, 1, calls, before="farm.start_stopwatch")
+        return stopwatch.of_agent(
+            str(self.session.function("farm.read_stopwatch")()), wholes, self.artifact.entry
         )
-        return whole, {name: float(seconds) / (calls + 1) for seconds, name in lines}  # With the warm-up.
 
     def _scramble_outputs(self) -> None:
         """Only floats are scrambled: an output may be an input or a constant too, and hold indices."""

@@ -17,7 +17,16 @@ from farm.measure.profile import profile
 from farm.measure.sample import Poll, Timing
 from farm.measure.scenarios import over_data
 from farm.measure.session import Session, close
-from farm.measure.tasks import AllocationFailed, DataTask, Measured, Place, SessionFailed, Task, TimingTask
+from farm.measure.tasks import (
+    AllocationFailed,
+    DataTask,
+    Measured,
+    Place,
+    ProfilingTask,
+    SessionFailed,
+    Task,
+    TimingTask,
+)
 
 _NO_MEMORY = re.compile(
     r"std::bad_alloc|cannot allocate memory|cuda.*out.of.memory|MemoryError", re.IGNORECASE
@@ -40,15 +49,14 @@ def perform(place: Place, artifact: Artifact, task: Task, poll: Poll) -> Measure
 
 def _perform(place: Place, artifact: Artifact, task: Task, poll: Poll) -> Measured:
     asked = task if isinstance(task, TimingTask) else TimingTask()
-    threads = task.threads if isinstance(task, DataTask) else asked.threads
     remote = rpc.connect(place.host, place.port, place.ticket, session_timeout=place.seconds)
     try:
-        session = Session(remote, place, artifact, threads)
+        session = Session(remote, place, artifact, task.threads, isinstance(task, ProfilingTask))
         program = load(session, asked.library)
         if isinstance(task, DataTask):
             return over_data.called(program, task)
-        if asked is not task:
-            return profile(Timing(program, asked, poll))
+        if isinstance(task, ProfilingTask):
+            return profile(Timing(program, asked, poll), task)
         measured = scenarios.chosen(asked.scenario).measure(Timing(program, asked, poll))
         return replace(
             measured,

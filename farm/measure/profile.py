@@ -9,65 +9,122 @@ from __future__ import annotations
 import math
 import statistics
 from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import tvm
 
 from farm.core.errors import Unsupported
-from farm.core.runs.artifact import KERNELS, Kernel
-from farm.measure import repeats
-from farm.measure.kinds import Function, VmModel
+from farm.core.runs.artifact import KERNELS, PROBES, Kernel, Probes
+from farm.core.runs.layer_times import Peaks, SiteTime
+from farm.measure import repeats, stopwatch
+from farm.measure.kinds import Function, Shim, VmModel
 from farm.measure.loaded import Loaded
 from farm.measure.sample import Timing, batches
 from farm.measure.session import Call
-from farm.measure.tasks import KernelTime, Measured
+from farm.measure.tasks import KernelTime, Measured, ProfilingTask
 
 ROUNDS = 5
 """The whole and its kernels are timed in turn, so that a noisy moment spoils one round, not one kernel."""
+ROUNDS_INSIDE = 21
+ROUND_SECONDS = 0.005
 SLOW_SECONDS = 1.0
 KERNEL_SECONDS = 0.01
+PEER_CALLS = 15
 
 
-def profile(timing: Timing) -> Measured:
-    program = timing.program
+def profile(timing: Timing, task: ProfilingTask) -> Measured:
+    program, session = timing.program, timing.program.session
     first = program.first_call()
     program.retire_outputs()
     error = program.verify()
     program.pin_threads()
+    program.pin_lone_thread(task.core)
     program.restore_each_call()
-    estimate = timing.settle()
+    kernels = program.artifact.kernels
+    can_part = any(file.name == KERNELS for file in program.artifact.bundle.files) or not kernels
+    can_part = can_part and all(kernel.args for kernel in kernels) and not program.artifact.data_dependent
+    # A GPU's kernels only get queued inside the model, so the stopwatch has to wait for each.
+    inside = isinstance(program, VmModel) and (session.agent_on_cpu or task.inside or not can_part)
+    if inside and not session.has_agent:
+        raise Unsupported(
+            "without the farm's own agent each kernel is timed alone, which needs a new build with fixed "
+            "sizes and no branches; reach the device with `ssh`"
+        )
+    estimate = timing.settle(record=not inside)
+    if isinstance(program, Shim):
+        reading = stopwatch.typical(program.time_inside(_fitting(estimate, PEER_CALLS)))
+        found = _of(program, reading)
+        found = replace(found, graph=program.optimized_graph())
+    elif inside and isinstance(program, VmModel):
+        rounds, calls = _fitting(estimate, ROUNDS_INSIDE), math.prod(batches(estimate, ROUND_SECONDS))
+        found = _of(program, stopwatch.typical([program.time_inside(calls) for _ in range(rounds)]))
+    else:
+        found = _each_alone(program, estimate)
+    program.verify_after_timing(estimate)
+    repeats.check(program, first, min(estimate, found.call_seconds))
+    peaks = _peaks(program, probes) if (probes := program.artifact.probes) else None
+    return replace(found, max_abs_error=error, peaks=peaks, core=program.core)
+
+
+def _fitting(call_seconds: float, most: int) -> int:
+    return max(1, min(most, int(SLOW_SECONDS / max(call_seconds, 1e-9))), 3 * (call_seconds < SLOW_SECONDS))
+
+
+def _of(program: Loaded, reading: stopwatch.Reading) -> Measured:
+    by_kernel = defaultdict[str, list[SiteTime]](list)
+    for site in reading.sites:
+        by_kernel[site.kernel].append(site)
+    times = []
+    for kernel in (kernel for kernel in program.artifact.kernels if kernel.name in by_kernel):
+        calls = max(1, round(sum(site.calls for site in by_kernel[kernel.name])))
+        seconds = sum(site.seconds for site in by_kernel[kernel.name])
+        times.append(KernelTime(replace(kernel, calls=calls), seconds / calls))
+    return Measured(
+        reading.whole_seconds, None, None, kernels=tuple(times), sites=reading.sites, spans=reading.spans
+    )
+
+
+def _each_alone(program: Loaded, estimate: float) -> Measured:
     kernels, plan = program.artifact.kernels, batches(estimate, on_gpu=program.on_gpu)
     if isinstance(program, Function) and len(kernels) == 1:
         seconds = statistics.median(program.time(*plan))
-        program.verify_after_timing(seconds)
-        repeats.check(program, first, seconds)
-        return Measured(seconds, None, error, kernels=(KernelTime(kernels[0], seconds),))
+        return Measured(seconds, None, None, kernels=(KernelTime(kernels[0], seconds),))
+    kernels = tuple(kernel for kernel in kernels if kernel.name)  # A kept artifact has only their rules.
     rounds, first_plan = (ROUNDS, (1, 3)) if estimate < SLOW_SECONDS else (1, (1, 1))
-    wholes: list[float] = []
-    parts: defaultdict[str, list[float]] = defaultdict(list)
-    # A GPU's kernels only get queued inside the model, and a stock server has no stopwatch.
-    if isinstance(program, VmModel) and program.session.agent_on_cpu:
-        for _ in range(rounds):
-            whole, totals = program.time_inside(math.prod(plan))
-            wholes.append(whole)
-            for kernel in kernels:
-                parts[kernel.name].append(totals.get(kernel.name, 0.0) / kernel.calls)
-    elif not all(kernel.args for kernel in kernels):
-        raise Unsupported(
-            "on this device each kernel is timed alone, which needs all of its sizes to be fixed"
-        )
-    else:
-        hidden = isinstance(program, VmModel) and kernels
-        module = program.session.keep(program.session.load_module(KERNELS)) if hidden else program.library
-        for _ in range(rounds):
-            wholes.append(statistics.median(program.time(*plan)))
-            for kernel in kernels:
-                known = parts[kernel.name]
-                own = batches(min(known), KERNEL_SECONDS, on_gpu=program.on_gpu) if known else first_plan
-                known.append(_alone(program, module, kernel, *own))
-    program.verify_after_timing(estimate)
-    repeats.check(program, first, min(wholes))
+    hidden = isinstance(program, VmModel) and kernels
+    module = program.session.keep(program.session.load_module(KERNELS)) if hidden else program.library
+    wholes, parts = [], defaultdict[str, list[float]](list)
+    for _ in range(rounds):
+        wholes.append(statistics.median(program.time(*plan)))
+        for kernel in kernels:
+            known = parts[kernel.name]
+            own = batches(min(known), KERNEL_SECONDS, on_gpu=program.on_gpu) if known else first_plan
+            call = Call(module, kernel.name, [*map(program.arguments.plausible, kernel.args)])
+            known.append(statistics.median(program.session.time(call, *own)))
     times = tuple(KernelTime(kernel, statistics.median(parts[kernel.name])) for kernel in kernels)
-    return Measured(statistics.median(wholes), None, error, kernels=times)
+    return Measured(statistics.median(wholes), None, None, kernels=times)
 
 
-def _alone(program: Loaded, module: object, kernel: Kernel, calls: int, samples: int) -> float:
-    call = Call(module, kernel.name, [*map(program.arguments.plausible, kernel.args)])
-    return statistics.median(program.session.time(call, calls, samples))
+def _peaks(program: Loaded, probes: Probes) -> Peaks:
+    session = program.session
+    module = session.keep(session.load_module(PROBES))
+
+    def least_seconds(probe: Kernel, given: Sequence[Any]) -> float:
+        own = [tvm.runtime.empty(arg.shape, arg.dtype, session.device) for arg in probe.args[len(given) :]]
+        call = Call(module, probe.name, [*given, *session.keep(own)])
+        (once,) = session.time(call, 1, 1)
+        calls, samples = batches(once, 2 * KERNEL_SECONDS, on_gpu=program.on_gpu)
+        return min(once, *session.time(call, calls, max(samples, 2)))
+
+    arithmetic = {
+        probe.rule: probe.flops / least_seconds(probe, [*map(program.arguments.plausible, probe.args[:-1])])
+        for probe in probes.arithmetic
+    }
+    (room,) = probes.fill.args
+    memory = session.keep(tvm.runtime.empty(room.shape, room.dtype, session.device))
+    session.keep(module[probes.fill.name])(memory)
+    return Peaks(
+        arithmetic, {size: size / least_seconds(each, [memory]) for size, each in probes.reads.items()}
+    )

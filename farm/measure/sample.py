@@ -66,10 +66,11 @@ class Timing:
         self.program.pin_lone_thread(self.task.core)
         return seconds
 
-    def settle(self) -> float:
+    def settle(self, record: bool = True) -> float:
         """Return about how long a call takes. The first also started threads, or compiled a GPU's kernels."""
         program = self.program
-        program.record()
+        if record:
+            program.record()
         seconds = program.call() if program.session.has_agent else min(program.time(1, 1))
         if seconds < QUICK_SECONDS:
             seconds = min(program.time(1, 3))

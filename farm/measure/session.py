@@ -39,15 +39,23 @@ class Call(NamedTuple):
 
 
 class Session:
-    def __init__(self, remote: Any, place: Place, artifact: Artifact, threads: int | None = None) -> None:
+    def __init__(
+        self,
+        remote: Any,
+        place: Place,
+        artifact: Artifact,
+        threads: int | None = None,
+        is_profiled: bool = False,
+    ) -> None:
         self.remote, self.place, self.artifact, self.threads = remote, place, artifact.as_timed, threads
         self.device = remote.device(str(place.backend), place.index)
+        self.is_profiled = is_profiled
         self.has_agent = place.folder is not None
         self.on_gpu = place.backend is not Backend.CPU
         self.agent_on_cpu = self.has_agent and not self.on_gpu
         self.bytes_uploaded = 0
         self._deadline = time.monotonic() + place.seconds
-        self._device_numbers = (self.device.dlpack_device_type() % RPC_SESS_MASK, place.index)
+        self.device_numbers = (self.device.dlpack_device_type() % RPC_SESS_MASK, place.index)
         self._kept: dict[object, Any] = {}
         self.folder = place.folder or self._upload()
         if threads:
@@ -81,12 +89,16 @@ class Session:
         """Call one of the agent's functions. On a stock server, do nothing and return None."""
         return self.function(name)(*arguments) if self.has_agent else None
 
+    def scratch(self) -> str:
+        """Return a folder on the device that lasts as long as the session."""
+        return str(self.function("tvm.rpc.server.workpath")(""))
+
     def load_module(self, name: str) -> Any:
         return self.remote.load_module(f"{self.folder}/{name}")
 
     def load_tensors(self) -> None:
         if any(file.name == TENSOR_INDEX for file in self.artifact.bundle.files):
-            self.function("vm.builtin.tensor_cache.load")(self.folder, *self._device_numbers)
+            self.function("vm.builtin.tensor_cache.load")(self.folder, *self.device_numbers)
         for number, tensor in self.artifact.mapped.items():
             if self.has_agent:
                 path = f"{self.folder}/{weight_file(number)}"
@@ -103,13 +115,13 @@ class Session:
     ) -> tuple[float, ...]:
         """Time by the device's clock, after one more call to warm up, synchronising after each sample."""
         # TVM's Python wrapper, whose defaults these are, cannot ask for a global function.
-        rest = (*self._device_numbers, calls, samples, 0, 100, 0, 1, flush, before)
+        rest = (*self.device_numbers, calls, samples, 0, 100, 0, 1, flush, before)
         timer = self.keep(self.function("runtime.RPCTimeEvaluator")(call.module, call.name, *rest))
         return struct.unpack(f"{samples}d", timer(*call.arguments))
 
     def time_on_host(self, call: Call, calls: int, period_seconds: float = 0.0) -> tuple[list[float], int]:
         """Return each call's time as an application sees it, and how many ran into the next period."""
-        rest = (*self._device_numbers, period_seconds, calls, *call.arguments)
+        rest = (*self.device_numbers, period_seconds, calls, *call.arguments)
         packed = self.function("farm.host_timer")(call.module, call.name, *rest)
         *seconds, missed = struct.unpack(f"{calls + 1}d", packed)
         return seconds, int(missed)
@@ -121,4 +133,4 @@ class Session:
             if file.name not in map(weight_file, self.artifact.mapped):  # `load_tensors` sends those.
                 self.remote.upload(str(path))
             self.bytes_uploaded += file.size
-        return str(self.function("tvm.rpc.server.workpath")(""))
+        return self.scratch()

@@ -8,6 +8,7 @@ from typing import Any
 
 from farm.core.lab.device import Backend
 from farm.core.runs.artifact import LIBRARY, Kernel
+from farm.core.runs.layer_times import Peaks, SiteTime, Span
 from farm.core.runs.result import Accuracy, Process
 from farm.core.runs.workload import ScenarioSettings
 
@@ -52,7 +53,13 @@ class TimingTask:
 
 @dataclass(frozen=True)
 class ProfilingTask:
-    """Verify an artifact, then time it whole and each kernel alone."""
+    """Verify an artifact, then time it whole and each call of its kernels."""
+
+    inside: bool = False
+    """Time a GPU's kernels inside the model too, which is the only way for a run's artifact."""
+    core: int | None = None
+    threads: int | None = None
+    """These two are as in `TimingTask`."""
 
 
 @dataclass(frozen=True)
@@ -89,6 +96,12 @@ class Measured:
     """As an engine's own library gives it."""
     outputs: Sequence[Sequence[Any]] = ()
     """For a `DataTask`, the arrays of each sample that it got to."""
+    sites: tuple[SiteTime, ...] = ()
+    spans: tuple[Span, ...] = ()
+    """A profile has these two where it timed the kernels inside the model."""
+    peaks: Peaks | None = None
+    graph: bytes = b""
+    """This is the ONNX graph whose nodes another engine's `sites` are."""
 
 
 class SessionFailed(Exception):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from farm.core.system.placing import landing_name, wants_folder
 
-_OUTPUT_OPTIONS = ("-o", "--output", "--capture")
+_OUTPUT_OPTIONS = ("-o", "--output", "--capture", "--trace")
 CONTROLLERS_OPTIONS = ("-i", "--inventory", "--identity-file", "--known-hosts")
 _READING_COMMANDS = ("choose", "run", "resume", "profile", "explain", "tune", "export", "serve")
 _OPTION_ALONE = re.compile(r"-\w|--[\w-]+")

@@ -5,10 +5,12 @@ from __future__ import annotations
 import ast
 import contextlib
 from collections import ChainMap
+from pathlib import Path
 
 import onnx
 
 from farm.core.runs.layers import Node
+from farm.workloads import onnx_file
 
 _MODULES = "pkg.torch.onnx.name_scopes"
 
@@ -21,6 +23,15 @@ def listed(graph: onnx.GraphProto) -> tuple[Node, ...]:
 
 def name_of(proto: onnx.NodeProto) -> str:
     return str(proto.name or next(filter(None, proto.output), proto.op_type))
+
+
+def name_all(file: Path) -> None:
+    """Name each node that has no name, since a profiler would give it one that is in no graph."""
+    model = onnx.load(file, load_external_data=False)
+    every = (node for graph in onnx_file.graphs(model.graph) for node in graph.node)
+    for number, node in enumerate(every):
+        node.name = node.name or f"unnamed {node.op_type} {number}"
+    file.write_bytes(model.SerializeToString())
 
 
 def _add(graph: onnx.GraphProto, givers: ChainMap[str, int], found: list[Node]) -> list[int]:

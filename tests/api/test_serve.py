@@ -98,7 +98,7 @@ def test_a_joined_run_builds_in_its_own_environment_and_is_gated(served, tmp_pat
     cli(*run, "--label", "main", "--processes", "1", "--commit", "old", env=env | {"TERMS": "2"}, fresh=True)
     gated = (*run, "--against", "main", "--fail-on-regression", "3")
     done = cli(*gated, env=env | {"TERMS": "512"}, status=1, fresh=True)
-    assert "Joined the running farm" in done.stderr and "regression: board / sums / default is" in done.stderr
+    assert "Joined the running farm" in done.stderr and "regression: board / sums / TVM is" in done.stderr
     new, kept = cli_json("show", env=env)["results"]
     assert (new["verified"], kept["verified"], kept["commit"]) == (True, True, "old")
 

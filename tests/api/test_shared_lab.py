@@ -202,7 +202,11 @@ def test_a_profile_appears_in_the_report_of_the_same_code(farm, tmp_path):
         "(float[9, 32] x) => (float[9, 32] y) { a = MatMul(x, w) y = Softmax(a) }",
         w=(32, 32),
     )
-    farm("profile p.onnx -d pi")
+    (found,) = json.loads(farm("profile p.onnx -d pi --json --trace t.json").stdout)["profiles"]
+    assert {(each["name"], each["kept_seconds"]) for each in found["layers"]} == {("a", None), ("y", None)}
+    assert {"a", "y"} < {
+        each["name"] for each in json.loads((tmp_path / "t.json").read_text())["traceEvents"]
+    }
     farm("run p.onnx -d '*' --processes 1")
     for name in ("r.md", "r.html"):
         farm(f"report -o {name}")

@@ -54,7 +54,7 @@ def test_show():
         "  #1: too warm",
         "",
         "Errors",
-        "  orin / mm / default: crashed: SIGSEGV",
+        "  orin / mm / TVM: crashed: SIGSEGV",
         "    in kernel",
         "",
         f"Run {run_id}, finished: 2 of 3 jobs ok",
@@ -217,7 +217,7 @@ def test_history():
     for seconds, build in [(1.0, "old"), (1.5, "new")]:
         stored(made.result(seconds, tvm_build=build), made.result(job=1, device="orin"))
     lines = farm("history", "mm", "-d", "p*").splitlines()
-    assert lines[0] == "pi / mm / default"
+    assert lines[0] == "pi / mm / TVM"
     assert lines[-1].endswith("1.50 s  1.49 s to 1.51 s  +50.0%  -       -     tvm_build: old -> new")
     _, pi = json.loads(farm("history", "mm", "--json"))["series"]
     assert pi["points"][1]["changes"] == [{"condition": "tvm_build", "first": "old", "second": "new"}]

@@ -10,6 +10,7 @@ import tvm
 
 from farm.core.lab.device import Backend
 from farm.toolchain import plugins, wheels
+from tests.compiler import onnx_models
 from tests.compiler.cpu import patterns
 from tests.gpu import drivers, kernels
 from tests.gpu.sessions import ARCH, exported, need_pocl
@@ -247,6 +248,17 @@ def test_a_models_kernels_are_profiled_alone(fleet, folder):
     (profile,) = fleet.profile(suite, "pocl")
     assert profile.error is None and len(profile.kernels) > 1
     assert all(each.seconds > 0 for each in profile.kernels)
+
+
+def test_layers_are_timed_alone_or_with_open_sizes_inside_the_model(fleet, folder):
+    graph = """(float[n, 16] x) => (float[n, 16] y) { [first] a = MatMul(x, v) [second] y = MatMul(a, w) }"""
+    model = str(onnx_models.write(folder / "layers.onnx", graph, v=(16, 16), w=(16, 16)))
+    sizes = {name: {"onnx": model, "shapes": {"n": n}} for name, n in (("fixed", 8), ("open", "4..16"))}
+    fixed, ranged = fleet.profile(write(folder / "suite.yaml", workloads=sizes), "pocl")
+    for profile in (fixed, ranged):
+        assert profile.error is None and [call.layer for call in profile.trace] == ["first", "second"]
+    assert all(layer.of_peak for layer in fixed.layers)
+    assert any("waited for after each kernel" in each for each in ranged.warnings)
 
 
 def test_another_engine_says_why_it_cannot_use_a_gpu(fleet, folder):

@@ -45,9 +45,7 @@ def test_markdown_renders_names_as_text(store, tmp_path):
     assert {child.type for children in inline for child in children} == {"text"}
     texts = ["".join(child.content for child in children) for children in inline]
     assert wording.printable(made.AWKWARD) in texts
-    assert {"500 ms (emulated)", "faster", "Failures", "Conditions", "pi / mm / default: too warm"} <= set(
-        texts
-    )
+    assert {"500 ms (emulated)", "faster", "Failures", "Conditions", "pi / mm / TVM: too warm"} <= set(texts)
     assert "For every job: threads: 2 -> 4" in texts
 
 

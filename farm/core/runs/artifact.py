@@ -4,6 +4,7 @@ Its folder holds:
 
 - LIBRARY, linked for the device;
 - KERNELS, for a model built `per_kernel`: its kernels without the VM, which hides them from TVM's timer;
+- PROBES, when TVM built it `per_kernel`: the kernels of its `Probes`;
 - LAYERS, for a model that TVM compiled: its `LayerMap`;
 - TENSOR_INDEX and the shards that it names, in TVM's tensor-cache format, raw-encoded. `in_N` is
   argument N (those in `outputs` are left out) and `p_N` is a model's weight N. Absent with no tensors;
@@ -34,6 +35,7 @@ from farm.core.runs.workload import Cosine, Tensor, Workload, shapes_text
 LIBRARY = "library.so"
 TENSOR_INDEX = "tensor-cache.json"
 KERNELS = "kernels.so"
+PROBES = "probes.so"
 LAYERS = "layers.json"
 EXPECTED = "expected.npz"
 
@@ -70,7 +72,7 @@ class BuildRequest:
     variant: Variant
     platform: Platform
     per_kernel: bool = False
-    """Also link KERNELS, so that each of `Artifact.kernels` can be timed alone."""
+    """Build it for a profile: with KERNELS and PROBES, or for another engine with a name on every node."""
     records: Path | None = None
     """The folder of tuning records for all targets, which the `tuned` schedule reads."""
     reuse: Reuse = Reuse.UNTOUCHED
@@ -98,6 +100,17 @@ class Kernel:
     flops: int = 0
     """Of one call."""
     args: tuple[Tensor, ...] = ()
+
+
+@dataclass(frozen=True)
+class Probes:
+    """These kernels measure a device's peaks."""
+
+    arithmetic: tuple[Kernel, ...]
+    """The rule of each is `float32` or an instruction's name."""
+    fill: Kernel
+    reads: Mapping[int, Kernel]
+    """Each reads this many bytes of what `fill` has written."""
 
 
 @dataclass(frozen=True)
@@ -241,6 +254,7 @@ class Artifact:
     checks: tuple[Check, ...] = ()
     signature: Signature | None = None
     """A model file or a built-in network has one."""
+    probes: Probes | None = None
     point: Point | None = None
     """Where in its ranges it is timed."""
 
@@ -275,8 +289,8 @@ class Artifact:
 
     @property
     def run_digest(self) -> str:
-        """The `digest` that it has without KERNELS, as in a run."""
-        files = tuple(file for file in self.bundle.files if file.name != KERNELS)
+        """The `digest` that it has without KERNELS and PROBES, as in a run."""
+        files = tuple(file for file in self.bundle.files if file.name not in (KERNELS, PROBES))
         return replace(self, bundle=Bundle(files)).digest
 
     @property

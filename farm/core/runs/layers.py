@@ -10,8 +10,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from pydantic import TypeAdapter
-
 from farm.core.runs.artifact import LAYERS
 
 _PRODUCTS = ("Conv", "MatMul", "Gemm", "Einsum", "Attention", "LSTM", "GRU", "RNN")
@@ -57,11 +55,15 @@ class LayerMap:
     """For each node, the layer that computes it."""
 
     def write(self, folder: Path) -> None:
+        from pydantic import TypeAdapter
+
         (folder / LAYERS).write_bytes(TypeAdapter(LayerMap).dump_json(self, exclude_defaults=True))
 
     @staticmethod
     def read(folder: Path) -> LayerMap | None:
         """Return that of an artifact, if it has one."""
+        from pydantic import TypeAdapter
+
         try:
             return TypeAdapter(LayerMap).validate_json((folder / LAYERS).read_bytes())
         except FileNotFoundError:

@@ -11,6 +11,7 @@ from enum import StrEnum
 from farm.core.errors import Status
 from farm.core.lab.device import Backend, Target
 from farm.core.lab.telemetry import Telemetry
+from farm.core.runs.layer_times import LayerTime
 from farm.core.runs.limits import Limits
 from farm.core.runs.measurements import QUANTITIES, Measurement, Quantity, footprint
 from farm.core.runs.score import Score
@@ -160,6 +161,8 @@ class Result:
     score: Score | None = None
     other_device_seconds: float = 0.0
     """How long it held the device beside its `processes`: for its samples, and early in a search."""
+    slower_layers: tuple[LayerTime, ...] = ()
+    """If it failed a gate, these added most to the kept artifact's time."""
 
     @functools.cached_property
     def measurements(self) -> dict[str, Measurement]:

@@ -22,7 +22,7 @@ from farm.core.runs.stages import Stages
 from farm.core.runs.workload import Compute, Conv2d, Library, Matmul, Network, PythonKernel
 from farm.engines.runtimes import Engine
 from farm.toolchain import engines
-from farm.workloads import case_files, models, networks, onnx_weights, operators, references
+from farm.workloads import case_files, models, networks, nodes, onnx_weights, operators, references
 from farm.workloads.case import Case
 from farm.workloads.precision import unsigned_weights
 from farm.workloads.precision.quantizing import Recipe
@@ -97,6 +97,8 @@ class Shimmed(Engine):
                 model = onnx.load(case.model, load_external_data=False)
                 if unsigned_weights.convert(model, folder, also_dequantized=True):
                     case.model.write_bytes(model.SerializeToString())
+            if request.per_kernel:
+                nodes.name_all(case.model)
             source = self.shim or engines.SOURCES / f"{self.name}.c"
             shutil.copyfile(engines.shim(source, arch), folder / LIBRARY)
             for file in () if isinstance(files := self.libraries(arch), Wheel) else files:

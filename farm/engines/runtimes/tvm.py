@@ -7,12 +7,12 @@ from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 
-from farm.compiler import codegen, inspection, scheduling
+from farm.compiler import codegen, inspection, probes, scheduling
 from farm.compiler.frontend.load import load
 from farm.compiler.pipeline import compile_program, refuse_impossible
 from farm.compiler.program import Program
 from farm.core.lab.device import Backend
-from farm.core.runs.artifact import KERNELS, LIBRARY, Artifact, BuildRequest, Kernel
+from farm.core.runs.artifact import KERNELS, LIBRARY, PROBES, Artifact, BuildRequest, Kernel
 from farm.core.runs.stages import Stages
 from farm.core.runs.workload import Library
 from farm.engines import versions
@@ -55,6 +55,13 @@ class Tvm(Engine):
                 codegen.link(compiled.module, folder / LIBRARY, request.platform)
                 if request.per_kernel and program.kind == "model" and kernels:
                     codegen.link(compiled.module.imports[0], folder / KERNELS, request.platform)
+        peaks = None
+        if request.per_kernel and not isinstance(definition, Library) and any(each.args for each in kernels):
+            largest = max(sum(arg.size_bytes for arg in kernel.args) for kernel in kernels)
+            held = max(largest, sum(array.nbytes for array in weights))
+            with stages("link"):
+                mod, peaks = probes.written(request.platform, kernels, held)
+                codegen.link(codegen.generate(mod, request.platform), folder / PROBES, request.platform)
         with stages("write"):
             mapped = case_files.to_be_mapped(weights) if request.platform.backend is Backend.CPU else {}
             bundle = case_files.write(folder, program.case, weights, mapped)
@@ -82,6 +89,7 @@ class Tvm(Engine):
             checks=program.case.checks,
             signature=program.case.signature,
             random_state=random_state,
+            probes=peaks,
             data_dependent=program.mod is not None and inspection.is_data_dependent(program.mod),
         )
         return _with_sizes(artifact, program, weights)

@@ -208,6 +208,14 @@ def paired_steps(first: Sequence[Process], second: Sequence[Process]) -> list[fl
     return [seconds[turn] - firsts[turn] for turn in firsts if turn in seconds]
 
 
+def is_regression(kept: Sequence[Process], new: Sequence[Process], percent: float, among: int) -> bool:
+    """Return whether a gate will call these processes slower, as one of `among` comparisons."""
+    if len(steps := paired_steps(kept, new)) < 2:
+        return False
+    ratio, interval = ratios.paired(steps, miss_among(among))
+    return verdict(interval) is Verdict.SLOWER and ratio >= 1 + percent / 100
+
+
 def miss_among(count: int) -> float:
     return min(SINGLE_MISS, FAMILY_MISS / max(count, 1))
 

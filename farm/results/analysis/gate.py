@@ -95,7 +95,9 @@ def judge_pair(pair: Pair, percent: float) -> tuple[GateOutcome, str]:
     if pair.different_work:
         return GateOutcome.UNDECIDED, f"undecided: {name} did different work ({pair.different_work})"
     if pair.verdict is Verdict.SLOWER and pair.ratio >= 1 + percent / 100:
-        return GateOutcome.FAILED, f"regression: {name} is {pair.ratio - 1:.1%} slower (limit {percent:g}%)"
+        said = f"regression: {name} is {pair.ratio - 1:.1%} slower (limit {percent:g}%)"
+        layers = pair.second.slower_layers if pair.first.is_kept else ()
+        return GateOutcome.FAILED, f"{said}, most of all in {layout.growth_note(layers)}" if layers else said
     if worse := _worsened(pair, percent):
         return GateOutcome.FAILED, f"regression: {name}: {' and '.join(worse)} (limit {percent:g}%)"
     if pair.interval and pair.interval[1] < least_regression(percent):

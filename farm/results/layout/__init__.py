@@ -18,6 +18,10 @@ from farm.results.layout.histories import history_table as history_table
 from farm.results.layout.histories import runs_table as runs_table
 from farm.results.layout.histories import step_note as step_note
 from farm.results.layout.histories import step_notes as step_notes
+from farm.results.layout.layers import changes_table as changes_table
+from farm.results.layout.layers import growth_note as growth_note
+from farm.results.layout.layers import layers_table as layers_table
+from farm.results.layout.layers import peaks_note as peaks_note
 from farm.results.layout.ranked import ranking_headline as ranking_headline
 from farm.results.layout.ranked import ranking_table as ranking_table
 from farm.results.layout.ranked import results_headline as results_headline

@@ -21,6 +21,7 @@ from farm.core.wording import (
     parameters_text,
     percent,
     size,
+    variant_title,
     with_parameters,
 )
 from farm.results.analysis import as_used
@@ -52,7 +53,7 @@ class Table(NamedTuple):
 
 
 def job_name(job: Result | Series | Skipped) -> str:
-    return f"{job.device} / {job.workload} / {job.variant}"
+    return f"{job.device} / {job.workload} / {variant_title(job.variant)}"
 
 
 def job_title(job: Result | Series | Skipped) -> str:

@@ -11,7 +11,7 @@ from farm.core.wording import ABSENT, duration, moment, percent, with_parameters
 from farm.results.analysis.comparison import Comparison, compare, compare_kept, compare_variants
 from farm.results.analysis.conditions import conditions
 from farm.results.analysis.series import Series
-from farm.results.layout import Table, job_title, variant_text
+from farm.results.layout import Table, job_title, layers_table, variant_text
 from farm.results.storage.store import Store
 
 HISTORY_POINTS = 30
@@ -72,8 +72,8 @@ def usual_comparisons(store: Store, run: Run, past: dict[int, Series]) -> list[C
 
 
 def profiles(store: Store, run: Run) -> list[tuple[str, Table, tuple[str, ...]]]:
-    """A headline, the costliest operators and any warnings, for each job whose code has been profiled."""
-    found = []
+    """A headline, a table and any warnings, for the costliest layers and kernels of each profiled job."""
+    found: list[tuple[str, Table, tuple[str, ...]]] = []
     for result in run.results:
         if result.artifact and (profile := store.profile_of(result)):
             total = sum(kernel.calls * seconds for kernel, seconds in profile.kernels)
@@ -88,8 +88,11 @@ def profiles(store: Store, run: Run) -> list[tuple[str, Table, tuple[str, ...]]]
                 for kernel, seconds in profile.kernels[:PROFILE_ROWS]
             ]
             headline = f"Profile of {job_title(result)}, taken {moment(profile.taken_at)}"
+            if any(layer.nodes for layer in profile.layers):
+                headers, by_layer = layers_table(profile.layers)
+                found.append((f"{headline}, by layer", Table(headers, by_layer[:PROFILE_ROWS]), ()))
             found.append(
-                (headline, Table(("operator", "calls", "time", "share", "rule"), rows), profile.warnings)
+                (headline, Table(("kernel", "calls", "time", "share", "rule"), rows), profile.warnings)
             )
     return found
 

@@ -6,6 +6,7 @@ import json
 from dataclasses import dataclass
 
 from farm.core.runs.artifact import Kernel
+from farm.core.runs.layer_times import LayerTime
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,7 @@ class StoredProfile:
     kernels: tuple[tuple[Kernel, float], ...]
     """Each with the time of one call, the costliest first."""
     warnings: tuple[str, ...] = ()
+    layers: tuple[LayerTime, ...] = ()
 
 
 def profile_key(device: str, variant: str, artifact: str) -> str:

@@ -42,11 +42,6 @@ void run_server(const Options* options, const char* scratch, int control) __attr
 const char* prepare_module(const char* upload, char* library, size_t size);
 void remove_tree(const char* path);
 
-/* stopwatch.c. Reading gives a line of "seconds name" for each name, to be freed, and resets them. */
-void start_stopwatch(void);
-void stop_stopwatch(const char* name, size_t length);
-char* read_stopwatch(void);
-
 /* tensors.c. A view does not own its memory, and is NULL if there is none left for it. */
 size_t tensor_size(const DLTensor* tensor);
 uint64_t checksum_of(const char* bytes, size_t size);

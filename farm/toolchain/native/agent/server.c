@@ -160,32 +160,6 @@ static int call_without_copies(void* self, const TVMFFIAny* arguments, int32_t c
   return ffi.TVMFFIFunctionCall(function.v_obj, passed, count - FIRST, result);
 }
 
-/* A Relax VM's instrument. It is given the function, its name, and whether the call is still to come. */
-static int stopwatch(void* self, const TVMFFIAny* arguments, int32_t count, TVMFFIAny* result) {
-  TVMFFIByteArray name;
-  if (count < 3 || !bytes_of(&arguments[1], &name)) return raise_error("not called as a VM's instrument");
-  if (arguments[2].v_int64) {
-    start_stopwatch();
-  } else {
-    stop_stopwatch(name.data, name.size);
-  }
-  return 0;
-}
-
-/* A function cannot be passed over RPC, so the VM is given the name of one that makes it. */
-static int make_stopwatch(void* self, const TVMFFIAny* arguments, int32_t count, TVMFFIAny* result) {
-  *result = function_of(stopwatch);
-  return 0;
-}
-
-static int stopwatch_totals(void* self, const TVMFFIAny* arguments, int32_t count, TVMFFIAny* result) {
-  char* totals = read_stopwatch();
-  TVMFFIByteArray text = text_of(totals);
-  int status = ffi.TVMFFIStringFromByteArray(&text, result);
-  free(totals);
-  return status;
-}
-
 static int send_bytes(void* self, const TVMFFIAny* arguments, int32_t count, TVMFFIAny* result) {
   TVMFFIByteArray bytes;
   if (count != 1 || !bytes_of(arguments, &bytes)) return raise_error("send takes bytes");
@@ -238,14 +212,13 @@ void run_server(const Options* options, const char* scratch, int control) {
   publish_footprint();
   publish_host_timer();
   publish_placement();
+  publish_stopwatch();
   publish("tvm.rpc.server.workpath", work_path);
   publish("tvm.rpc.server.load_module", load_module);
   publish("farm.start_threads", start_threads);
   publish("farm.use_threads", use_threads);
   publish("farm.pin_threads", pin);
   publish("farm.pin_lone_thread", pin_lone);
-  publish("farm.make_stopwatch", make_stopwatch);
-  publish("farm.stopwatch_totals", stopwatch_totals);
   publish("farm.cpu_seconds", cpu_seconds);
   publish("farm.call_without_copies", call_without_copies);
   publish("farm.note_out_of_memory", lacks_memory);

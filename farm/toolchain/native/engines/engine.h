@@ -21,6 +21,7 @@ typedef struct {
   const char* path;
   const char* libraries; /* The runtime's folder. */
   const char* threads;
+  const char* profile; /* This is a folder for the files of the runtime's own profiler, or NULL. */
   int inputs;
   int setting_count;
   Setting settings[MOST_SETTINGS];

@@ -1,6 +1,7 @@
 /* The functions that a device's session or an export calls:
  *
- *   open(folder, libraries)   loads the runtime and the model. Returns why it cannot, or an empty string
+ *   open(folder, libraries)   loads the runtime and the model. Returns why it cannot, or an empty string.
+ *                             A third folder asks for the runtime's own profile
  *   version()                 of the runtime that was loaded, or an empty string
  *   main(inputs…)             one call, on inputs of any size that the model takes. It reads their own memory
  *   output_count()
@@ -182,8 +183,9 @@ static bool bind(const TVMFFIAny* arguments, int count) {
 
 EXPORTED(open) {
   if (model.path != NULL) return raise_error("this copy of the shim has opened its model already");
-  char* folder = count == 2 ? copy_text(&arguments[0]) : NULL;
-  model.libraries = count == 2 ? copy_text(&arguments[1]) : NULL;
+  char* folder = count >= 2 ? copy_text(&arguments[0]) : NULL;
+  model.libraries = count >= 2 ? copy_text(&arguments[1]) : NULL;
+  model.profile = count == 3 ? copy_text(&arguments[2]) : NULL;
   model.threads = getenv("TVM_NUM_THREADS");
   if (folder == NULL || model.libraries == NULL || model.threads == NULL) {
     return raise_error("open takes two folders, and needs TVM_NUM_THREADS");
@@ -237,7 +239,8 @@ EXPORTED(reset) {
 
 EXPORTED(close) {
   engine_close();
-  void* const held[] = {description, (char*)model.path, (char*)model.libraries, bound, bound_sizes};
+  void* const held[] = {description, (char*)model.path, (char*)model.libraries, (char*)model.profile,
+                        bound,       bound_sizes};
   for (size_t i = 0; i < sizeof held / sizeof *held; i++) free(held[i]);
   model = (Model){0};
   description = NULL;

@@ -1,7 +1,10 @@
 /* onnxruntime. Its C API is one table that only grows, so a function is known by its place in it. */
+#include <limits.h>
 #include <stdint.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <tvm/ffi/c_api.h>
 
 #include "engine.h"
 
@@ -14,6 +17,8 @@ typedef const char* const* Texts;
   X(6, Status, DisableTelemetryEvents, (void*))                                                    \
   X(7, Status, CreateSession, (void*, const char*, void*, void**))                                 \
   X(10, Status, CreateSessionOptions, (void**))                                                    \
+  X(11, Status, SetOptimizedModelFilePath, (void*, const char*))                                   \
+  X(14, Status, EnableProfiling, (void*, const char*))                                             \
   X(23, Status, SetSessionGraphOptimizationLevel, (void*, int))                                    \
   X(24, Status, SetIntraOpNumThreads, (void*, int))                                                \
   X(31, Status, SessionGetOutputCount, (void*, size_t*))                                           \
@@ -35,6 +40,7 @@ typedef const char* const* Texts;
   X(96, void, ReleaseValue, (void*))                                                               \
   X(99, void, ReleaseTensorTypeAndShapeInfo, (void*))                                              \
   X(100, void, ReleaseSessionOptions, (void*))                                                     \
+  X(110, Status, SessionEndProfiling, (void*, void*, char**))                                      \
   X(130, Status, AddSessionConfigEntry, (void*, const char*, const char*))                         \
   X(133, Status, RunWithBinding, (void*, void*, void*))                                            \
   X(134, Status, CreateIoBinding, (void*, void**))                                                 \
@@ -143,6 +149,29 @@ static bool configure(const Model* model, const Setting* setting) {
   return ok(api.AddSessionConfigEntry(options, setting->key, setting->value));
 }
 
+/* The profile names the nodes of the optimised graph, so that is written too, with its weights apart. */
+static bool start_profile(const char* folder) {
+  char graph[PATH_MAX], profile[PATH_MAX];
+  snprintf(graph, sizeof graph, "%s/optimized.onnx", folder);
+  snprintf(profile, sizeof profile, "%s/profile", folder);
+  return ok(api.EnableProfiling(options, profile)) && ok(api.SetOptimizedModelFilePath(options, graph)) &&
+         ok(api.AddSessionConfigEntry(options, "session.optimized_model_external_initializers_file_name",
+                                      "optimized.data"));
+}
+
+/* Writes the profile, and gives its file's path. */
+__attribute__((visibility("default"))) int __tvm_ffi_end_profile(void* self, const TVMFFIAny* arguments,
+                                                                 int32_t count, TVMFFIAny* result) {
+  char* path;
+  if (!ok(api.SessionEndProfiling(session, allocator, &path))) {
+    TVMFFIErrorSetRaisedFromCStr("RuntimeError", "onnxruntime cannot write its profile");
+    return -1;
+  }
+  int status = TVMFFIStringFromByteArray(&(TVMFFIByteArray){path, strlen(path)}, result);
+  ok(api.AllocatorFree(allocator, path));
+  return status;
+}
+
 static bool name_ports(const Model* model) {
   size_t output_count;
   if (!ok(api.SessionGetOutputCount(session, &output_count))) return false;
@@ -166,6 +195,7 @@ bool engine_open(const Model* model) {
   for (int i = 0; i < model->setting_count; i++) {
     if (!configure(model, &model->settings[i])) return false;
   }
+  if (model->profile != NULL && !start_profile(model->profile)) return false;
   const char* place = device.device_type == kDLCUDA ? "Cuda" : "Cpu";
   return ok(api.CreateSession(environment, model->path, options, &session)) &&
          ok(api.CreateIoBinding(session, &binding)) && ok(api.GetDefaultAllocator(&allocator)) &&

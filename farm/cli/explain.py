@@ -1,10 +1,10 @@
-"""The commands that say why: where the device's time goes, and what the compiler did."""
+"""The command that says what the compiler did."""
 
 import dataclasses
 import itertools
 import json
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import typer
 
@@ -17,43 +17,9 @@ from farm.core import wording
 from farm.core.errors import InputError
 from farm.core.lab.device import Device
 from farm.core.runs.artifact import Explanation
-from farm.core.runs.job import RunOptions
 from farm.core.runs.variant import Variant
 from farm.core.runs.workload import shapes_text
 from farm.results.report import json_forms
-
-Top = Annotated[int, typer.Option(min=1, help="How many of the costliest rows to show.")]
-
-_MOST_OF_THE_WHOLE = 0.85
-
-
-def profile(
-    workload: options.WorkloadName,
-    inventory: options.InventoryFile = None,
-    devices: options.Devices = None,
-    schedules: options.Schedules = None,
-    computes: options.Computes = None,
-    shapes: options.Shapes = None,
-    keys: options.Keys = None,
-    top: Top = 40,
-    timeout: options.Timeout = RunOptions.timeout_seconds,
-    address: options.Address = None,
-    as_json: options.AsJson = False,
-) -> None:
-    """Time each operator on the device."""
-    suite = farm.load_suite(
-        [workload], schedules or (), shapes or (), computes=computes or (), keys=keys or ()
-    )
-    loaded = farm.current_inventory(inventory)
-    config.select(loaded, devices or ())
-    with Display().live("Profiling"), farm.connect(loaded, address=address) as fleet:
-        profiles = fleet.profile(suite, devices or (), timeout=timeout)
-    if as_json:
-        print_json(json_forms.document(profiles=[_profile_json(found) for found in profiles]))
-    else:
-        for found in profiles:
-            _print_profile(found, top)
-    raise typer.Exit(any(found.error for found in profiles))
 
 
 def explain(
@@ -78,7 +44,7 @@ def explain(
     form: Annotated[
         Literal["tir", "llvm", "asm"], typer.Option(help="Of --kernel: scheduled TIR, LLVM IR, or assembly.")
     ] = "tir",
-    top: Top = 12,
+    top: options.Top = 12,
     as_json: options.AsJson = False,
 ) -> None:
     """Show which rule schedules each operator, and how long each compiler pass takes."""
@@ -116,51 +82,6 @@ def explain(
                 documents.append(named | {"target": fields.pop("platform")["target"]} | fields)
     if as_json:
         print_json(json_forms.document(explanations=documents))
-
-
-def _profile_json(found: "farm.Profile") -> dict[str, Any]:
-    kernels = [
-        dataclasses.asdict(time.kernel)
-        | {
-            "seconds": time.seconds,
-            "share": time.seconds * time.kernel.calls / found.sum_seconds,
-            "gflops": time.kernel.flops / time.seconds / 1e9 if time.kernel.flops and time.seconds else None,
-        }
-        for time in found.kernels
-    ]
-    fields = {name: value for name, value in vars(found).items() if name != "schedule"}
-    return fields | {"variant": found.variant, "sum_seconds": found.sum_seconds or None, "kernels": kernels}
-
-
-def _print_profile(found: "farm.Profile", top: int) -> None:
-    title = wording.with_parameters(f"{found.workload} ({found.variant}) on {found.device}", found.parameters)
-    print_line(wording.marked(title, found.marks), "bold")
-    if found.whole_seconds is None:
-        print_line(f"  {found.error}", "red")
-        return
-    rows = [
-        (
-            entry["name"],
-            entry["calls"],
-            wording.duration(entry["seconds"] * entry["calls"]),
-            wording.percent(entry["share"]),
-            wording.number(entry["gflops"]),
-            entry["rule"],
-            shapes_text(time.kernel.args),
-        )
-        for entry, time in zip(_profile_json(found)["kernels"], found.kernels, strict=True)
-    ]
-    print_table(("operator", "calls", "time", "share", "GFLOP/s", "rule", "shapes"), rows[:top])
-    if len(rows) > top:
-        print_line(f"and {len(rows) - top} more; see --top")
-    total, whole = wording.duration(found.sum_seconds), wording.duration(found.whole_seconds)
-    share = found.sum_seconds / found.whole_seconds
-    print_line(f"The operators sum to {total}, {share:.0%} of the whole ({whole}).")
-    if share < _MOST_OF_THE_WHOLE:
-        print_line("The rest is spent between them, or on profiling; `farm run` times the whole alone.")
-    for warning in found.warnings:
-        print_line(warning, "yellow")
-    print_line()
 
 
 def _print_explanation(title: str, found: Explanation, top: int) -> None:

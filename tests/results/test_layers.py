@@ -1,0 +1,105 @@
+"""From the times of kernels' calls to layers, their shares of the peak, their changes and their trace."""
+
+import json
+
+import pytest
+
+from farm.core.runs.artifact import Kernel
+from farm.core.runs.layer_times import LayerTime, Peaks, SiteTime, TracedCall
+from farm.core.runs.layers import LayerMap, Node, Site
+from farm.core.runs.workload import Tensor
+from farm.results import layout
+from farm.results.analysis import layers
+from farm.results.report.trace import trace_text
+
+MB = 10**6
+PEAKS = Peaks({"float32": 100e9, "sdot": 400e9}, {MB: 100e9, 100 * MB: 10e9})
+
+
+def process(**seconds):
+    return [(Site("main", "k", name), SiteTime("main", "k", 0, 1, each)) for name, each in seconds.items()]
+
+
+def floats(size):
+    return Tensor((size // 4,))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "weight_bytes", "expected"),
+    [
+        (Kernel("k", "product", flops=10**9, args=(floats(MB),) * 2), 0, (0.5, "arithmetic")),
+        (
+            Kernel("k", "product sdot", flops=10**9, args=(Tensor((MB,), "int8"),) * 2),
+            0,
+            (0.125, "arithmetic"),
+        ),
+        (Kernel("k", "gemv", flops=50 * MB, args=(floats(100 * MB), floats(4))), 100 * MB, (0.5, "memory")),
+        (Kernel("k", "gather", args=(floats(100 * MB), floats(MB))), 100 * MB, (0.001, "memory")),
+        (Kernel("k", "tensor cores", flops=10**9, args=(Tensor((MB,), "float16"),) * 2), 0, (None, None)),
+        (Kernel("k", "open sizes"), 0, (None, None)),
+    ],
+)
+def test_a_layer_is_set_against_the_peak_that_binds_it(kernel, weight_bytes, expected):
+    site = Site("main", "k", "layer", weight_bytes)
+    (found,) = layers.layer_times(
+        LayerMap((site,)), [(site, SiteTime("main", "k", 0, 1, 0.02))], [kernel], PEAKS
+    )
+    assert (found.of_peak and round(found.of_peak, 4), found.bound) == expected
+
+
+def test_only_layers_that_surely_changed_are_listed_with_those_added_and_removed():
+    noise = [1, 1.01, 0.99, 1.02, 0.98, 1]
+    kept = {n: process(same=each, noisy=1, grown=1, gone=0.5) for n, each in enumerate(noise)}
+    new = {n: process(same=1, noisy=3 ** (n % 2), grown=4 * each, new=0.25) for n, each in enumerate(noise)}
+    found = layers.compared(layers.layer_times(LayerMap(()), layers.typical(new.values())), new, kept)
+    rows = layout.changes_table(found).rows
+    assert [(row[0], row[3], row[5]) for row in rows] == [
+        ("grown", "+3.00 s", "slower"),
+        ("gone", "-500 ms", "removed"),
+        ("new", "+250 ms", "added"),
+    ]
+    assert layout.growth_note(layers.blamed(found)) == "grown (+3.00 s), noisy (+1.00 s), new (new, +250 ms)"
+
+
+@pytest.mark.parametrize(
+    ("names", "depth", "expected"),
+    [
+        ("/e/a /e/b /net/l0/a /net/l0/b /net/l1/a /net/l1/b out", None, "/e/… /net/l0/… /net/l1/… out"),
+        ("/e/a /e/b /net/l0/a /net/l0/b /net/l1/a /net/l1/b out", 1, "/net/… /e/… out"),
+        ("a.x a.y b.x b.y", None, "a.… b.…"),
+        ("a/b/c", 5, "a/b/c"),
+    ],
+)
+def test_layers_fold_by_their_names(names, depth, expected):
+    found = layers.parts([LayerTime(name, 1.0) for name in names.split()], depth)
+    assert [part.name for part in found] == expected.split()
+    assert sum(part.seconds for part in found) == len(names.split())
+
+
+def test_a_peers_fused_and_added_nodes_go_to_the_layers_that_they_compute():
+    def chain(*nodes):
+        return tuple(Node(n, n, op, (out,), (at - 1,) if at else ()) for at, (n, op, out) in enumerate(nodes))
+
+    nodes = chain(
+        ("conv", "Conv", "a"), ("relu", "Relu", "b"), ("dense", "MatMul", "c"), ("bias", "Add", "d")
+    )
+    ours = LayerMap((), nodes, ("conv", "relu", "dense", "bias"))
+    theirs = chain(
+        ("ReorderInput", "ReorderInput", "token_1"),
+        ("b_nchwc", "Conv", "token_2"),
+        ("ReorderOutput", "ReorderOutput", "b"),
+        ("Gemm_token_3", "Gemm", "d"),
+    )
+    assert [site.layer for site in layers.of_peer(ours, theirs).sites] == ["conv", "conv", "conv", "dense"]
+
+
+def test_a_trace_nests_each_layers_kernels_in_its_slice():
+    calls = [
+        TracedCall("a", "k", 0, 1.1e-6),
+        TracedCall("a", "j", 1e-6, 2e-6),
+        TracedCall("b", "k", 4e-6, 1e-6),
+    ]
+    title, *slices = json.loads(trace_text({"m on pi": calls}))["traceEvents"]
+    assert title["args"] == {"name": "m on pi"}
+    spans = [(each["name"], each["ts"], each["ts"] + each["dur"]) for each in slices]
+    assert spans == [("a", 0, 3), ("k", 0, 1.125), ("j", 1.125, 3), ("b", 4, 5), ("k", 4, 5)]
