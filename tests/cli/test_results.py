@@ -102,7 +102,7 @@ def test_a_job_below_its_limit_keeps_its_time_and_shows_its_score():
     scored = made.result(0.25, compute="int8", score=Score.of_hits("top1", True, 100, 90, 5, 0))
     stored(replace(scored, status=Status.MISSED_LIMIT, error="it loses too much"))
     row = farm("show").splitlines()[2]
-    assert "250 ms" in row and "below its limit" in row and "top1 90.0%" in row
+    assert "250 ms" in row and "misses a limit" in row and "top1 90.0%" in row
 
 
 def test_a_gated_run_has_one_table_which_also_holds_its_new_jobs():
