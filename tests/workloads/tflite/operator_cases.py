@@ -294,6 +294,18 @@ def _(w, kind):
     return w.op(kind, [x := w.input(3, 32), weights, w.bias(x, weights, 6)], w.result(3), "FullyConnected")
 
 
+@case("FULLY_CONNECTED/int4-blocks")
+def _(w, kind):
+    blocks = schema.BlockwiseQuantizationT(
+        w.constant(w.random.uniform(0.03, 0.06, (6, 2)), "float16"), -1, 32
+    )
+    weights = w.tensor((6, 64), "int4", data=w.random.integers(0, 256, 6 * 32, np.uint8))
+    w.graph.tensors[weights].quantization = schema.QuantizationParametersT(
+        detailsType=schema.QuantizationDetails.BlockwiseQuantization, details=blocks
+    )
+    return w.op(kind, [w.input(3, 64), weights, w.floats(6)], w.tensor((3, 6)), "FullyConnected")
+
+
 @case("FULLY_CONNECTED/float16")
 def _(w, kind):
     weights = w.op("DEQUANTIZE", [w.constant(w.random.uniform(-1, 1, (6, 8)), "float16")], w.result())
