@@ -1,8 +1,8 @@
 """Finds the fastest variant within a run's limits on one device, in little of the device's time.
 
-Every variant gets one short process. Accuracy takes longest to find out, so only the fastest is scored, and
-the next if that fails. Those near the leader get a few more processes. The last two are then timed afresh,
-since the timings that made them leaders were partly luck.
+Every variant gets one short process, and those near the leader a few more. Accuracy takes longest to find
+out, so only the fastest is scored, and the next if that fails. The last two are timed afresh, since the
+timings that made them leaders were partly luck.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from typing import Protocol
 from farm.core.errors import JobError, Status
 from farm.core.lab.device import Backend
 from farm.core.runs.artifact import BuildRequest
-from farm.core.runs.data import Part
+from farm.core.runs.data import HELD_OUT, Part
 from farm.core.runs.job import Search
 from farm.core.runs.measurements.intervals import FEWEST_FOR_INTERVAL
 from farm.core.runs.result import Result, Stopped
@@ -35,6 +35,8 @@ from farm.results.analysis.stopping import finalists_leaving
 
 _SCREENING_SECONDS = 0.08
 _MOST_SCREENINGS = 4
+_SAMPLE_SECONDS = 5e-3
+"""Sending a sample and fetching its outputs takes about this long."""
 _MOST_REPAIRS = 3
 _REPAIR_BUILDS = 4
 """A repair tries several models, so it may take as long as this many builds."""
@@ -73,12 +75,8 @@ class DeviceSearch:
     async def run(self, begun: Sequence[Variant]) -> None:
         """`begun` are the variants that already have a job."""
         await self._add([*begun, *await self._possible()])
-        while leader := await self._leader():
-            if await self._repair(leader) or await self._halve_threads(leader) or await self._screen(leader):
-                continue
-            if leader.job.number in self._finalists:
-                break
-            await self._final(leader)
+        while await self._repair() or await self._step():
+            pass
         if baseline := self._baseline():
             await self._judge(baseline)
         for state in self._timed:
@@ -138,10 +136,27 @@ class DeviceSearch:
         missed = {variant for variant, verdict in self._verdicts.items() if verdict.missed}
         return sorted((each for each in self._timed if _code(each) not in missed), key=self._standing)
 
-    async def _leader(self) -> JobState | None:
-        while (running := self._running()) and _code(running[0]) not in self._verdicts:
-            await self._judge(running[0])
-        return running[0] if running else None
+    async def _step(self) -> bool:
+        """Find out one more thing about the leader, and return whether there was any left."""
+        if not (running := self._running()):
+            return False
+        leader = running[0]
+        if await self._halve_threads(leader) or await self._screen(leader):
+            return True
+        near = [each for each in self._rivals(leader)[:1] if could_beat(each, leader)]
+        is_settled = all(each.job.number in self._finalists for each in (leader, *near))
+        if _code(leader) not in self._verdicts and (is_settled or not self._is_slow_to_score(leader)):
+            await self._judge(leader)
+        elif not is_settled:
+            await self._final(leader)
+        else:
+            return False
+        return True
+
+    def _is_slow_to_score(self, state: JobState) -> bool:
+        """Say whether scoring takes longer than a final, which should then go first and may spare it."""
+        count = self._workload.data.count(HELD_OUT) if self._workload.data else 0
+        return count * (seconds(state) + _SAMPLE_SECONDS) > self._session.options.sampling.budget_seconds
 
     async def _judge(self, state: JobState) -> None:
         if _code(state) in self._verdicts:
@@ -184,13 +199,18 @@ class DeviceSearch:
                 break
         return replace(found, missed=missed, seconds=spent)
 
-    async def _repair(self, leader: JobState) -> bool:
+    async def _repair(self) -> bool:
         """Add mixtures of int8 and floats for each engine whose int8 would lead if it were accurate."""
         data, limit, last = self._workload.data, self._limits.loss_points, self._repairs[-1]
-        ahead = [each for each in self._timed if self._standing(each) < self._standing(leader)]
-        failed = [
-            s for s in ahead if (s.job.variant.compute, s.job.variant.keep_float) == (Compute.INT8, last)
+        leaders = self._running()[:1]
+        alike = [
+            s
+            for s in self._timed
+            if (s.job.variant.compute, s.job.variant.keep_float) == (Compute.INT8, last)
         ]
+        if any(each in alike and _code(each) not in self._verdicts for each in leaders):
+            return False  # It may pass, and otherwise it needs the same repair.
+        failed = [s for s in alike if all(self._standing(s) < self._standing(each) for each in leaders)]
         if not (failed and data and data.counts[Part.SEARCH]) or len(self._repairs) > _MOST_REPAIRS:
             return False
         best = min(failed, key=self._standing)

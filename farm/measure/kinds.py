@@ -78,6 +78,7 @@ class Shim(Loaded):
     def _open(self) -> Call:
         assert self.artifact.runtime
         engine, session = self.artifact.runtime.engine, self.session
+        self._functions: dict[str, Any] = {}
         folders = [session.folder, session.place.runtime_folder or session.folder]
         said = str(self._function("open")(*folders, *([session.scratch()] if session.is_profiled else [])))
         if refusal := " ".join(said.replace(f"{session.folder}/", "").split()):
@@ -118,7 +119,10 @@ class Shim(Loaded):
         return bytes(self.session.remote.download("optimized.onnx"))
 
     def _function(self, name: str) -> Any:
-        return self.session.keep(self.library[name])
+        """Each look-up is a round trip to the device, which a sample would pay several times."""
+        if name not in self._functions:
+            self._functions[name] = self.session.keep(self.library[name])
+        return self._functions[name]
 
 
 class VmModel(Loaded):

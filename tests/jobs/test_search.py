@@ -149,8 +149,16 @@ def test_if_nothing_fits_it_gives_the_nearest(workload, limits, nearest):
 
 def test_a_lucky_first_process_does_not_choose(workload):
     luck = {"onnxruntime+int8": iter([0.3])}
-    run = searched(Lab(noise=lambda name, _: next(luck.get(name, iter([])), 1.0)), plan_of(workload))
-    assert run.choice.variant == "default+int8"
+    lab = Lab(noise=lambda name, _: next(luck.get(name, iter([])), 1.0))
+    run = searched(lab, plan_of(workload))
+    assert run.choice.variant == "default+int8" and "onnxruntime+int8" not in lab.scored
+
+
+def test_int8_is_repaired_where_nothing_else_is_tried(workload):
+    plan = plan_of(workload)
+    job = replace(plan.jobs[0], variant=Variant(compute=Compute.INT8))
+    plan = replace(plan, jobs=(job,), search=replace(plan.search, computes=(Compute.INT8,)))
+    assert searched(Lab(("default+int8", "onnxruntime+int8")), plan).choice.variant == "default+int8+2float"
 
 
 def test_it_finds_the_fastest_of_close_variants_in_noise(workload):
