@@ -8,14 +8,16 @@ from typing import Any
 from aiohttp import web
 
 from farm.core.errors import InputError
-from farm.results import Store, compare
+from farm.results import Store
 from farm.results.analysis.comparison import earlier_run
+from farm.results.analysis.paging import compare_page
 from farm.results.report.json_forms import json_text, runs_json
 from farm.results.report.page import templates
 from farm.results.storage.store import RunSummary
 from farm.web.listing import BadQuery, Listing
 
 RUNS_A_PAGE = 50
+JOBS_A_PAGE = 50
 SERIES_A_PAGE = 10
 POINTS_A_SERIES = 150
 
@@ -59,8 +61,8 @@ def choose_runs(store: Store, request: web.Request) -> web.Response:
     if not first:
         return _page("compare.html", **form)
     try:
-        later = store.run(second)
-        address = f"compare/{earlier_run(store, first, later).id}/{later.id}"
+        later = store.run(second, jobs=())
+        address = f"compare/{earlier_run(store, first, later, jobs=()).id}/{later.id}"
     except InputError as error:
         return _page("compare.html", status=404, error=str(error), **form)
     return web.Response(status=303, headers={"Location": address})
@@ -68,13 +70,19 @@ def choose_runs(store: Store, request: web.Request) -> web.Response:
 
 def comparison(store: Store, request: web.Request) -> web.Response:
     names: dict[str, Any] = dict(request.match_info)
+    if (listing := Listing.of(request.query)).page < 1:
+        return _page(
+            "compare.html", "../../", 400, "page takes a whole number from 1", comparison=None, **names
+        )
+    skip = (listing.page - 1) * JOBS_A_PAGE
     try:
-        later = store.run(names["second"])
-        earlier = earlier_run(store, names["first"], later)
-        compared = compare(earlier, later, store)
+        later = store.run(names["second"], jobs=())
+        earlier = earlier_run(store, names["first"], later, jobs=())
+        found = compare_page(store, earlier.id, later.id, JOBS_A_PAGE, skip)
     except InputError as error:
         return _page("compare.html", "../../", 404, str(error), comparison=None, **names)
-    return _page("compare.html", "../../", comparison=compared, runs=(earlier, later), **names)
+    names |= {"listing": listing, "jobs": found.jobs, "size": JOBS_A_PAGE, "runs": (earlier, later)}
+    return _page("compare.html", "../../", comparison=found.comparison, **names)
 
 
 def _runs(store: Store, listing: Listing) -> tuple[list[RunSummary], bool]:

@@ -10,7 +10,8 @@ import pytest
 
 from farm.core.errors import Status
 from farm.core.runs.result import RunState
-from farm.results import Store
+from farm.results import Store, compare
+from farm.results.analysis.paging import compare_page
 from farm.web import browsing
 from farm.web.server import serve_http
 from tests.results import made
@@ -104,6 +105,34 @@ def test_choosing_two_runs(address, runs):
     for path in ("/compare?first=mian&second=latest", "/compare/mian/latest"):
         code, page = fetch(address, path)
         assert (code, "did you mean" in page) == (404, True)
+
+
+@pytest.mark.parametrize("against", [False, True])
+def test_a_large_comparison_has_pages_that_agree_with_the_whole(address, monkeypatch, against):
+    monkeypatch.setattr(browsing, "JOBS_A_PAGE", 3)
+    before = [made.result(0.01, n, workload=f"w{n}") for n in range(7)]
+    after = [made.result(0.01 * (1 + n / 10), n, workload=f"w{n}") for n in range(6)]
+    after += [made.failure(Status.CRASHED, 6, workload="w6"), made.result(0.01, 7, workload="w7")]
+    with Store() as store:
+        first = made.stored(store, *before)
+        if against:
+            after += [
+                made.result(0.01, 8 + n, workload=f"w{n}", variant=f"default@{first}") for n in range(7)
+            ]
+        store.create_run(replace(made.plan(len(after)), against=first if against else None), "second")
+        for each in after:
+            store.add_result("second", each)
+        whole = compare(store.run(first), store.run("second"), store)
+        pages = [compare_page(store, first, "second", 3, skip).comparison for skip in (0, 3, 6)]
+    assert [[pair.second.workload for pair in page.pairs] for page in pages] == [
+        ["w4", "w5"],
+        ["w1", "w2", "w3"],
+        ["w0"],
+    ]
+    assert [pair for page in pages[::-1] for pair in page.pairs] == list(whole.pairs)
+    assert [job for page in pages for job in page.skipped] == list(whole.skipped)
+    texts = [fetch(address, f"/compare/{first}/second?page={n}")[1] for n in (1, 3)]
+    assert ["crashed" in text for text in texts] == ['rel="next"' in text for text in texts] == [True, False]
 
 
 def test_a_gates_outcome_is_listed_until_its_run_is_reopened(address, runs):

@@ -98,16 +98,19 @@ class Comparison:
         return statistics.geometric_mean(alike) if alike else None
 
 
-def compare(first: Run, second: Run, store: Store | None = None, drift: float | None = None) -> Comparison:
+def compare(
+    first: Run, second: Run, store: Store | None = None, drift: float | None = None, among: int = 0
+) -> Comparison:
     """Set each result of `second` against the same device, workload and variant in `first`.
 
     The intervals allow for drift between runs: `drift` (0.02 is 2%) if given, else what earlier runs in
     `store` show, else an assumed amount. If `second` timed the kept artifacts of `first`, those are used.
+    Runs that were read in part are `among` this many pairs.
     """
     if second.against == first.id:
-        return compare_kept(second)
+        return compare_kept(second, among)
     firsts, seconds = ({r.job_name: r for r in run.results if not r.is_kept} for run in (first, second))
-    if not firsts.keys() & seconds.keys():
+    if not (among or firsts.keys() & seconds.keys()):
         raise InputError(
             f"runs {first.id} and {second.id} have no device, workload and variant in common. To compare "
             "workloads or variants with each other, put them in one run and use --baseline."
@@ -117,22 +120,22 @@ def compare(first: Run, second: Run, store: Store | None = None, drift: float | 
         ("the first run", "the second run"),
         complete=(len(first.results) >= first.jobs, len(second.results) >= second.jobs),
     )
-    miss = miss_among(len(couples))
+    miss = miss_among(among or len(couples))
     pairs = tuple(
         _apart(a, b, miss, _given(drift) or _measured(a, b, store, first.label)) for a, b in couples
     )
     return Comparison(first, second, None, pairs, skipped, 1 - miss)
 
 
-def earlier_run(store: Store, reference: str, later: Run) -> Run:
+def earlier_run(store: Store, reference: str, later: Run, jobs: Sequence[int] | None = None) -> Run:
     """Return the run to compare `later` with. A label may have moved on since that was timed against it."""
     with contextlib.suppress(InputError):  # It has been pruned.
-        if later.against and (timed_against := store.run(later.against)).label == reference:
+        if later.against and (timed_against := store.run(later.against, jobs)).label == reference:
             return timed_against
-    return store.run(reference)
+    return store.run(reference, jobs)
 
 
-def compare_kept(run: Run) -> Comparison:
+def compare_kept(run: Run, among: int = 0) -> Comparison:
     """Set each result of a run that was made `against` another against that one's kept artifact."""
     if run.against is None:
         raise InputError(f"run {run.id} timed no kept artifacts; run it with --against")
@@ -150,7 +153,7 @@ def compare_kept(run: Run) -> Comparison:
         for job in skipped
     )
     skipped += tuple(Skipped(*name, _VANISHED, False, vanished=True) for name in run.unpaired.vanished)
-    miss = miss_among(len(kept))
+    miss = miss_among(among or len(kept))
     pairs = tuple(
         _pair(a, b, (1.0, (1.0, 1.0)), None)
         if a.same_as == b.job

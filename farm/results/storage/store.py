@@ -183,9 +183,17 @@ class Store:
         with self._transaction():
             return self._resolve(storable(reference))
 
-    def run(self, reference: str) -> Run:
+    def run(self, reference: str, jobs: Sequence[int] | None = None) -> Run:
+        """With `jobs`, the results of the others are left out."""
         with self._transaction() as db:
-            return whole_runs.read(db, self._resolve(storable(reference)))
+            return whole_runs.read(db, self._resolve(storable(reference)), jobs)
+
+    def medians(self, run_id: str) -> list[tuple[int, str, str, str, float | None]]:
+        """Return each result's job, device, workload and variant, and its time if it is `ok`."""
+        query = """SELECT job, device, workload, variant, CASE WHEN status = 'ok' THEN median_seconds END
+            FROM results WHERE run = ? ORDER BY job"""
+        with self._transaction() as db:
+            return db.execute(query, (run_id,)).fetchall()
 
     def runs(self, limit: int = 20, only: RunFilter | None = None, skip: int = 0) -> list[RunSummary]:
         """Return the newest first, after leaving out the `skip` newest."""

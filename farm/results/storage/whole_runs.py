@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import json
 import sqlite3
+from collections.abc import Sequence
 
 from farm.core.runs.limits import Limits
 from farm.core.runs.result import Result, Run, RunState, Unpaired
 from farm.results.storage.documents import decode, word
 
 
-def read(db: sqlite3.Connection, run_id: str) -> Run:
+def read(db: sqlite3.Connection, run_id: str, only: Sequence[int] | None = None) -> Run:
+    """With `only`, it is read as if it had no results but those of these jobs."""
     label, state, started_at, finished_at, jobs, commit, against, percent, unpaired, limits = db.execute(
         """SELECT label, state, started_at, finished_at, jobs, git_commit, against, regression_percent,
             CASE WHEN against IS NOT NULL THEN json_extract(plan, '$.unpaired') END,
@@ -17,8 +20,14 @@ def read(db: sqlite3.Connection, run_id: str) -> Run:
         FROM runs WHERE id = ?""",
         (run_id,),
     ).fetchone()
-    rows = db.execute("SELECT result FROM results WHERE run = ? ORDER BY job", (run_id,))
+    chosen = "" if only is None else "AND job IN (SELECT value FROM json_each(:only))"
+    query = f"SELECT result FROM results WHERE run = :run {chosen} ORDER BY job"
+    rows = db.execute(query, {"run": run_id, "only": json.dumps(only)})
     results = tuple(decode(Result, row[0]) for row in rows)
+    if only is not None:
+        jobs += (
+            len(results) - db.execute("SELECT count(*) FROM results WHERE run = ?", (run_id,)).fetchone()[0]
+        )
     gate = (commit, against, percent, decode(Unpaired, unpaired or "{}"))
     return Run(
         run_id,
