@@ -100,7 +100,7 @@ def fuse(
             mod = step()(mod)
         mod, detached = weights.detach(windows.without_copies(mod))
         calls = _count_calls(mod)
-        return Fused(mod, calls, detached, layers.layer_map(mod, calls, groups, program.nodes))
+        return Fused(mod, calls, detached, layers.layer_map(mod, calls, groups, program))
 
 
 def _count_calls(mod: IRModule) -> dict[str, int]:

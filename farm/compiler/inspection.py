@@ -101,24 +101,26 @@ def flops(func: tirx.PrimFunc) -> int:
 
 def graph_flops(mod: IRModule) -> int:
     """Of the convolutions and matrix products as they are defined, whichever algorithm computes them."""
-    total = 0
-    for function in mod.functions.values():
-        for call in calls(function) if isinstance(function, relax.Function) else ():
-            name = operator_name(call)
-            if name == "relax.call_tir" and WEIGHTS_OF_A_ROW in (attributes := mod[call.args[0]].attrs):
-                rows = tensor_of(call.args[1].fields[0].ty)
-                total += 2 * int(attributes[WEIGHTS_OF_A_ROW]) * rows.shape[0] if rows else 0
-            if name != "relax.matmul" and name not in _CONVOLUTIONS:
-                continue
-            data, weights, output = (tensor_of(value.ty) for value in (*call.args, call))
-            if data is None or weights is None or output is None:
-                continue
-            if name == "relax.matmul":
-                terms = data.shape[-1]
-            else:
-                terms = math.prod(weights.shape) // weights.shape[call.attrs.kernel_layout.index("O")]
-            total += 2 * terms * math.prod(output.shape)
-    return total
+    graphs = [function for function in mod.functions.values() if isinstance(function, relax.Function)]
+    return sum(product_flops(mod, call) for graph in graphs for call in calls(graph))
+
+
+def product_flops(mod: IRModule, call: relax.Expr) -> int:
+    """Return 0 for anything but a convolution or a matrix product of fixed sizes."""
+    name = operator_name(call)
+    if name == "relax.call_tir" and WEIGHTS_OF_A_ROW in (attributes := mod[call.args[0]].attrs):
+        rows = tensor_of(call.args[1].fields[0].ty)
+        return 2 * int(attributes[WEIGHTS_OF_A_ROW]) * rows.shape[0] if rows else 0
+    if name != "relax.matmul" and name not in _CONVOLUTIONS:
+        return 0
+    data, weights, output = (tensor_of(value.ty) for value in (*call.args, call))
+    if data is None or weights is None or output is None:
+        return 0
+    if name == "relax.matmul":
+        terms = data.shape[-1]
+    else:
+        terms = math.prod(weights.shape) // weights.shape[call.attrs.kernel_layout.index("O")]
+    return 2 * terms * math.prod(output.shape)
 
 
 def is_data_dependent(mod: IRModule) -> bool:

@@ -7,14 +7,15 @@ named after its node's place in the graph. No pass, hash or generated code sees 
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import tvm_ffi
 from tvm import IRModule, ir, relax, tirx
 
-from farm.compiler.inspection import operator_name, tensor_of
-from farm.compiler.program import MAIN
+from farm.compiler.inspection import RULE, find, operator_name, product_flops, tensor_of
+from farm.compiler.program import MAIN, Program
 from farm.core.runs.layers import LayerMap, Node, Site, inherited
 
 _MARK = re.compile(r"node_(\d+)")
@@ -64,9 +65,11 @@ def fused(mod: IRModule) -> tuple[IRModule, list[Group]]:
 
 
 def layer_map(
-    mod: IRModule, kernels: Mapping[str, int], groups: Sequence[Group], nodes: Sequence[Node]
+    mod: IRModule, kernels: Mapping[str, int], groups: Sequence[Group], program: Program
 ) -> LayerMap:
     """Describe a module whose groups have become kernels."""
+    assert program.mod is not None
+    nodes = program.nodes
     calls = [
         (name.name_hint, kernel, Group((), 0) if (mark := _mark_of(binding.var)) is None else groups[mark])
         for name, function in _graphs(mod)
@@ -83,7 +86,19 @@ def layer_map(
     placed = {site.kernel for site in sites}
     sites += tuple(Site(MAIN, kernel, kernel) for kernel in kernels if kernel not in placed)
     owners = tuple(nodes[leaders[place]].title if place in leaders else None for place in range(len(nodes)))
-    return LayerMap(sites, tuple(nodes), owners)
+    defined = Counter[str | None]()
+    for _, function in _graphs(program.mod) if nodes else ():
+        for binding in _bindings(function):
+            if (mark := _mark_of(binding.var)) is not None:
+                defined[owners[mark]] += product_flops(program.mod, binding.value)
+    uncounted = {kernel for kernel in kernels if _has_written_arithmetic(mod[kernel])}
+    sites = tuple(replace(s, flops=defined[s.layer]) if s.kernel in uncounted else s for s in sites)
+    return LayerMap(sites, nodes, owners)
+
+
+def _has_written_arithmetic(func: tirx.PrimFunc) -> bool:
+    """TVM cannot count the operations of a kernel that was written with its schedule."""
+    return RULE in func.attrs and any("float" in str(each.ty.dtype) for each in find(func.body, tirx.Mul))
 
 
 def _leaders(nodes: Sequence[Node], groups: Sequence[Sequence[int]]) -> dict[int, int]:

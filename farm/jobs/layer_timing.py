@@ -13,6 +13,7 @@ from farm.jobs.session import Deployment, DeviceSession
 from farm.measure.tasks import Measured, ProfilingTask
 from farm.results.analysis import layers
 
+_OPERATOR = "operator"
 PROCESSES = 3
 """Processes differ more than the rounds within one."""
 BUDGET_SECONDS = 10.0
@@ -37,24 +38,27 @@ async def slower_layers(
     session: DeviceSession, new: Deployment, kept: Deployment, threads: int | None
 ) -> tuple[LayerTime, ...]:
     """Profile a run's two artifacts, and return the layers that added most, if both know their layers."""
-    maps = [LayerMap.read(each.artifact.folder) for each in (new, kept)]
-    if not (maps[0] and maps[1] and session.device.managed):
+    if not (session.device.managed and all(LayerMap.read(each.artifact.folder) for each in (new, kept))):
         return ()
     task = ProfilingTask(inside=True, threads=threads)
     sides = [Side("the layers of what is slower", each, lambda: task) for each in (new, kept)]
     await take(session, sides, sides)
     if any(side.error for side in sides):
         return ()
-    after, before = processes(sides[0], maps[0]), processes(sides[1], maps[1])
+    maps = list(map(map_of, sides))
+    after, before = map(processes, sides, maps)
     found = layers.layer_times(maps[0], layers.typical(after.values()))
     return layers.blamed(layers.compared(found, after, before))
 
 
 def map_of(side: Side) -> LayerMap:
-    """An artifact without a map has one layer for each kernel."""
+    """An artifact without a map has one layer for each kernel, and a built-in operator is one layer."""
     artifact = side.deployment.artifact
     sites = (Site(artifact.entry, kernel.name, kernel.name) for kernel in artifact.kernels if kernel.name)
-    return LayerMap.read(artifact.folder) or LayerMap(tuple(sites))
+    found = LayerMap.read(artifact.folder) or LayerMap(tuple(sites))
+    if artifact.reference and artifact.reference.is_operator:
+        return LayerMap(tuple(replace(site, layer=_OPERATOR) for site in found.sites))
+    return found
 
 
 def processes(side: Side, found: LayerMap) -> dict[int, layers.Process]:

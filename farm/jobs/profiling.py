@@ -230,7 +230,7 @@ def _compared(
     if old.input_shapes != new.input_shapes:
         other = f"the kept artifact has other inputs: {old.input_shapes}, not {new.input_shapes}"
         found = replace(found, warnings=(*found.warnings, other))
-    if (its_map := LayerMap.read(old.folder)) is None:
+    if not (its_map := layer_timing.map_of(earlier)).sites:
         lack = f"run {run_id} kept no layers of it, so only the whole is compared"
         return replace(found, warnings=(*found.warnings, lack))
     return replace(

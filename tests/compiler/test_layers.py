@@ -24,6 +24,14 @@ def test_equal_kernels_are_shared_and_told_apart(tmp_path):
     assert renamed.digest == artifact.digest
 
 
+def test_fused_attention_is_one_layer_with_the_operations_of_both_its_products(tmp_path):
+    graph = """(float[2, 32, 16] q, float[2, 16, 32] k, float[2, 32, 16] v) => (float[2, 32, 16] y) {
+        [score] a = MatMul(q, k)  [softmax] b = Softmax(a)  [mix] y = MatMul(b, v) }"""
+    _, found = layers_of(onnx_models.write(tmp_path / "m.onnx", graph))
+    assert found.owners == ("mix",) * 3
+    assert [site.flops for site in found.sites if site.kernel == "attention"] == [2 * 2 * (2 * 32 * 32 * 16)]
+
+
 def test_a_layer_has_all_the_kernels_that_rewrites_make_of_it(tmp_path):
     graph = """(float[1, 32, 16, 16] x) => (float[1, 32, 16, 16] y) {
         [first] a = Conv<pads=[1, 1, 1, 1]>(x, v)  [relu] b = Relu(a)

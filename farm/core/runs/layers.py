@@ -43,6 +43,8 @@ class Site:
     layer: str
     weight_bytes: int = 0
     """How much of the kernel's arguments is the model's weights."""
+    flops: int | None = None
+    """Where the kernel's cannot be counted, these are the operations of its layer's products, or 0."""
 
 
 @dataclass(frozen=True)

@@ -101,9 +101,11 @@ def _against_peaks(
     """A weight is read again only after all the others, so their total size decides its cache."""
     least = {"arithmetic": 0.0, "memory": 0.0}
     for site, time in made:
-        kernel = kernels.get(site.kernel)
+        if (kernel := kernels.get(site.kernel)) is None or site.flops == 0:
+            return layer
+        kernel = replace(kernel, flops=site.flops or kernel.flops)
         weights, others = _touched(kernel, site)
-        if kernel is None or not others or (rate := _rate(kernel, peaks, weights + others)) is None:
+        if not others or (rate := _rate(kernel, peaks, weights + others)) is None:
             return layer
         memory = weights / _bandwidth(peaks, all_weights) + others / _bandwidth(peaks, weights + others)
         arithmetic = kernel.flops / rate
