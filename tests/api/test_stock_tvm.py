@@ -82,6 +82,14 @@ def test_the_query_program_lists_names_and_pools(served):
     }
 
 
+def test_a_client_downloads_what_the_device_linked(served, tmp_path):
+    remote = rpc.connect_tracker(*served.tracker).request(f"{TOKEN}/here", session_timeout=60)
+    tvm.compile(add(3.0), TARGET).export_library(tmp_path / "add.tar")
+    remote.upload(str(tmp_path / "add.tar"))
+    (tmp_path / "linked.so").write_bytes(remote.download_linked_module("add.tar"))
+    assert run_add(remote, tmp_path / "linked.so") == [3.0] * 8
+
+
 def test_metaschedules_tar_is_linked_on_the_device_or_points_to_the_exporter(served):
     path = ms.builder.local_builder.default_export(tvm.tirx.build(add(1.0), TARGET))
     linked = trial(served, "here", path)

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from farm.core.lab.device import Backend
 from farm.core.runs.result import Accuracy, Process, Window
 from farm.results import Store, compare_kept, compare_variants, judge
 from farm.results.analysis import as_used
@@ -33,6 +34,7 @@ def choice(name, seconds, **fields):
         ({"peak_memory_bytes": 90 * MIB}, False),
         ({"peak_memory_bytes": 90 * MIB, "peak_gpu_memory_bytes": 20 * MIB}, True),
         ({"peak_memory_bytes": None}, False),
+        ({"backend": Backend.CUDA}, False),
         ({"load_seconds": 0.05}, False),
         ({"accuracy": Accuracy(1.0, top1_agreement=1.0)}, False),
         ({"emulated": True}, False),

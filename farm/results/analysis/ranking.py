@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from farm.core.errors import Status
+from farm.core.lab.device import Backend
 from farm.core.runs.measurements import QUANTITIES
 from farm.core.runs.result import Result, Run
 from farm.core.runs.workload import Compute
@@ -44,7 +45,9 @@ def rankings(run: Run) -> list[Ranking]:
 
 
 def memory_bytes(result: Result) -> int | None:
-    """A board's CPU and GPU share one memory, so the two count together."""
+    """A board's CPU and GPU share one memory, so the two count together. Both must be known."""
+    if result.backend is not Backend.CPU and result.peak_gpu_memory_bytes is None:
+        return None
     resident: int | None = result.peak_memory_bytes
     return resident and resident + (result.peak_gpu_memory_bytes or 0)
 

@@ -52,6 +52,16 @@ static int load_module(void* self, const TVMFFIAny* arguments, int32_t count, TV
   return ffi.TVMFFIFunctionCall(global("ffi.ModuleLoadFromFile"), &file, 1, result);
 }
 
+static int download_linked(void* self, const TVMFFIAny* arguments, int32_t count, TVMFFIAny* result) {
+  char path[PATH_MAX];
+  char library[PATH_MAX];
+  if (!path_of(arguments, count, path)) return raise_error("download_linked_module takes one file name");
+  const char* problem = prepare_module(path, library, sizeof library);
+  if (problem != NULL) return raise_error(problem);
+  TVMFFIAny file = {.type_index = kTVMFFIRawStr, .v_c_str = library};
+  return ffi.TVMFFIFunctionCall(global("tvm.rpc.server.download"), &file, 1, result);
+}
+
 static int idle_task(int task, void* group, void* data) { return 0; }
 
 /* TVM starts its threads at the first parallel loop, which is too late to pin them for it. */
@@ -215,6 +225,7 @@ void run_server(const Options* options, const char* scratch, int control) {
   publish_stopwatch();
   publish("tvm.rpc.server.workpath", work_path);
   publish("tvm.rpc.server.load_module", load_module);
+  publish("tvm.rpc.server.download_linked_module", download_linked);
   publish("farm.start_threads", start_threads);
   publish("farm.use_threads", use_threads);
   publish("farm.pin_threads", pin);

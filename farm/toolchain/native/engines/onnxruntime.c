@@ -101,6 +101,8 @@ static bool ok(Status status) {
 static bool open_api(const Model* model) {
   /* It uploads telemetry unless this is set before it loads. */
   if (setenv("ORT_DISABLE_TELEMETRY", "1", true) != 0) return fail_for_memory();
+  /* NVIDIA's libraries otherwise round the operands of float32 products to 10 bits, from Ampere on. */
+  if (setenv("NVIDIA_TF32_OVERRIDE", "0", true) != 0) return fail_for_memory();
   if (!open_library(model, "libonnxruntime.so*")) return false;
   const Base* (*get_base)(void) = library_function("OrtGetApiBase");
   if (get_base == NULL) return false;
