@@ -89,6 +89,11 @@ CASES = {
         "c = Concat <axis = 0> (x, W) y = Add(c, w)",
         {"W": (1, 3)},
     ),
+    "joined": (
+        'float[n, 8] x, float["n + 1", 8] w',
+        "c = Concat <axis = 0> (x, w) p = MatMul(c, W) y = Relu(p)",
+        {"W": (8, 4)},
+    ),
     "convolutions": (
         IMAGE,
         """a = Conv <pads = [1, 1, 1, 1]> (x, W) r = Relu(a) s = Add(r, x)
@@ -164,7 +169,7 @@ SIZES = {
     "h": (3, 4, 9, 6, 16, 21),
 }
 SIZES["w"] = SIZES["h"][::-1]
-MAY_BE_EMPTY = {"product", "slices", "past", "repeats", "non-zero", "if on a size", "positions"}
+MAY_BE_EMPTY = {"joined", "product", "slices", "past", "repeats", "non-zero", "if on a size", "positions"}
 
 
 def workload(folder, declared, nodes, weights):

@@ -42,7 +42,9 @@ def schedule_kernel(
         limit = dataclasses.replace(limit, threads=min(limit.threads, modest))
     rules: list[Rule] = []
     if inspection.has_open_sizes(func):
-        rules += _tvm_rules(platform, limit)[:1] if schedule is not Schedule.NAIVE else []
+        rules += [functools.partial(_open_product, _tvm_rules(platform, limit)[0])] * (
+            schedule is not Schedule.NAIVE
+        )
         rules.append(functools.partial(_open, min(limit.threads, _OPENCL_WORK_GROUP)))
     elif schedule is not Schedule.NAIVE:
         rules += [
@@ -123,6 +125,18 @@ def _fallback(target: tvm.target.Target, func: tirx.PrimFunc) -> Scheduled | Non
     if all(block.init is None for block in inspection.find(func.body, s_tir.SBlock)):
         return sch.mod["main"], "gpu-elementwise", None
     return sch.mod["main"], "gpu-fallback", "fallback"
+
+
+def _open_product(rule: Rule, func: tirx.PrimFunc) -> Scheduled | None:
+    """For some formulas of sizes, TVM does not cut a tile's buffers down to a fixed size."""
+    if (found := rule(func)) is None:
+        return None
+    buffers = (
+        each.buffer for each in inspection.find(limits.with_buffers_sized(found[0]).body, tirx.AllocBuffer)
+    )
+    return (
+        found if all(each.scope() == "global" or inspection.tensor_of(each.ty) for each in buffers) else None
+    )
 
 
 def _open(group: int, func: tirx.PrimFunc) -> Scheduled | None:
