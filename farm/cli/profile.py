@@ -160,7 +160,7 @@ def _print_top(table: layout.Table, top: int) -> None:
 def _kernels_table(found: "farm.Profile") -> layout.Table:
     rows = [
         (
-            each.kernel.name,
+            layout.kernel_name(each.kernel.name),
             str(each.kernel.calls),
             wording.duration(each.seconds * each.kernel.calls),
             wording.percent(each.seconds * each.kernel.calls / found.sum_seconds),

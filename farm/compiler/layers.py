@@ -79,7 +79,7 @@ def layer_map(
     members = [group.nodes if nodes else () for _, _, group in calls]
     leaders = _leaders(nodes, members)
     sites = tuple(
-        Site(function, kernel, nodes[leaders[own[0]]].title if own else kernel, group.weight_bytes)
+        Site(function, kernel, _title(nodes, leaders, own) or kernel, group.weight_bytes)
         for (function, kernel, group), own in zip(calls, members, strict=True)
     )
     # A model in TVM's own IR can call kernels inside an `If`.
@@ -96,6 +96,11 @@ def layer_map(
     return LayerMap(sites, nodes, owners)
 
 
+def _title(nodes: Sequence[Node], leaders: Mapping[int, int], group: Sequence[int]) -> str | None:
+    led = sorted((place for place in group if place in leaders), key=lambda place: nodes[place].is_added)
+    return nodes[leaders[led[0]]].title if led else None
+
+
 def _has_written_arithmetic(func: tirx.PrimFunc) -> bool:
     """TVM cannot count the operations of a kernel that was written with its schedule."""
     return RULE in func.attrs and any("float" in str(each.ty.dtype) for each in find(func.body, tirx.Mul))
@@ -103,6 +108,8 @@ def _has_written_arithmetic(func: tirx.PrimFunc) -> bool:
 
 def _leaders(nodes: Sequence[Node], groups: Sequence[Sequence[int]]) -> dict[int, int]:
     """Return for each node the one that names its layer."""
+    own = [[place for place in group if not nodes[place].is_added] for group in groups]
+    groups = own if any(own) else groups
     heads = {group[0]: group[0] for group in groups if group}
     known = {place: group[0] for group in groups for place in group} | heads
     found = inherited(nodes, known)

@@ -32,6 +32,15 @@ def test_fused_attention_is_one_layer_with_the_operations_of_both_its_products(t
     assert [site.flops for site in found.sites if site.kernel == "attention"] == [2 * 2 * (2 * 32 * 32 * 16)]
 
 
+def test_what_int8_adds_belongs_to_the_models_own_layers(tmp_path):
+    model = OnnxModel(onnx_models.blocks(tmp_path / "m.onnx", [64]))
+    found = LayerMap.read(build(request(model, compute="int8")).folder)
+    assert any(node.is_added for node in found.nodes)
+    layers = {site.layer for site in found.sites}
+    assert {"block0/up/MatMul", "block0/down/MatMul"} <= layers
+    assert all(name.startswith("block0/") for name in layers)
+
+
 def test_a_layer_has_all_the_kernels_that_rewrites_make_of_it(tmp_path):
     graph = """(float[1, 32, 16, 16] x) => (float[1, 32, 16, 16] y) {
         [first] a = Conv<pads=[1, 1, 1, 1]>(x, v)  [relu] b = Relu(a)

@@ -91,6 +91,8 @@ def test_a_peers_fused_and_added_nodes_go_to_the_layers_that_they_compute():
         ("Gemm_token_3", "Gemm", "d"),
     )
     assert [site.layer for site in layers.of_peer(ours, theirs).sites] == ["conv", "conv", "conv", "dense"]
+    in_int8 = chain(("conv_token_1", "QLinearConv", "q"), ("dense_token_2_token_5", "QLinearMatMul", "r"))
+    assert [site.layer for site in layers.of_peer(ours, in_int8).sites] == ["conv", "dense"]
 
 
 def test_a_trace_nests_each_layers_kernels_in_its_slice():

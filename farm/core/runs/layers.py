@@ -12,6 +12,8 @@ from pathlib import Path
 
 from farm.core.runs.artifact import LAYERS
 
+ADDED = "farm.added."
+"""The names of the nodes and tensors that the farm adds start with this."""
 _PRODUCTS = ("Conv", "MatMul", "Gemm", "Einsum", "Attention", "LSTM", "GRU", "RNN")
 
 
@@ -27,6 +29,11 @@ class Node:
     outputs: tuple[str, ...] = ()
     sources: tuple[int, ...] = ()
     """The places of the nodes whose results it reads."""
+
+    @property
+    def is_added(self) -> bool:
+        """Return whether the farm put it in the model, to lower its precision."""
+        return self.name.startswith(ADDED)
 
     @property
     def is_product(self) -> bool:

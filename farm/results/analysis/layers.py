@@ -20,6 +20,7 @@ Process = Sequence[tuple[Site, SiteTime]]
 
 MOST_BLAMED = 3
 _BLOCKED = re.compile(r"(?P<result>.+?)(?P<scaling>_bn|_mul)?_nchwc")
+_COPY = re.compile(r"(_token_[0-9]+)+$")
 _IN_32_BITS = {"float32", "int32", "int64", "bool"}
 
 
@@ -72,7 +73,7 @@ def layer_times(
         calls[call[0].layer].append(call)
     nodes = defaultdict[str | None, list[str]](list)
     for node, owner in zip(found.nodes, found.owners, strict=True):
-        nodes[owner].append(node.name)
+        nodes[owner] += [] if node.is_added else [node.name]
     weight_bytes = sum(_touched(by_name.get(site.kernel), site)[0] for site in found.sites)
     layers = []
     for name, made in calls.items():
@@ -192,7 +193,8 @@ def of_peer(ours: LayerMap, theirs: Sequence[Node]) -> LayerMap:
             hints = [known.get(source) for source in node.sources]
         else:
             fused = by_name.get(node.name.rstrip("/").rpartition("/")[0]) if node.is_product else None
-            hints = [by_name.get(node.name), fused, *map(by_result.get, node.outputs)]
+            hints = [by_name.get(node.name), by_name.get(_COPY.sub("", node.name)), fused]
+            hints += [by_result.get(name) for name in node.outputs]
         if (found := next((each for each in hints if each is not None), None)) is not None:
             is_product = node.is_product and not (blocked and blocked["scaling"])
             known[place] = _nearest_product(ours.nodes, found) if is_product else found

@@ -20,6 +20,7 @@ from farm.results.layout.histories import step_note as step_note
 from farm.results.layout.histories import step_notes as step_notes
 from farm.results.layout.layers import changes_table as changes_table
 from farm.results.layout.layers import growth_note as growth_note
+from farm.results.layout.layers import kernel_name as kernel_name
 from farm.results.layout.layers import layers_table as layers_table
 from farm.results.layout.layers import peaks_note as peaks_note
 from farm.results.layout.ranked import ranking_headline as ranking_headline

@@ -9,6 +9,7 @@ from farm.core.wording import ABSENT, duration, number, percent, size
 from farm.results.layout.runs import Table
 
 _BAR_WIDTH = 10
+_LONGEST_NAME = 48
 _CHANGED = ("slower", "faster", "added", "removed")
 
 
@@ -24,7 +25,7 @@ def layers_table(layers: Sequence[LayerTime], title: str = "layer", peer: str | 
         "ratio": lambda e: f"{e.seconds / e.peer_seconds:.2f}" if e.seconds and e.peer_seconds else ABSENT,
         "of peak": lambda each: ABSENT if each.of_peak is None else _meter(each.of_peak),
         "bound by": lambda each: each.bound or ABSENT,
-        "kernels": lambda each: " ".join(each.kernels) or ABSENT,
+        "kernels": lambda each: " ".join(map(kernel_name, each.kernels)) or ABSENT,
     }
     cells = {header: [cell(each) for each in layers] for header, cell in columns.items()}
     shown = {header: column for header, column in cells.items() if set(column) != {ABSENT}}
@@ -61,6 +62,11 @@ def peaks_note(peaks: Peaks) -> str:
     ends = dict.fromkeys((max(speeds, key=speeds.__getitem__), max(speeds)))
     rates += [f"{size(speeds[each])}/s reading {size(each)}" for each in ends]
     return f"The device's measured peaks: {', '.join(rates)}."
+
+
+def kernel_name(name: str) -> str:
+    """Cut a long one, which lists every operator in it, into a glob that `farm explain -k` takes."""
+    return name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 12]}*{name[-11:]}"
 
 
 def _meter(share: float) -> str:

@@ -10,12 +10,11 @@ from typing import Any
 import numpy as np
 import onnx
 
+from farm.core.runs.layers import ADDED
 from farm.workloads import onnx_file
 from farm.workloads.tensors import Array
 
 _OPSET_WITH_AXES_AS_INPUT = 18
-ADDED = "farm.added."
-"""The names of the nodes and tensors that the farm adds start with this."""
 PRODUCTS = frozenset(
     {"Conv", "ConvTranspose", "MatMul", "Gemm", "Einsum", "LSTM", "GRU", "RNN"}
     | {"Attention", "MultiHeadAttention", "GroupQueryAttention", "FusedConv", "FusedGemm", "FusedMatMul"}

@@ -14,11 +14,12 @@ import onnx
 
 from farm.core.errors import Unsupported
 from farm.core.runs.artifact import Reference
+from farm.core.runs.layers import ADDED
 from farm.workloads import onnx_file, tensors, tolerance
 from farm.workloads.case import Case
 from farm.workloads.precision import cases, noise, translated_layers
 from farm.workloads.precision.cutting import Cutter, declared, read_by
-from farm.workloads.precision.editing import ADDED, Writer, all_nodes, bodies
+from farm.workloads.precision.editing import Writer, all_nodes, bodies
 from farm.workloads.tensors import Array
 
 _BY_RANGE = "DynamicQuantizeLinear"
