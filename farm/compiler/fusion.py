@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 import tvm
+import tvm_ffi
 from tvm import IRModule, ir, relax, tirx
 
 from farm.compiler import (
@@ -37,6 +38,8 @@ from farm.core.lab.platform import Platform
 from farm.core.runs.layers import LayerMap
 from farm.core.runs.stages import Stages
 from farm.core.runs.workload import Compute, Schedule
+
+_LONGEST_NAME = 160
 
 
 @dataclass(frozen=True)
@@ -98,9 +101,31 @@ def fuse(
         mod = grouping.with_sizes_together(mod)
         for step in (passes.FuseTIR, passes.RewriteDataflowReshape, passes.DeadCodeElimination):
             mod = step()(mod)
+        mod = _with_short_names(mod)
         mod, detached = weights.detach(windows.without_copies(mod))
         calls = _count_calls(mod)
         return Fused(mod, calls, detached, layers.layer_map(mod, calls, groups, program))
+
+
+def _with_short_names(mod: IRModule) -> IRModule:
+    """A fused kernel is named after all its operators, and PoCL aborts on a name too long for a path."""
+    long = sorted(each.name_hint for each in mod.get_global_vars() if len(each.name_hint) > _LONGEST_NAME)
+    if not long:
+        return mod
+    builder = relax.BlockBuilder(mod)
+    # The builder would give back the old name of a function that it has already.
+    short = {
+        name: builder.add_func(mod[name].with_attr("number", n), f"{name[:_LONGEST_NAME]}_and_more")
+        for n, name in enumerate(long)
+    }
+    mod, renamed = builder.get(), (ir.GlobalVar, lambda each: short.get(each.name_hint, each))
+    for name, variable in short.items():
+        mod[variable] = mod[name]
+        del mod[name]
+    for variable, function in mod.functions_items():
+        if isinstance(function, relax.Function):
+            mod[variable] = tvm_ffi.structural_map(function, renamed)
+    return mod
 
 
 def _count_calls(mod: IRModule) -> dict[str, int]:
