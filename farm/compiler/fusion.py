@@ -91,6 +91,8 @@ def fuse(
             mod, rewrite.first_of(interpolation.lower, recurrence.unroll, special_values.correct)
         )
         mod = rewrite.apply(mod, rewrite.first_of(transposed_product.fuse, windows.lower))
+        if platform.backend is not Backend.CPU:
+            mod = rewrite.apply(mod, gpu_lowering.cumsum_without_lockstep)
         mod = relax.backend.DispatchSortScan()(relax.backend.DispatchSampling()(mod))
         mod = passes.AnnotateTIROpPattern()(layers.marked(passes.LegalizeOps()(mod)))
     with stages("fold"):

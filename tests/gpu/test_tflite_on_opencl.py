@@ -18,3 +18,13 @@ def test_a_kernel_that_joins_very_many_operators_runs(tmp_path):
     assert len(artifact.kernels) == 1 and "and_more" in artifact.kernels[0].name
     with sessions.pocl_session() as opened:
         verify(opened.run(artifact), running.expected(artifact), artifact.reference)
+
+
+def test_a_running_sum_is_right_where_threads_do_not_run_in_step(tmp_path):
+    w = Writer()
+    model = TfliteModel(
+        w.write(tmp_path / "m.tflite", w.op("CUMSUM", [w.input(2, 700), w.constant(1)], None, "Cumsum"))
+    )
+    artifact = build(running.request(model, target=sessions.MALI))
+    with sessions.pocl_session() as opened:
+        verify(opened.run(artifact), running.expected(artifact), artifact.reference)

@@ -12,6 +12,7 @@ from tvm import IRModule, ir, relax, te
 
 from farm.compiler import as_conv2d, layout, rewrite
 from farm.compiler.convolution import Convolution, convolution_of, depthwise
+from farm.compiler.inspection import operator_name
 from farm.compiler.quantized import words
 
 
@@ -20,6 +21,18 @@ def lower(mod: IRModule) -> IRModule:
     for step in (as_conv2d.convert, layout.channels_last, rewrite.fold_layouts, products):
         mod = rewrite.apply(mod, step)
     return mod
+
+
+def cumsum_without_lockstep(builder: relax.BlockBuilder, call: ir.Call) -> relax.Expr | None:
+    """Avoid TVM's kernel for the last axis, which is right only where 32 threads run in step."""
+    if operator_name(call) != "relax.cumsum" or call.attrs.axis is None:
+        return None
+    last = call.ty.ndim - 1
+    if int(call.attrs.axis) not in (-1, last):
+        return None
+    column = builder.emit(relax.op.expand_dims(call.args[0], -1))
+    sums = ir.Call(call.op, [column], rewrite.changed_attributes(call.attrs, axis=last))
+    return relax.op.squeeze(builder.emit(sums), [-1])
 
 
 def _conv2d(builder: relax.BlockBuilder, call: ir.Call) -> relax.Expr | None:
