@@ -26,9 +26,8 @@ class Calibration:
 
 
 def range_of(ends: Array) -> Range:
-    """Return the range halfway between the samples' mean one and the widest, so an outlier counts less."""
-    lows, highs = ends[:, 0].min(axis=1), ends[:, 1].max(axis=1)
-    return float(lows.mean() + lows.min()) / 2, float(highs.mean() + highs.max()) / 2
+    """Return the whole range. Once channels are even, one that clipped outliers would clip all of them."""
+    return float(ends.min()), float(ends.max())
 
 
 def measured(

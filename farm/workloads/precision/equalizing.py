@@ -20,7 +20,7 @@ from farm.workloads.tensors import Array
 
 _LEAST_FACTOR = 1 / 32
 """A channel that was nearly silent during calibration may not be on other inputs."""
-_LEAST_GAIN = 1.2
+_LEAST_GAIN = 1.5
 """A multiplication takes time, so the rounding error must shrink by this factor."""
 
 Weights = Mapping[str, onnx.TensorProto]
@@ -87,7 +87,7 @@ class Equalizer:
         for node in narrow:
             self._set(node, 1, self._array(node, 1) * self._along_inputs(node, factors))
         if is_free:
-            return {name: _whole(ends / factors)}
+            return {name: range_of(ends / factors)}
         layer = narrow[0] if source is None else source
         spatial = len(self._weights[layer.input[1]].dims) - 2
         shaped, even = factors.reshape(-1, *[1] * spatial), self._writer.name()
@@ -98,7 +98,7 @@ class Equalizer:
             self._before[layer.name].append(self._product(name, 1 / shaped, even))
             for node in narrow:
                 node.input[0] = even
-        return {even: _whole(ends / factors)}
+        return {even: range_of(ends / factors)}
 
     def _factors(self, ends: Array, readers: Sequence[onnx.NodeProto]) -> tuple[Array, float]:
         """Return each channel's factor, and by how much they shrink the rounding error."""
@@ -113,7 +113,7 @@ class Equalizer:
             factors = np.sqrt(sizes / weights)
         else:
             factors, weights = sizes, 1 / sizes
-        before, after = (np.ptp([0, *each]) for each in (range_of(ends), _whole(ends / factors)))
+        before, after = (np.ptp([0, *each]) for each in (range_of(ends), range_of(ends / factors)))
         gain = before * np.linalg.norm(weights) / (after * np.linalg.norm(weights * factors))
         return factors, float(gain)
 
@@ -176,11 +176,6 @@ class Equalizer:
     def _product(self, value: str, factors: Array, output: str) -> onnx.NodeProto:
         constant = self._writer.constant(factors.astype(np.float32))
         return onnx.helper.make_node("Mul", [value, constant], [output], self._writer.name())
-
-
-def _whole(ends: Array) -> Range:
-    """Once the channels are even, a range that clipped the outliers would clip every one of them."""
-    return float(ends.min()), float(ends.max())
 
 
 def _takes_factors(node: onnx.NodeProto, weights: Weights) -> bool:
