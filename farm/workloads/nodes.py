@@ -5,6 +5,8 @@ from __future__ import annotations
 import ast
 import contextlib
 from collections import ChainMap
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import onnx
@@ -19,6 +21,12 @@ def listed(graph: onnx.GraphProto) -> tuple[Node, ...]:
     found: list[Node] = []
     _add(graph, ChainMap(), found)
     return tuple(found)
+
+
+def titled_as_in(original: onnx.GraphProto, folded: Sequence[Node]) -> tuple[Node, ...]:
+    """Give nodes their titles back, since onnxruntime's folding drops the notes that they come from."""
+    titles = {node.name: node.title for node in listed(original)}
+    return tuple(replace(node, title=titles.get(node.name, node.title)) for node in folded)
 
 
 def name_of(proto: onnx.NodeProto) -> str:

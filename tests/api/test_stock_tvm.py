@@ -10,6 +10,7 @@ from tvm import rpc, te
 from tvm.s_tir import meta_schedule as ms
 
 import farm
+from tests.compiler import onnx_models
 from tests.support import lab, stock
 from tests.support.lab import QUICK, SMALL_MATMUL, Serve, kernel, until, write
 from tests.support.programs import need
@@ -114,6 +115,16 @@ def test_a_stock_server_registers_and_is_handed_out(served, tmp_path):
             until(lambda: tracker.summary()["queue_info"].get("devkit", {}).get("free"))
             assert run_add(tracker.request(f"{TOKEN}/devkit"), tmp_path / "add.so") == [3.0] * 8
     until(lambda: "devkit" not in tracker.summary()["queue_info"])
+
+
+@pytest.mark.slow
+def test_a_stock_server_is_profiled_by_layer(open_fleet, tmp_path):
+    with stock.server("kit") as (port, _):
+        fleet = open_fleet(
+            direct={"rpc": {"host": "127.0.0.1", "port": port, "key": "kit"}, "target": "llvm"}
+        )
+        (found,) = fleet.profile(onnx_models.blocks(tmp_path / "m.onnx", [64, 64]))
+    assert found.error is None and len(found.layers) == 4 and all(layer.of_peak for layer in found.layers)
 
 
 @pytest.mark.slow

@@ -1,5 +1,7 @@
 """A model's node names reach its kernels' calls, and change nothing that is compiled."""
 
+import onnx
+
 from farm.core.runs.layers import LayerMap
 from farm.engines.build import build
 from farm.workloads.formats.onnx import OnnxModel
@@ -39,6 +41,15 @@ def test_what_int8_adds_belongs_to_the_models_own_layers(tmp_path):
     layers = {site.layer for site in found.sites}
     assert {"block0/up/MatMul", "block0/down/MatMul"} <= layers
     assert all(name.startswith("block0/") for name in layers)
+
+
+def test_a_node_from_pytorchs_exporter_goes_by_its_module(tmp_path):
+    graph = "(float[4, 8] x) => (float[4, 8] y) { [node_linear_7] y = MatMul(x, w) }"
+    model = onnx.load(path := onnx_models.write(tmp_path / "m.onnx", graph, w=(8, 8)))
+    scopes = "['', 'blocks', 'blocks.0', 'blocks.0.fc', 'linear_7']"
+    model.graph.node[0].metadata_props.add(key="pkg.torch.onnx.name_scopes", value=scopes)
+    onnx.save(model, path)
+    assert {site.layer for site in layers_of(path)[1].sites} == {"blocks/0/fc/MatMul"}
 
 
 def test_a_layer_has_all_the_kernels_that_rewrites_make_of_it(tmp_path):

@@ -17,11 +17,13 @@ def load(case: Case, stages: Stages, to_float16: bool = False) -> Program:
     assert case.model is not None
     with stages("fold"):
         # onnxruntime would fold a float16 model into a float32 one.
-        half = "float16" in onnx_file.dtypes(onnx.load(case.model, load_external_data=False).graph)
+        given = onnx.load(case.model, load_external_data=False).graph
+        half = "float16" in onnx_file.dtypes(given)
         path = (None if half else onnx_runtime.folded(case.model)) or case.model
         model = onnx.load(path) if to_float16 else onnx_weights.mapped(path)
     with stages("import"):
         if to_float16:
             networks.to_float16(model)
         mod, warnings = importer.to_relax(model, list(case.inputs.values()), case.ranges)
-        return Program(mod, replace(case, warnings=case.warnings + warnings), nodes=nodes.listed(model.graph))
+        listed = nodes.titled_as_in(given, nodes.listed(model.graph))
+        return Program(mod, replace(case, warnings=case.warnings + warnings), nodes=listed)
