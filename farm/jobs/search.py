@@ -310,7 +310,9 @@ class DeviceSearch:
         await self._rounds(states, has_enough)
 
     def _baseline(self) -> JobState | None:
-        return next((each for each in self._timed if each.job.variant.name == BASELINE.name), None)
+        return next(
+            (s for s in self._timed if (s.job.variant.engine, s.job.variant.compute) == BASELINE), None
+        )
 
     def _result(self, state: JobState) -> Result:
         """Only one that was both scored and timed afresh can be chosen. The others are marked as beaten."""

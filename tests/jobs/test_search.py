@@ -180,6 +180,13 @@ def test_threads_are_halved_only_while_that_may_win(workload, by_threads, name, 
     assert (run.choice.variant, run.jobs) == (f"default+int8{name}", jobs)
 
 
+def test_the_baseline_has_the_threads_that_were_asked_for(workload):
+    plan = plan_of(workload)
+    job = replace(plan.jobs[0], variant=Variant(threads=1))
+    run = searched(Lab(), replace(plan, jobs=(job,), search=replace(plan.search, threads=(1,))))
+    assert "for float32 on onnxruntime" in layout.answer_sentence(run)
+
+
 def test_a_variant_that_crashes_costs_only_itself(workload):
     (lab := Lab()).before[1] = raising(Crashed("it hit a wall"))
     run = searched(lab, plan_of(workload))

@@ -38,5 +38,5 @@ class Variant:
         return f"{name}@{self.kept}" if self.kept else name
 
 
-BASELINE = Variant(engine=Engine.ONNXRUNTIME)
-"""A search shows its choice beside this."""
+BASELINE = (Engine.ONNXRUNTIME, Compute.FLOAT32)
+"""A search shows its choice beside its first job of this engine and precision."""

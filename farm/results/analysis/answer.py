@@ -42,7 +42,7 @@ def _answer(run: Run, limits: Limits, results: Sequence[Result]) -> DeviceAnswer
     choice = run.choices.get(results[0].device)
     missed = (each for each in timed if each.status is Status.MISSED_LIMIT and not each.is_unfinished)
     nearest = None if choice else min(missed, key=lambda each: _excess(each, limits), default=None)
-    baseline = next((each for each in timed if each.variant == BASELINE.name), None)
+    baseline = next((r for r in results if r in timed and (r.engine, r.compute) == BASELINE), None)
     best = choice or nearest
     place = timed.index(best) if best else len(timed)
     runner_up = [each for each in timed[place + 1 :] if each.status is Status.OK][:1]
