@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from tvm import IRModule, tirx
+from tvm import IRModule, s_tir, tirx
 
 from farm.compiler import failures, inspection, records
-from farm.compiler.cpu import passes
+from farm.compiler.cpu import blocks, passes
 from farm.compiler.cpu import schedule as cpu
 from farm.compiler.fusion import Fused
 from farm.core.lab.device import Backend
@@ -39,7 +39,8 @@ def schedule_kernels(
             mod[name] = mod[name].with_attr(passes.UNCHECKED, True)
         found = [inspection.tensor_of(parameter.ty) for parameter in func.params]
         args = tuple(filter(None, found)) if all(found) else ()
-        kernels.append(Kernel(name, rule, concern, calls, inspection.flops(func) if args else 0, args))
+        flops, guessed = (inspection.flops(func), 0) if args else (0, _guessed_steps(func))
+        kernels.append(Kernel(name, rule, concern, calls, flops, args, guessed))
     return mod, tuple(kernels)
 
 
@@ -68,7 +69,10 @@ def _poor_rules(kernels: Sequence[Kernel], request: BuildRequest) -> tuple[str, 
     """Names the kernels that got one, if they can matter to the time."""
     if request.variant.schedule is Schedule.NAIVE:
         return ()
-    work = {kernel: kernel.calls * max(kernel.flops, _elements(kernel)) for kernel in kernels}
+    work = {
+        kernel: kernel.calls * max(kernel.flops, kernel.guessed_steps, _elements(kernel))
+        for kernel in kernels
+    }
     poor = sorted((kernel for kernel in kernels if kernel.concern), key=work.__getitem__, reverse=True)
     amount, whole = sum(work[kernel] for kernel in poor), sum(work.values())
     if amount < max(_LEAST_WORK, _LEAST_SHARE * whole):
@@ -78,6 +82,10 @@ def _poor_rules(kernels: Sequence[Kernel], request: BuildRequest) -> tuple[str, 
         f"no fast rule fits its kernel {poor[0].name}{others}, with {amount / whole:.1%} of its work, "
         "so it may be much slower than the device allows; `farm profile` times each kernel",
     )
+
+
+def _guessed_steps(func: tirx.PrimFunc) -> int:
+    return sum(blocks.size(block.iter_vars) for block in inspection.find(func.body, s_tir.SBlock))
 
 
 def _elements(kernel: Kernel) -> int:

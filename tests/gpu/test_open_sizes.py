@@ -33,7 +33,7 @@ def emulator(tmp_path_factory):
     return drivers.Emulator(tmp_path_factory.mktemp("emulator"))
 
 
-@pytest.mark.parametrize("name", cases("if on a size"))
+@pytest.mark.parametrize("name", cases("if on a size", "transposed"))
 def test_on_cuda(tmp_path, monkeypatch, emulator, name):
     monkeypatch.setenv("FARM_NVCC", str(emulator.nvcc))
     request = running.request(open_cases.workload(tmp_path, *open_cases.CASES[name]))

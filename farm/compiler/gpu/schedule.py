@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable
 
 import tvm
-from tvm import s_tir, tirx
+from tvm import ir, s_tir, tirx
 from tvm.s_tir import dlight
 
 from farm.compiler import failures, inspection
@@ -109,6 +109,12 @@ def _mali(group: int, in_float16: bool, func: tirx.PrimFunc) -> Scheduled | None
 def _general(
     name: str, rule: dlight.ScheduleRule, target: tvm.target.Target, func: tirx.PrimFunc
 ) -> Scheduled | None:
+    sums = (block for block in inspection.find(func.body, s_tir.SBlock) if block.init is not None)
+    calls = {
+        inspection.operator_name(call) for block in sums for call in inspection.find(block.body, ir.Call)
+    }
+    if isinstance(rule, dlight.gpu.Matmul) and "prim.if_then_else" in calls:
+        return None  # It would load a padded image's margins, which lie outside the image.
     try:
         with target:
             sch = rule.apply(func, target, False)

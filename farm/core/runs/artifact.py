@@ -100,6 +100,8 @@ class Kernel:
     flops: int = 0
     """Of one call."""
     args: tuple[Tensor, ...] = ()
+    guessed_steps: int = 0
+    """A kernel with open sizes has neither of those, and its work is weighed by this."""
 
 
 @dataclass(frozen=True)
