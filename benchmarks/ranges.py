@@ -51,7 +51,7 @@ def exported(file, names, size, scratch, engine="tvm"):
     batch = {"batch_size": 1} if "sequence_length" in names else {}
     workload = Workload(file.stem, OnnxModel(file, batch | dict.fromkeys(names, size)))
     folder = tempfile.mkdtemp(dir=scratch)
-    farm.export(workload, farm.Device("local", local=True), folder, engine=engine)
+    farm.export(workload, farm.Device("local"), folder, engine=engine)
     return Model(folder)
 
 

@@ -34,7 +34,7 @@ COMPILER_SOURCES = (
 )
 """These hold every module that a build imports, directly or not."""
 COMPILER_PACKAGES = (
-    *("apache-tvm-ffi", "numpy", "ml-dtypes", "onnx", "onnxruntime", "ziglang"),
+    *("apache-tvm-ffi", "numpy", "ml-dtypes", "onnx", "onnxruntime", "flatbuffers", "pillow", "ziglang"),
     *(package for kind in formats().values() for package in kind.needs),
     *(f"nvidia-cuda-{part}-cu12" for part in ("cccl", "nvcc", "nvrtc", "runtime")),
 )

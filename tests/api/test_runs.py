@@ -213,7 +213,7 @@ def test_bad_input_is_refused_before_any_job(fleet, folder):
             run(fleet, folder, "here,typo", mm=SMALL_MATMUL)
         (folder / "model.onnx").write_text("not a model")
         with pytest.raises(farm.InputError, match=r"model\.onnx"):
-            fleet.run(["matmul", folder / "model.onnx"], "here")
+            fleet.run(folder / "model.onnx", "here")
         assert len(store.runs(1000)) == before
 
 

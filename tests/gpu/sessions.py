@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes.util
-import functools
 import os
 import platform
 import socket
@@ -34,7 +33,7 @@ class Session:
         self.remote = remote
         self.backend = backend
         self.device = remote.device(str(backend), index)
-        self._library = functools.cache(self.load)  # A library remembers the kernels of its first load.
+        self._libraries = {}  # A library remembers the kernels of its first load.
 
     def load(self, library):
         return self.remote.get_function("ffi.ModuleLoadFromFile")(str(library))
@@ -50,7 +49,9 @@ class Session:
 
     def run(self, artifact, inputs=None):
         """The outputs of one call, by default on the artifact's own inputs."""
-        function, library = self.remote.get_function, self._library(artifact.folder / LIBRARY)
+        if artifact.folder not in self._libraries:
+            self._libraries[artifact.folder] = self.load(artifact.folder / LIBRARY)
+        function, library = self.remote.get_function, self._libraries[artifact.folder]
         function("vm.builtin.tensor_cache.clear")()
         if (artifact.folder / TENSOR_INDEX).exists():
             kind = tvm.device(str(self.backend)).dlpack_device_type()
