@@ -100,7 +100,7 @@ def computation(
     stages, used = [result], [list(each.shape) for each in given]
     for stage in stages:
         used += [list(stage.shape), list(getattr(stage.op, "body", ()))]
-        stages += [each for each in stage.op.input_tensors if each not in stages]
+        stages += [each for each in stage.op.input_tensors if not any(map(each.same_as, stages))]
     symbols = scalars(used, [each.shape for each in tensors])
     func = te.create_prim_func([*given, *symbols, result], "int64").without_attr("global_symbol")
     func = (renewed(func) if scalars(used) else func).with_attr(attributes or {})

@@ -26,6 +26,7 @@ from typing import IO, Any, NoReturn
 
 from farm.core.errors import BuildFailed, FarmError
 from farm.core.lab.channel import WAIT_SECONDS
+from farm.core.runs.model_file import formats
 from farm.core.system.locks import compiling
 from farm.engines import versions
 from farm.engines.work import Work
@@ -68,10 +69,15 @@ def _import_worker(work: Work[Any]) -> None:
 def _import_compiler() -> None:
     """All of it at once, so that the name under which its artifacts are cached is that of the code in use."""
     toolset = versions.loaded()
+    optional = {name.replace("-", "_") for kind in formats().values() for name in kind.needs}
     for pattern in versions.COMPILER_SOURCES:
         for file in versions.PACKAGE.glob(pattern):
             parts = file.relative_to(versions.PACKAGE.parent).with_suffix("").parts
-            importlib.import_module(".".join(parts).removesuffix(".__init__"))
+            try:
+                importlib.import_module(".".join(parts).removesuffix(".__init__"))
+            except ModuleNotFoundError as error:  # A format refuses its files if it lacks its own packages.
+                if (error.name or "").partition(".")[0] not in optional:
+                    raise
     if versions.on_disk() != toolset:
         sys.exit("the compiler was edited while it was being imported")
 
