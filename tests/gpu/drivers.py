@@ -87,5 +87,8 @@ class Emulator(StandIn):
             (self.nvcc, [sys.executable, str(script), str(cuda())]),
             (self.program, [shutil.which("env"), *variables]),
         ):
-            program.write_text(f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n')
-            program.chmod(0o755)
+            text = f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n'
+            # The time of nvcc's file is part of the key too, and another process may be building with it.
+            if not (program.exists() and program.read_text() == text):
+                program.write_text(text)
+                program.chmod(0o755)

@@ -128,8 +128,8 @@ def test_a_gpu_kernel_that_skips_its_work_is_refused_or_timed_in_full(run):
     assert_verified([in_place])
     if skips.error:
         assert skips.error.startswith("it does less work when it is called again")
-    else:  # Its calls were long enough to be restored. Skipped ones would have been timed in large batches.
-        assert skips.processes[0].calls_per_sample == 1
+    else:  # Its calls were long enough to be restored. No core does its 200,000 dependent steps this quickly.
+        assert min(skips.processes[0].samples_seconds) > 150e-6
 
 
 def test_a_users_oversized_work_group_is_refused_with_the_limit(run):
