@@ -57,6 +57,9 @@ def schedule_kernel(func: tirx.PrimFunc, platform: Platform) -> tuple[tirx.PrimF
 
 def _apply(sch: s_tir.Schedule, rules: Sequence[Rule], machine: Machine) -> list[str]:
     names = []
+    if any(blocks.is_reduction(sch.get(block)) for block in _blocks(sch)):
+        for block in (block for block in _blocks(sch) if not sch.get_loops(block)):
+            sch.add_unit_loop(block)  # TVM cannot split a sum that stands beside a block without loops.
     nests = [(block, sch.get_loops(block)) for block in _blocks(sch)]
     for block, variables in [(block, [sch.get(loop).loop_var for loop in loops]) for block, loops in nests]:
         loops = sch.get_loops(block)

@@ -67,6 +67,13 @@ def test_the_old_scatter_takes_fewer_indices_than_data(tmp_path, axis, other):
     verified(model(tmp_path, graph, {"i": np.array([[1, 2], [0, 1]])}, opset=9, scales=np.float32([1, 2])))
 
 
+def test_the_mean_of_a_whole_tensor_is_summed_in_vectors(tmp_path):
+    artifact = verified(
+        model(tmp_path, "(float[3, 64] x) => (float y) { y = ReduceMean <keepdims = 0> (x) }")
+    )
+    assert "vector sum" in artifact.kernels[0].rule
+
+
 def test_an_empty_tensor_is_joined_and_returned(tmp_path):
     graph = """(float[6] x) => (float[?] y, float[?] e) {
         e = Slice(x, one, four, zero, back) y = Concat <axis = 0> (e, x) }"""
