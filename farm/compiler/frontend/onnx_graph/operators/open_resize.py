@@ -16,6 +16,8 @@ _LARGEST_DENOMINATOR = 64
 
 
 def is_needed(node: Node) -> bool:
+    if node.get("keep_aspect_ratio_policy", "stretch") != "stretch":
+        return False
     settings = node.inputs[1:] if node.opset < 11 else node.inputs[2:]
     return sizes.is_open(*node.inputs[0].shape) or any(each and each.known is None for each in settings)
 
@@ -40,8 +42,6 @@ def _size_and_scale(node: Node, length: Size, place: int) -> tuple[Size, Value]:
     """The scale is in float32, as onnxruntime has it."""
     one = node.inputs[0].like(np.ones(1, np.float32))
     if (given := node.operands(4)[3]) and given.size:
-        if node.get("keep_aspect_ratio_policy", "stretch") != "stretch":
-            raise sizes.NotFixed("it keeps the aspect ratio")
         size = node.graph.sizes_in(given)[place]
         return size, one * size / length
     given = node.operands(3)[1 if node.opset < 11 else 2] or one.like(
